@@ -1,0 +1,26 @@
+"""Packaging of vllm_gaudi."""
+
+from pathlib import Path
+
+from setuptools import find_packages, setup
+
+ROOT = Path(__file__).parent
+REQUIREMENTS = [line for line in (ROOT / "requirements.txt").read_text().splitlines() if line and line[0] != "#"]
+
+setup(
+    name="vllm-gaudi",
+    version="0.1.0",
+    description="An independent vLLM hardware plugin for Intel Gaudi",
+    long_description=(ROOT / "README.md").read_text(encoding="utf-8"),
+    long_description_content_type="text/markdown",
+    license="Apache-2.0",
+    python_requires=">=3.10",
+    packages=find_packages(include=["vllm_gaudi*"]),
+    package_data={"vllm_gaudi": ["py.typed"]},
+    install_requires=REQUIREMENTS,
+    entry_points={
+        "vllm.platform_plugins": ["gaudi = vllm_gaudi:register_platform"],
+        "vllm.general_plugins": ["gaudi = vllm_gaudi:register_layers"],
+        "console_scripts": ["vllm-gaudi = vllm_gaudi.check.cli:main"],
+    },
+)
