@@ -1,0 +1,1 @@
+"""What operators can set: environment variables and bucket files."""

@@ -1,0 +1,104 @@
+"""Every environment variable that the plugin obeys, as one validated model."""
+
+import functools
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, NonNegativeInt, ValidationError, model_validator
+
+from vllm_gaudi.errors import StartupError
+
+AXES = ("PROMPT_BS", "PROMPT_QUERY", "PROMPT_SEQ", "PROMPT_CTX", "DECODE_BS", "DECODE_BLOCK")
+BOUNDS = ("MIN", "STEP", "MAX", "PAD_MAX", "PAD_PERCENT")
+RANGE_VARIABLES = tuple(f"VLLM_{axis}_BUCKET_{bound}" for axis in AXES for bound in BOUNDS)
+QUOTES = ("''", '""', "“”", "‘’")
+
+
+def _module_ids(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    if value.lower() == "all":
+        return ()
+    ids = [part.strip() for part in value.rstrip(", ").split(",")]
+    if len(set(ids)) < len(ids):
+        raise ValueError("a module is listed twice")
+    return ids
+
+
+Lowercase = BeforeValidator(str.lower)
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    device: Annotated[Literal["auto", "hpu", "cpu"], Lowercase] = Field("auto", alias="VLLM_GAUDI_DEVICE")
+    delayed_sampling: bool = Field(True, alias="VLLM_DELAYED_SAMPLING")
+    zero_residual: bool = Field(True, alias="VLLM_GAUDI_ZERO_RESIDUAL")
+    fused_sdpa: bool = Field(True, alias="VLLM_GAUDI_FUSED_SDPA")
+    fused_rms_norm: bool = Field(True, alias="VLLM_GAUDI_FUSED_RMS_NORM")
+    fused_rotary: bool = Field(True, alias="VLLM_GAUDI_FUSED_ROTARY")
+    fused_moe: bool = Field(True, alias="VLLM_GAUDI_FUSED_MOE")
+    skip_warmup: bool = Field(False, alias="VLLM_SKIP_WARMUP")
+    full_warmup: bool = Field(False, alias="VLLM_FULL_WARMUP")
+    reserved_memory: float = Field(0.0, ge=0, lt=1, alias="VLLM_GRAPH_RESERVED_MEM")
+    strategy: Annotated[Literal["exp", "lin", "pad"], Lowercase] | None = Field(None, alias="VLLM_BUCKETING_STRATEGY")
+    exponential: bool | None = Field(None, alias="VLLM_EXPONENTIAL_BUCKETING")
+    bucket_file: Path | None = Field(None, alias="VLLM_BUCKETING_FROM_FILE")
+    modules: Annotated[tuple[NonNegativeInt, ...], BeforeValidator(_module_ids)] = Field(
+        (), alias="HABANA_VISIBLE_MODULES"
+    )
+    lazy_mode: bool = Field(False, alias="PT_HPU_LAZY_MODE")
+    ranges: dict[str, NonNegativeInt] = Field(default_factory=dict)  # keyed by the names in RANGE_VARIABLES
+
+    @model_validator(mode="after")
+    def _agree(self) -> "Settings":
+        if self.skip_warmup and self.full_warmup:
+            raise ValueError("VLLM_SKIP_WARMUP and VLLM_FULL_WARMUP contradict each other; unset one")
+        for name, value in self.ranges.items():
+            if name.endswith("_STEP") and value == 0:
+                raise ValueError(f"{name} must be at least 1")
+            if name.endswith("_PAD_PERCENT") and value > 50:
+                raise ValueError(f"{name} must be from 0 to 50")
+            if name.endswith("_MIN") and value > self.ranges.get(top := name.replace("_MIN", "_MAX"), value):
+                raise ValueError(f"{name} is above {top}")
+            if value != self.ranges.get(new_name := name.replace("PROMPT_SEQ", "PROMPT_QUERY"), value):
+                raise ValueError(f"{name} is the old name of {new_name}, and the two differ; unset one")
+        return self
+
+    @classmethod
+    def variables(cls) -> tuple[str, ...]:
+        return (*(field.alias for field in cls.model_fields.values() if field.alias), *RANGE_VARIABLES)
+
+    @classmethod
+    def read(cls, environ: Mapping[str, str]) -> "Settings":
+        """Validate the variables in `environ`. Spaces and quotes around a value are dropped; empty means unset."""
+        values = {name: value for name in cls.variables() if (value := _unquote(environ.get(name, "")))}
+        plain = {name: value for name, value in values.items() if name not in RANGE_VARIABLES}
+        ranges = {name: value for name, value in values.items() if name in RANGE_VARIABLES}
+        try:
+            return cls.model_validate({**plain, "ranges": ranges})
+        except ValidationError as error:
+            problems = []
+            for detail in error.errors():
+                where = "".join(f"{name}={values[name]!r}: " for name in detail["loc"] if name in values)
+                problems.append(where + detail["msg"].removeprefix("Value error, "))
+            raise StartupError("Bad setting. " + "; ".join(problems)) from None
+
+
+def _unquote(value: str) -> str:
+    value = value.strip()
+    while len(value) > 1 and value[0] + value[-1] in QUOTES:
+        value = value[1:-1].strip()
+    return value
+
+
+@functools.lru_cache(maxsize=1)
+def _validated(values: tuple[tuple[str, str], ...]) -> Settings:
+    return Settings.read(dict(values))
+
+
+def current_settings() -> Settings:
+    """The process's settings. They are validated once, and again only if a variable has changed since."""
+    return _validated(tuple((name, os.environ[name]) for name in Settings.variables() if name in os.environ))

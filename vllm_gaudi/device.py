@@ -1,0 +1,158 @@
+"""A Gaudi card or the CPU, behind the few things that the runner needs from either."""
+
+import importlib
+import importlib.metadata
+import importlib.util
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from vllm_gaudi.config.settings import Settings
+from vllm_gaudi.errors import StartupError
+from vllm_gaudi.host import host_memory
+from vllm_gaudi.ops import Kernels, kernels_for
+
+_USE_CPU = "To serve on the CPU instead, pass --device cpu or set VLLM_GAUDI_DEVICE=cpu."
+
+
+@dataclass(frozen=True)
+class Download:
+    """A copy to the host that may still be under way."""
+
+    tensor: Tensor
+    arrived: Callable[[], None] | None = None
+
+    def wait(self) -> np.ndarray:
+        if self.arrived:
+            self.arrived()
+        return self.tensor.numpy()
+
+
+class Device:
+    type: ClassVar[str]
+    collectives: ClassVar[str]  # the torch.distributed backend
+    compiler: ClassVar[dict[str, Any]]  # arguments of torch.compile
+    compiles_per_shape: ClassVar[bool]  # whether one traced graph is compiled again for each new shape
+    kernels: Kernels
+
+    def upload(self, array: np.ndarray) -> Tensor:
+        """The caller must not change `array` afterwards."""
+        return torch.from_numpy(array).to(self.type, non_blocking=True)
+
+    def upload_padded(self, array: np.ndarray, rows: int) -> Tensor:
+        """One copy into the top of a fresh tensor of `rows` rows, whose rest is left unset."""
+        source = torch.from_numpy(array)
+        padded = torch.empty((rows, *array.shape[1:]), dtype=source.dtype, device=self.type)
+        padded[: len(array)].copy_(source, non_blocking=True)
+        return padded
+
+    def download(self, tensor: Tensor) -> Download:
+        return Download(tensor)
+
+    def synchronize(self) -> None:
+        """Wait for all launched work."""
+
+    def memory(self) -> tuple[int, int]:
+        """Free and total bytes."""
+        raise NotImplementedError
+
+
+class Cpu(Device):
+    type = "cpu"
+    collectives = "gloo"
+    compiler: ClassVar[dict[str, Any]] = {"backend": "eager"}
+    compiles_per_shape = False
+    kernels = Kernels()
+
+    def memory(self) -> tuple[int, int]:
+        return host_memory()
+
+
+class Card(Device):
+    """Creating one claims a card, so only workers do."""
+
+    type = "hpu"
+    collectives = "hccl"
+    compiler: ClassVar[dict[str, Any]] = {"backend": "hpu_backend", "options": {"force_static_compile": True}}
+    compiles_per_shape = True
+
+    def __init__(self, settings: Settings) -> None:
+        self.hpu = importlib.import_module("habana_frameworks.torch.hpu")
+        self.generation: str = self.hpu.get_device_name()
+        offered = kernels_for(self.generation, bridge_version() or "")
+        self.kernels = replace(
+            offered,
+            sdpa=offered.sdpa and settings.fused_sdpa,
+            rms_norm=offered.rms_norm and settings.fused_rms_norm,
+            rotary=offered.rotary and settings.fused_rotary,
+            moe=offered.moe and settings.fused_moe,
+        )
+        for module in ("hpex.kernels", "hpex.normalization"):  # so that no graph imports them while it is traced
+            importlib.import_module(f"habana_frameworks.torch.{module}")
+
+    def download(self, tensor: Tensor) -> Download:
+        copy = tensor.to("cpu", non_blocking=True)
+        event = self.hpu.Event()
+        event.record()
+        return Download(copy, event.synchronize)
+
+    def synchronize(self) -> None:
+        self.hpu.synchronize()
+
+    def memory(self) -> tuple[int, int]:
+        return self.hpu.mem_get_info()
+
+    def peak_memory(self, work: Callable[[], None]) -> int:
+        """The most bytes that `work` held at once beyond what it leaves allocated."""
+        self.synchronize()
+        self.hpu.reset_peak_memory_stats()
+        work()
+        self.synchronize()
+        return self.hpu.max_memory_allocated() - self.hpu.memory_allocated()
+
+
+def bridge_installed() -> bool:
+    return importlib.util.find_spec("habana_frameworks") is not None
+
+
+def bridge_version() -> str | None:
+    try:
+        return importlib.metadata.version("habana-torch-plugin")
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def choose_device(settings: Settings) -> str:
+    """Answer "hpu" or "cpu", without claiming a card. A machine meant to have one never falls back silently."""
+    if settings.device == "cpu" or (settings.device == "auto" and not bridge_installed()):
+        return "cpu"
+    if not bridge_installed():
+        raise StartupError(
+            "The device hpu needs a Gaudi card and Intel's habana-torch-plugin, which is not installed. "
+            f"Install the Gaudi software or use Intel's Gaudi container. {_USE_CPU}"
+        )
+    try:
+        bridge = importlib.import_module("habana_frameworks.torch")
+        available = bridge.hpu.is_available()
+        lazy = importlib.import_module("habana_frameworks.torch.utils.internal").is_lazy()
+    except Exception as error:
+        raise StartupError(
+            f"habana-torch-plugin is installed but does not load ({type(error).__name__}: {error}). "
+            f"It must match the installed torch {torch.__version__} and the driver; reinstall it. {_USE_CPU}"
+        ) from None
+    if lazy or settings.lazy_mode:
+        raise StartupError("Lazy mode is not supported. Set PT_HPU_LAZY_MODE=0.")
+    if not available:
+        raise StartupError(
+            "habana-torch-plugin finds no Gaudi card. Check that hl-smi lists one, and that a container runs with "
+            f"--runtime=habana. {_USE_CPU}"
+        )
+    return "hpu"
+
+
+def open_device(settings: Settings) -> Device:
+    return Card(settings) if choose_device(settings) == "hpu" else Cpu()

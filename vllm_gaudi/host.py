@@ -1,0 +1,46 @@
+"""Facts about the host's processor and memory."""
+
+import ctypes
+import functools
+import os
+from pathlib import Path
+
+import psutil
+
+_CGROUP = Path("/sys/fs/cgroup")
+_CGROUP_FILES = (("memory.max", "memory.stat", "anon"), ("memory/memory.limit_in_bytes", "memory/memory.stat", "rss"))
+
+
+def host_memory() -> tuple[int, int]:
+    """Free and total bytes, within the container's limit if it has one."""
+    memory = psutil.virtual_memory()
+    for limit_file, stat_file, used_field in _CGROUP_FILES:
+        try:
+            limit = int((_CGROUP / limit_file).read_text())
+            used = int(dict(line.split() for line in (_CGROUP / stat_file).read_text().splitlines())[used_field])
+        except (OSError, ValueError, KeyError):  # no such controller, or the limit is "max"
+            continue
+        return min(memory.available, limit - used), min(memory.total, limit)
+    return memory.available, memory.total
+
+
+@functools.cache
+def has_bfloat16() -> bool:
+    """Whether the processor has bfloat16 instructions. Without them that dtype is several times slower."""
+    try:
+        flags = Path("/proc/cpuinfo").read_text().split()
+    except OSError:
+        return False
+    return not {"avx512_bf16", "amx_bf16", "bf16"}.isdisjoint(flags)
+
+
+@functools.cache
+def make_fork_safe() -> bool:
+    """Have OpenMP stop its threads before each fork, or a child of a process that has run torch waits for them forever.
+
+    False if this OpenMP cannot.
+    """
+    pause = getattr(ctypes.CDLL(None), "omp_pause_resource_all", None)
+    if pause is not None:
+        os.register_at_fork(before=lambda: pause(1))  # 1 is omp_pause_soft
+    return pause is not None

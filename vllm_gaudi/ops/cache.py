@@ -1,0 +1,68 @@
+"""The paged key-value cache, and the flat list of blocks through which attention reads it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+PADDING_BLOCK = (0, 0, 1 << 30)  # id, owner, start: it starts after every position, so no query sees it
+
+
+class BlockList(NamedTuple):
+    """The block tables of several sequences, joined. Each field is int64 [blocks]."""
+
+    ids: Tensor  # the block in the cache; sequences may share one
+    owners: Tensor  # the sequence that reads it
+    starts: Tensor  # the position of its first token in that sequence
+
+    @classmethod
+    def join(
+        cls, tables: Sequence[Sequence[int]], block_size: int, pad_to: int = 1, device: torch.device | str = "cpu"
+    ) -> "BlockList":
+        """Join one block table per sequence, and pad the list to at least `pad_to` entries."""
+        entries = [
+            (block, owner, index * block_size)
+            for owner, table in enumerate(tables)
+            for index, block in enumerate(table)
+        ]
+        entries += [PADDING_BLOCK] * (pad_to - len(entries))
+        return cls(*(torch.tensor(column).to(device) for column in zip(*entries, strict=True)))
+
+
+@dataclass(frozen=True)
+class KVCache:
+    """One layer's keys and values, each [blocks * block_size, kv_heads, head_size].
+
+    Attention multiplies unseen entries by zero, so all entries must be finite. `zeros` and `write` see to that.
+    """
+
+    keys: Tensor
+    values: Tensor
+    block_size: int
+
+    @classmethod
+    def zeros(
+        cls, blocks: int, block_size: int, kv_heads: int, head_size: int, dtype: torch.dtype, device: torch.device | str
+    ) -> "KVCache":
+        keys, values = (
+            torch.zeros(blocks * block_size, kv_heads, head_size, dtype=dtype, device=device) for _ in range(2)
+        )
+        return cls(keys, values, block_size)
+
+    def write(self, slots: Tensor, keys: Tensor, values: Tensor) -> None:
+        """Store [tokens, kv_heads, head_size] at `slots`, which are block * block_size + offset."""
+        self.keys.index_copy_(0, slots, keys.nan_to_num())
+        self.values.index_copy_(0, slots, values.nan_to_num())
+
+    def gather(self, ids: Tensor) -> tuple[Tensor, Tensor]:
+        """Keys and values of the listed blocks, each [blocks, block_size, kv_heads, head_size]."""
+        return (
+            self.keys.unflatten(0, (-1, self.block_size)).index_select(0, ids),
+            self.values.unflatten(0, (-1, self.block_size)).index_select(0, ids),
+        )
+
+    def key_positions(self, blocks: BlockList) -> Tensor:
+        """[blocks, block_size]"""
+        return blocks.starts[:, None] + torch.arange(self.block_size, device=blocks.starts.device)

@@ -1,0 +1,41 @@
+"""Which fused kernels, and which limits, each Gaudi generation and software version has."""
+
+import re
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Kernels:
+    """The fused kernels to use. The default is none: plain torch."""
+
+    sdpa: bool = False
+    rms_norm: bool = False
+    rotary: bool = False
+    moe: bool = False
+    experts_per_call: int | None = None  # None: no known limit
+
+
+# (generations, oldest software, kernels); the first row that fits wins. Sources are in docs/unproven.md.
+_TABLE = (
+    (("GAUDI2", "GAUDI3"), (1, 24), Kernels(sdpa=True, rms_norm=True, rotary=True, moe=True)),
+    (("GAUDI2", "GAUDI3"), (1, 19), Kernels(sdpa=True, rms_norm=True, rotary=True, moe=True, experts_per_call=64)),
+)
+# The torch release that each Gaudi software release is built for.
+_TORCH = {(1, 19): "2.5", (1, 21): "2.6", (1, 22): "2.7", (1, 23): "2.9", (1, 24, 0): "2.10", (1, 24, 1): "2.11"}
+
+
+def _numbers(version: str) -> tuple[int, ...]:
+    return tuple(int(part) for part in re.findall(r"\d+", version))
+
+
+def kernels_for(generation: str, software: str) -> Kernels:
+    """Look up `torch.hpu.get_device_name()` and the version of habana-torch-plugin. Unknown ones get plain torch."""
+    for generations, oldest, kernels in _TABLE:
+        if generation.upper().startswith(generations) and _numbers(software) >= oldest:
+            return kernels
+    return Kernels()
+
+
+def torch_for(software: str) -> str | None:
+    """The torch major.minor that a version of habana-torch-plugin needs, if known."""
+    return next((torch for release, torch in _TORCH.items() if _numbers(software)[: len(release)] == release), None)

@@ -1,0 +1,51 @@
+"""Attention for a tile of prompt tokens over the cache, which already holds the tile's own keys."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from vllm_gaudi.ops.cache import BlockList, KVCache
+from vllm_gaudi.ops.rule import AttentionRule
+
+
+def prefill_attention(
+    query: Tensor,
+    positions: Tensor,
+    owners: Tensor,
+    cache: KVCache,
+    blocks: BlockList,
+    rule: AttentionRule,
+    *,
+    fused: bool = False,
+) -> Tensor:
+    """Attend [queries, heads, head_size]; a query sees the blocks whose owner equals its own.
+
+    Memory follows queries times listed keys, so feed a long chunk as several tiles. A query that sees no key gives
+    finite garbage. FusedSDPA has no soft cap, so such layers use plain torch whatever `fused` says.
+    """
+    keys, values = (part.flatten(0, 1).transpose(0, 1)[None] for part in cache.gather(blocks.ids))
+    seen = rule.visible(positions[:, None, None], cache.key_positions(blocks))
+    seen = (seen & (owners[:, None] == blocks.owners)[..., None]).flatten(1)[None, None]  # [1, 1, queries, keys]
+    mask = torch.where(seen, 0.0, torch.finfo(query.dtype).min / 2).to(query.dtype)
+    query = query.transpose(0, 1)[None]
+
+    if rule.soft_cap:
+        output = _capped(query, keys, values, mask, rule)
+    elif fused:
+        from habana_frameworks.torch.hpex.kernels import FusedSDPA
+
+        # Positional only: mask, dropout, is_causal, scale, softmax mode, recompute.
+        output = FusedSDPA.apply(query, keys, values, mask, 0.0, False, rule.scale, "None", True)
+    else:
+        output = F.scaled_dot_product_attention(query, keys, values, mask, scale=rule.scale, enable_gqa=True)
+    return output[0].transpose(0, 1)
+
+
+def _capped(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor, rule: AttentionRule) -> Tensor:
+    """One key head at a time, so that only its group's scores exist at once."""
+    groups = query.chunk(keys.shape[1], dim=1)
+    outputs = [
+        (rule.scores(group @ key.mT) + mask).softmax(-1).to(query.dtype) @ value
+        for group, key, value in zip(groups, keys.split(1, dim=1), values.split(1, dim=1), strict=True)
+    ]
+    return torch.cat(outputs, dim=1)

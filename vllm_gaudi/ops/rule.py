@@ -1,0 +1,27 @@
+"""What a layer's queries may see, and how its scores are shaped."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class AttentionRule:
+    scale: float
+    window: int | None = None  # a query sees this many positions, its own included
+    chunk: int | None = None  # a query sees only its own aligned run of this many positions
+    soft_cap: float | None = None  # scores become soft_cap * tanh(score / soft_cap)
+
+    def visible(self, query_positions: Tensor, key_positions: Tensor) -> Tensor:
+        seen = key_positions <= query_positions
+        if self.window:
+            seen = seen & (key_positions > query_positions - self.window)
+        if self.chunk:
+            seen = seen & (key_positions >= query_positions - query_positions % self.chunk)
+        return seen
+
+    def scores(self, products: Tensor) -> Tensor:
+        """Float32 scores from raw query-key products."""
+        scores = products.float() * self.scale
+        return self.soft_cap * torch.tanh(scores / self.soft_cap) if self.soft_cap else scores
