@@ -1,0 +1,38 @@
+"""Stage 2: resolve the input ids on the device and run the model."""
+
+import torch
+from torch import Tensor
+
+from vllm_gaudi.board import read
+from vllm_gaudi.graphs import Compiler, mark_bucketed
+from vllm_gaudi.model.decoder import Decoder
+from vllm_gaudi.runner.types import Batch, Hidden
+
+
+class Forward:
+    """Writes the KV cache, and reads `feed`: each row's last sampled token, which the host never sees here."""
+
+    def __init__(self, decoder: Decoder, compiler: Compiler, feed: Tensor, first_token_record: int) -> None:
+        self.decoder, self.compiler, self.feed = decoder, compiler, feed
+        self._start = first_token_record
+        self._embed_ids = decoder.model.embed_input_ids
+        self._embed = compiler.compile(self._read_and_embed)
+
+    def __call__(self, batch: Batch) -> Hidden:
+        step, shape, compiler = self.decoder.step, batch.shape, self.compiler
+        step.shape, step.board = shape, batch.board
+        step.tokens = compiler.ruler(shape.tokens, "tokens")
+        step.blocks = compiler.ruler(shape.blocks, "blocks") if shape.blocks else None
+        embeddings, zeros, positions, step.positions, step.slots, step.cursor = self._embed(batch.board, step.tokens)
+        if compiler.tracing:
+            mark_bucketed((step.positions, step.slots))
+        return Hidden(batch, self.decoder(embeddings, positions, zeros))
+
+    def _read_and_embed(self, board: Tensor, tokens: Tensor) -> tuple[Tensor, ...]:
+        ids, positions, slots = read(board, self._start, tokens)
+        fed = self.feed.index_select(0, (-1 - ids).clamp(min=0))
+        embeddings = self._embed_ids(torch.where(ids < 0, fed.long(), ids))
+        cursor = tokens[-1:] + (self._start + 1)
+        # The model gets positions of its own, because some change them in place.
+        copies = (positions.clone(), positions.clone(), slots.clone())
+        return embeddings, torch.zeros_like(embeddings), *copies, cursor
