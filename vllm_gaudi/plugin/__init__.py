@@ -1,0 +1,1 @@
+"""The bridge to vLLM: the only package that imports it, apart from the `check` command."""

@@ -1,0 +1,82 @@
+"""How much memory the KV cache gets."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from vllm_gaudi.buckets import Limits
+from vllm_gaudi.config.settings import Settings
+from vllm_gaudi.device import Card, Device
+from vllm_gaudi.errors import StartupError
+from vllm_gaudi.log import logger
+from vllm_gaudi.model.attention import LayerAttention
+from vllm_gaudi.runner.runner import Runner
+from vllm_gaudi.runner.warmup import largest_steps, run_step
+
+GIB = 1 << 30
+GATHER_SHARE = 32  # one decode launch may gather a copy of this fraction of the device's memory
+CPU_GATHER_BYTES = 64 << 20
+CPU_CACHE_BYTES = 4 * GIB  # unless one request of full length needs more
+STEP_FLAGS = "Lower --max-num-batched-tokens, --max-num-seqs or --max-model-len"
+
+
+def block_bytes(layer: LayerAttention, block_size: int) -> int:
+    spec = layer.spec
+    return 2 * block_size * spec.kv_heads * spec.head_size * spec.dtype.itemsize
+
+
+def gather_blocks(device: Device, layers: list[LayerAttention], block_size: int) -> int:
+    room = device.memory()[1] // GATHER_SHARE if isinstance(device, Card) else CPU_GATHER_BYTES
+    return room // max(block_bytes(layer, block_size) for layer in layers)
+
+
+def cache_bytes(runner: Runner, config: Any, settings: Settings) -> int:
+    if config.cache_config.kv_cache_memory_bytes:
+        return config.cache_config.kv_cache_memory_bytes
+    device, limits = runner.compiler.device, runner.buckets.limits
+    block = sum(block_bytes(layer, limits.block_size) for layer in runner.decoder.attention)
+    if isinstance(device, Card):
+        size = _on_card(device, runner, config.cache_config.gpu_memory_utilization)
+    else:
+        workers = config.parallel_config.local_world_size * config.parallel_config.data_parallel_size_local
+        size = _on_cpu(device.memory()[0] // max(workers, 1), limits, block)
+    return int(size * (1 - settings.reserved_memory))
+
+
+def _on_card(card: Card, runner: Runner, utilization: float) -> int:
+    """All of the allowed share that the weights, the sampler's state and the largest step leave."""
+
+    def run_largest() -> None:
+        for shape in largest_steps(runner.buckets):
+            run_step(runner, shape)
+
+    with out_of_memory("running the largest step", STEP_FLAGS):
+        step = card.peak_memory(run_largest)
+    free, total = card.memory()
+    size = int(total * utilization) - (total - free) - step
+    sizes = f"{(total - free) / GIB:.2f} GiB for weights and state, {step / GIB:.2f} GiB for the largest step"
+    if size <= 0:
+        raise StartupError(
+            f"No device memory is left for the KV cache: of {total * utilization / GIB:.2f} GiB allowed, {sizes}. "
+            f"{STEP_FLAGS}, or raise --gpu-memory-utilization or --tensor-parallel-size."
+        )
+    logger.info("Device memory: %s, %.2f GiB for the KV cache.", sizes, size / GIB)
+    return size
+
+
+def _on_cpu(free: int, limits: Limits, block: int) -> int:
+    """The host is shared with other programs, so take a modest part and never more than half of what is free."""
+    one_request = (limits.blocks_per_request + 1) * block
+    return min(free // 2, max(one_request, min(CPU_CACHE_BYTES, 2 * limits.max_rows * one_request)))
+
+
+@contextlib.contextmanager
+def out_of_memory(doing: str, advice: str) -> Iterator[None]:
+    """The bridge raises a plain RuntimeError when its pool is full, so this goes by the message."""
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        signs = ("out of memory", "allocation failed", "can't allocate memory")
+        if isinstance(error, MemoryError) or any(sign in str(error).lower() for sign in signs):
+            raise StartupError(f"Out of device memory while {doing}. {advice}.") from error
+        raise

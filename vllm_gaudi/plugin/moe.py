@@ -1,0 +1,101 @@
+"""Routes vLLM's MoE layers to our gating and experts."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from vllm.model_executor.custom_op import op_registry_oot
+from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
+
+from vllm_gaudi.log import logger
+from vllm_gaudi.ops import Experts, Gating, Kernels, Routing, mixture_of_experts, select_gating
+from vllm_gaudi.ops.moe import ACTIVATIONS
+from vllm_gaudi.plugin.refusals import unsupported
+
+_KNOWN_ROUTERS = ("FusedTopKRouter", "FusedTopKBiasRouter", "GroupedTopKRouter", "CustomRoutingRouter")
+
+
+class GaudiMoERunner(MoERunner):
+    """Replaces the step that looks the layer up by name. Scaling and the reduction across ranks stay vLLM's."""
+
+    experts: Experts
+    kernels: Kernels
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        layer, config, router = self.routed_experts, self.moe_config, type(self.router).__name__
+        asked = {
+            f"expert routing by {router}": router not in _KNOWN_ROUTERS,
+            "expert routing by hash": getattr(self.router, "_hash_indices_table", None) is not None,
+            f"expert scoring by {layer.scoring_func}": layer.scoring_func not in ("softmax", "sigmoid"),
+            f"the expert activation {layer.activation.value}": layer.activation.value not in ACTIVATIONS,
+            "experts with biases": config.has_bias,
+            "experts with clamped activations": layer.swiglu_limit is not None,
+            "shared experts fused with routed ones": self._fse_fuse_gate,
+            "more expert-parallel ranks than experts": config.ep_size > config.num_experts,
+        }
+        if found := [feature for feature, wanted in asked.items() if wanted]:
+            raise unsupported("; ".join(found))
+        self.gating = _gating(
+            Routing(
+                experts=config.num_experts,
+                redundant_experts=config.num_experts - config.num_logical_experts,
+                top_k=layer.top_k,
+                scoring=layer.scoring_func,
+                renormalize=layer.renormalize,
+                groups=layer.num_expert_group if layer.use_grouped_topk else 1,
+                top_groups=layer.topk_group if layer.use_grouped_topk else 1,
+                scale=layer.routed_scaling_factor,
+                custom=layer.custom_routing_function,
+            )
+        )
+
+    def take_weights(self, kernels: Kernels) -> None:
+        """Give each expert tensors of its own, since slices would be copied, or compiled for by offset, on a card."""
+        layer = self.routed_experts
+        first = 0 if layer.expert_map is None else layer.expert_map.tolist().index(0)
+        gate_up, down = _split(layer.w13_weight), _split(layer.w2_weight)
+        self.experts = Experts(gate_up, down, layer.activation.value, first, layer.apply_router_weight_on_input)
+        self.kernels = kernels
+
+    def _select_forward(self) -> Any:
+        return self._run_experts
+
+    def _encode_layer_name(self) -> str:
+        return ""
+
+    def _run_experts(self, x: Tensor, logits: Tensor, shared_input: Tensor | None, *unused: Any) -> Any:
+        if self.gate is not None:
+            logits, _ = self.gate(x)
+        weights, ids = self.gating(x, logits, self.routed_experts.e_score_correction_bias)
+        routed = mixture_of_experts(
+            x, weights, ids, self.experts, fused=self.kernels.moe, experts_per_call=self.kernels.experts_per_call
+        )
+        return routed if self._shared_experts is None else (self._shared_experts._layer(shared_input), routed)
+
+
+@functools.cache  # like layers share one object, and the choice is logged once
+def _gating(routing: Routing) -> Gating:
+    gating = select_gating(routing)
+    logger.info("MoE gating: %s, top %d of %d experts.", gating.kernel, routing.top_k, routing.logical_experts)
+    return gating
+
+
+def _split(stacked: nn.Parameter) -> list[Tensor]:
+    parts = [part.clone() for part in stacked.data]
+    stacked.data = torch.empty(0, dtype=stacked.dtype, device=stacked.device)
+    return parts
+
+
+def register_moe() -> None:
+    if op_registry_oot.get("MoERunner") is not GaudiMoERunner:
+        MoERunner.register_oot(GaudiMoERunner)
+
+
+def adopt_experts(model: nn.Module, kernels: Kernels) -> None:
+    for layer in model.modules():
+        if isinstance(layer, GaudiMoERunner):
+            layer.take_weights(kernels)
+        elif isinstance(layer, MoERunner):
+            raise unsupported(f"{type(layer).__name__} layers")

@@ -1,0 +1,137 @@
+"""The platform that vLLM finds through the entry point."""
+
+import argparse
+import contextlib
+import os
+from typing import TYPE_CHECKING, Any
+
+import torch
+from vllm.platforms.interface import Platform, PlatformEnum
+
+from vllm_gaudi.config.settings import current_settings
+from vllm_gaudi.device import Card, Cpu, choose_device
+from vllm_gaudi.errors import StartupError
+from vllm_gaudi.host import has_bfloat16
+from vllm_gaudi.plugin import environment
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+
+BLOCK_SIZE = 128
+
+
+class GaudiPlatform(Platform):
+    _enum = PlatformEnum.OOT
+    device_name = device_type = "cpu"  # until `choose` has found a card
+    dist_backend = Cpu.collectives
+    # vLLM's stray compiled helpers use dynamic shapes, which hpu_backend rejects. Within our graphs they are inlined.
+    simple_compile_backend = "eager"
+    ray_device_key = "HPU"
+    device_control_env_var = "HABANA_VISIBLE_MODULES"
+    ray_noset_device_env_vars = ["RAY_EXPERIMENTAL_NOSET_HABANA_VISIBLE_MODULES"]  # noqa: RUF012
+    additional_env_vars = [*environment.BRIDGE_DEFAULTS, environment.RECIPE_CACHE]  # noqa: RUF012
+
+    def __init__(self) -> None:
+        with contextlib.suppress(StartupError):  # --help must work, and --device is yet to come; raised again later
+            self.choose()
+
+    @classmethod
+    def choose(cls) -> None:
+        environment.prepare_bridge()
+        device = Card if choose_device(current_settings()) == "hpu" else Cpu
+        cls.device_name = cls.device_type = device.type
+        cls.dispatch_key, cls.dist_backend = device.type.upper(), device.collectives
+
+    @classmethod
+    def pre_register_and_update(cls, parser: Any = None) -> None:
+        """Called with a parser while flags are declared, and without one just before the config is built."""
+        if parser is not None:
+            add_device_flag(parser)
+            return
+        from vllm_gaudi.plugin import compat
+
+        compat.require_tested_version()
+        cls.choose()
+        environment.prepare_vllm(cls.device_type)
+
+    @classmethod
+    def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:
+        from vllm.config import CompilationMode, CUDAGraphMode
+
+        vllm_config.compilation_config.mode = CompilationMode.NONE  # the runner compiles, layer by layer
+        vllm_config.compilation_config.cudagraph_mode = CUDAGraphMode.NONE
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
+        from vllm_gaudi.plugin.refusals import refuse_unsupported
+
+        if vllm_config.parallel_config.worker_cls == "auto":
+            vllm_config.parallel_config.worker_cls = "vllm_gaudi.plugin.worker.GaudiWorker"
+        if not vllm_config.cache_config.user_specified_block_size:
+            vllm_config.cache_config.block_size = BLOCK_SIZE
+        if not current_settings().delayed_sampling:
+            vllm_config.scheduler_config.async_scheduling = False
+        if vllm_config.model_config is not None:
+            refuse_unsupported(vllm_config)
+            if cls.device_type == "hpu":
+                environment.enable_recipe_cache(vllm_config)
+
+    @classmethod
+    def update_block_size_for_backend(cls, vllm_config: "VllmConfig") -> None:
+        """Already settled: the buckets need it before the model loads."""
+
+    @classmethod
+    def verify_quantization(cls, quant: str) -> None:
+        raise StartupError(f"vllm_gaudi does not support quantization ({quant}) yet. Use an unquantized checkpoint.")
+
+    @property
+    def supported_dtypes(self) -> list[torch.dtype]:
+        """What --dtype auto may pick, best first. Any dtype can still be asked for by name."""
+        return [torch.bfloat16, torch.float32] if self.device_type == "hpu" or has_bfloat16() else [torch.float32]
+
+    @classmethod
+    def get_attn_backend_cls(cls, *args: Any, **kwargs: Any) -> str:
+        return "vllm_gaudi.plugin.attention.GaudiAttentionBackend"
+
+    @classmethod
+    def get_device_name(cls, device_id: int = 0) -> str:
+        return cls.device_name  # asking the bridge would claim a card for the front end
+
+    @classmethod
+    def set_device(cls, device: torch.device) -> None:
+        """A process has one card, chosen before it is opened."""
+
+    @classmethod
+    def manual_seed_all(cls, seed: int) -> None:
+        """Sampling uses no generator on the device."""
+
+    @classmethod
+    def is_pin_memory_available(cls) -> bool:
+        return False
+
+    @classmethod
+    def import_kernels(cls) -> None:
+        """vLLM is built without device code."""
+
+
+class _DeviceFlag(argparse.Action):
+    """vLLM drops the parsed value, so the choice travels in the environment, which workers inherit."""
+
+    def __call__(self, parser: Any, namespace: argparse.Namespace, value: Any, option: str | None = None) -> None:
+        os.environ["VLLM_GAUDI_DEVICE"] = value
+        try:
+            GaudiPlatform.choose()
+        except StartupError as error:
+            parser.exit(2, f"{parser.prog}: error: {error}\n")
+
+
+def add_device_flag(parser: argparse.ArgumentParser) -> None:
+    with contextlib.suppress(argparse.ArgumentError):  # the parser has it already
+        parser.add_argument(
+            "--device",
+            action=_DeviceFlag,
+            type=str.lower,
+            choices=("auto", "hpu", "cpu"),
+            default=argparse.SUPPRESS,
+            help="Where to run: hpu (a Gaudi card), cpu, or auto (hpu if Intel's bridge is installed).",
+        )

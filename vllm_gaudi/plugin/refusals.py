@@ -1,0 +1,56 @@
+"""Features that the runner does not have, refused by name before any weight loads."""
+
+from typing import TYPE_CHECKING
+
+from vllm_gaudi.errors import StartupError
+from vllm_gaudi.plugin import compat
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+
+
+def unsupported(feature: str) -> StartupError:
+    return StartupError(f"vllm_gaudi does not support {feature} yet.")
+
+
+def refuse_unsupported(config: "VllmConfig") -> None:
+    model, parallel, cache = config.model_config, config.parallel_config, config.cache_config
+    takes_media = model.multimodal_config is not None and not model.multimodal_config.language_model_only
+    offload = config.offload_config
+    asked = {
+        "LoRA (--enable-lora)": config.lora_config,
+        "speculative decoding (--speculative-config)": config.speculative_config,
+        "a quantized KV cache (--kv-cache-dtype)": cache.cache_dtype not in ("auto", str(model.dtype)[len("torch.") :]),
+        "pooling models (--runner pooling)": model.runner_type != "generate",
+        "multimodal input (--language-model-only serves the text model)": takes_media,
+        "multimodal rotary positions": model.uses_mrope,
+        "encoder-decoder models": model.is_encoder_decoder,
+        "diffusion models": model.is_diffusion,
+        "Mamba and other state-space layers": model.is_hybrid or model.is_attention_free or model.has_inner_state,
+        "sparse attention": hasattr(model.hf_text_config, "index_topk"),
+        "prompt embeddings (--enable-prompt-embeds)": model.enable_prompt_embeds,
+        "custom logits processors (--logits-processors)": model.logits_processors or _plugged_in_processors(),
+        "sleep mode (--enable-sleep-mode)": model.enable_sleep_mode,
+        "pipeline parallel (--pipeline-parallel-size)": parallel.pipeline_parallel_size > 1,
+        "context parallel": parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size > 1,
+        "data parallel for MoE models (--data-parallel-size)": parallel.data_parallel_size > 1 and model.is_moe,
+        "expert load balancing (--enable-eplb)": parallel.enable_eplb,
+        "round-robin expert placement": parallel.expert_placement_strategy != "linear",
+        "micro-batching (--enable-dbo)": parallel.use_ubatching,
+        "KV connectors (--kv-transfer-config)": config.kv_transfer_config or cache.kv_offloading_size,
+        "encoder cache connectors (--ec-transfer-config)": config.ec_transfer_config,
+        "weight transfer (--weight-transfer-config)": config.weight_transfer_config,
+        "weight offloading (--cpu-offload-gb)": offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size,
+        "choosing an attention backend (--attention-backend)": config.attention_config.backend,
+        "CUDA graph metrics (--cudagraph-metrics)": config.observability_config.cudagraph_metrics,
+        "profilers other than torch (--profiler-config)": config.profiler_config.profiler not in (None, "torch"),
+        **compat.versioned_features(config),
+    }
+    if found := [feature for feature, wanted in asked.items() if wanted]:
+        raise unsupported("; ".join(found))
+
+
+def _plugged_in_processors() -> bool:
+    from importlib.metadata import entry_points
+
+    return bool(entry_points(group="vllm.logits_processors"))

@@ -1,0 +1,136 @@
+"""The worker that vLLM's executors drive: one per card."""
+
+import time
+from datetime import timedelta
+from typing import Any
+
+import torch
+from torch import nn
+from vllm.config import set_current_vllm_config
+from vllm.distributed import ensure_model_parallel_initialized, init_distributed_environment
+from vllm.profiler.wrapper import TorchProfilerWrapper
+from vllm.utils.torch_utils import set_random_seed
+from vllm.v1.outputs import ModelRunnerOutput
+from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
+
+from vllm_gaudi.config.settings import current_settings
+from vllm_gaudi.device import open_device
+from vllm_gaudi.log import logger
+from vllm_gaudi.plugin import compat, environment, loading, memory
+from vllm_gaudi.plugin.attention import adopt_attention
+from vllm_gaudi.plugin.metrics import StepStats
+from vllm_gaudi.plugin.translate import DelayedOutput, PlanReader, to_output
+from vllm_gaudi.runner.types import GrammarMask, StepResult
+from vllm_gaudi.runner.warmup import warm_up
+
+
+class GaudiWorker(compat.VersionedWorker, WorkerBase):
+    """The methods are in the order that vLLM calls them."""
+
+    profiler: TorchProfilerWrapper | None = None
+
+    def init_device(self) -> None:
+        self.settings = current_settings()
+        self.current_platform.choose()
+        if self.current_platform.device_type == "hpu":
+            environment.assign_card(self.vllm_config, self.local_rank)
+        self.hardware = open_device(self.settings)
+        self.device = torch.device(self.hardware.type)
+        parallel = self.parallel_config
+        timeout = parallel.distributed_timeout_seconds and timedelta(seconds=parallel.distributed_timeout_seconds)
+        init_distributed_environment(
+            parallel.world_size,
+            self.rank,
+            self.distributed_init_method,
+            self.local_rank,
+            self.hardware.collectives,
+            timeout or None,
+        )
+        ensure_model_parallel_initialized(parallel.tensor_parallel_size, parallel.pipeline_parallel_size)
+        set_random_seed(self.model_config.seed)
+
+    def load_model(self, *, load_dummy_weights: bool = False) -> None:
+        with set_current_vllm_config(self.vllm_config):
+            self.model = loading.load_weights(self.vllm_config, self.hardware)
+        self.attention = adopt_attention(self.model)
+        self.runner = loading.build_runner(self.model, self.vllm_config, self.hardware, self.settings)
+        self.read_plan = PlanReader(self.model_config.get_vocab_size())
+        logger.info("Running on %s with %s.", self.hardware.type, self.hardware.kernels)
+
+    def describe_caches(self) -> dict[str, Any]:
+        return {name: compat.cache_description(layer, self.vllm_config) for name, layer in self.attention.items()}
+
+    def determine_available_memory(self) -> int:
+        return memory.cache_bytes(self.runner, self.vllm_config, self.settings)
+
+    def update_max_model_len(self, max_model_len: int) -> None:
+        """`--max-model-len auto` has found how much fits, so longer contexts need no warm-up."""
+        self.model_config.max_model_len = max_model_len
+        self.runner.buckets.shorten(max_model_len)
+
+    @torch.inference_mode()
+    def initialize_from_config(self, kv_cache_config: Any) -> None:
+        if len(kv_cache_config.kv_cache_groups) != 1:
+            raise RuntimeError("vllm_gaudi needs all layers to share one block table")
+        self.cache_config.num_gpu_blocks = kv_cache_config.num_blocks
+        with memory.out_of_memory("allocating the KV cache", _CACHE_FLAGS):
+            self.runner.decoder.allocate_cache(kv_cache_config.num_blocks)
+
+    def compile_or_warm_up_model(self) -> CompilationTimes:
+        started = time.perf_counter()
+        self.runner.monitor.shapes.clear()  # what ran so far had another cache, so it has other recipes
+        if self.settings.skip_warmup:
+            logger.warning("VLLM_SKIP_WARMUP is set, so requests will wait for compiles.")
+        else:
+            with memory.out_of_memory("warming up", _CACHE_FLAGS):
+                warm_up(self.runner, show_progress=self.rank == 0)
+        self.runner.monitor.start(strict=self.settings.full_warmup)
+        self.stats = StepStats(self.runner.monitor)
+        return CompilationTimes(language_model=time.perf_counter() - started, encoder=0.0)
+
+    def get_supported_tasks(self) -> tuple[str, ...]:
+        return ("generate",)
+
+    def execute_model(self, scheduler_output: Any) -> ModelRunnerOutput | None:
+        if self.profiler:
+            self.profiler.step()
+        self.runner.execute_model(self.read_plan(scheduler_output))
+        return None if self.runner.pending else to_output(StepResult([], []))
+
+    def sample_tokens(self, grammar_output: Any) -> DelayedOutput:
+        grammar = grammar_output and GrammarMask(
+            grammar_output.structured_output_request_ids, grammar_output.grammar_bitmask
+        )
+        return DelayedOutput(self.runner.sample_tokens(grammar), self.stats.take())
+
+    def profile(self, is_start: bool = True, profile_prefix: str | None = None) -> None:
+        config = self.vllm_config.profiler_config
+        if config.profiler is None:
+            raise RuntimeError("Profiling is off. Start with --profiler-config, as docs/monitoring.md shows.")
+        if self.profiler:
+            self.profiler.stop()
+            self.profiler = None
+        if is_start:
+            name = f"{profile_prefix or 'gaudi'}_dp{self.parallel_config.data_parallel_index}_rank{self.rank}"
+            self.profiler = TorchProfilerWrapper(config, name, self.local_rank, ["CPU"])
+            self.profiler.start()
+        self.runner.monitor.profiling = is_start
+
+    def get_model(self) -> nn.Module:
+        return self.model
+
+    def synchronize_device(self) -> None:
+        self.hardware.synchronize()
+
+    def reset_encoder_cache(self) -> None:
+        """There is none: multimodal input is refused."""
+
+    def execute_dummy_batch(self) -> None:
+        """Dense data-parallel replicas share no collective, so an idle one has nothing to join."""
+
+    def shutdown(self) -> None:
+        if self.profiler:
+            self.profiler.shutdown()
+
+
+_CACHE_FLAGS = "Lower --gpu-memory-utilization, or --kv-cache-memory-bytes or --num-gpu-blocks-override if set"
