@@ -12,6 +12,7 @@ fi
 [ -x "$venv/bin/python" ] || "$python" -m venv "$venv"
 [ -x "$venv/bin/uv" ] || "$venv/bin/python" -m pip install --quiet uv==0.13.15
 install() { "$venv/bin/uv" pip install --quiet --python "$venv/bin/python" --no-deps "$@"; }
+site=$("$venv/bin/python" -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
 
 # On a Gaudi machine torch and the bridge stay where they are, and the environment only points at them.
 gaudi=$(env -u PYTHONPATH "$python" - <<'PY'
@@ -27,7 +28,7 @@ PY
 )
 if [ -n "$gaudi" ]; then
   echo "Using the torch and habana-torch-plugin of $python."
-  echo "$gaudi" >"$("$venv/bin/python" -c 'import sysconfig; print(sysconfig.get_path("purelib"))')/gaudi.pth"
+  echo "$gaudi" >"$site/gaudi.pth"
   grep -vE '^(torch|torchvision|triton|nvidia-[a-z0-9-]+|cuda-[a-z]+)==' "$lock" | install -r -
 else
   install -r "$lock"
@@ -37,4 +38,7 @@ fi
 echo "Building vLLM $version without CUDA; the first time takes about two minutes."
 CARGO_NET_OFFLINE=true VLLM_TARGET_DEVICE=empty VLLM_VERSION_OVERRIDE=$version \
   install --no-build-isolation --no-binary vllm "vllm==$version"
-install --no-build-isolation --compile-bytecode --editable .
+install --no-build-isolation --editable .
+
+# Without bytecode, the first start spends over a minute on imports.
+"$venv/bin/python" -m compileall -qq -j 0 -x '/(tests?|nvidia)/' "$site" || true

@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 from torch import Tensor
+from torch.fx import GraphModule
 
 from vllm_gaudi.config.settings import Settings
 from vllm_gaudi.errors import StartupError
@@ -35,9 +36,12 @@ class Download:
 class Device:
     type: ClassVar[str]
     collectives: ClassVar[str]  # the torch.distributed backend
-    compiler: ClassVar[dict[str, Any]]  # arguments of torch.compile
     compiles_per_shape: ClassVar[bool]  # whether one traced graph is compiled again for each new shape
     kernels: Kernels
+
+    def compile(self, module: GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:
+        """A backend for torch.compile."""
+        raise NotImplementedError
 
     def upload(self, array: np.ndarray) -> Tensor:
         """The caller must not change `array` afterwards."""
@@ -64,9 +68,11 @@ class Device:
 class Cpu(Device):
     type = "cpu"
     collectives = "gloo"
-    compiler: ClassVar[dict[str, Any]] = {"backend": "eager"}
     compiles_per_shape = False
     kernels = Kernels()
+
+    def compile(self, module: GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:
+        return module.forward
 
     def memory(self) -> tuple[int, int]:
         return host_memory()
@@ -77,7 +83,6 @@ class Card(Device):
 
     type = "hpu"
     collectives = "hccl"
-    compiler: ClassVar[dict[str, Any]] = {"backend": "hpu_backend", "options": {"force_static_compile": True}}
     compiles_per_shape = True
 
     def __init__(self, settings: Settings) -> None:
@@ -93,6 +98,10 @@ class Card(Device):
         )
         for module in ("hpex.kernels", "hpex.normalization"):  # so that no graph imports them while it is traced
             importlib.import_module(f"habana_frameworks.torch.{module}")
+
+    def compile(self, module: GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:
+        backend = torch._dynamo.lookup_backend("hpu_backend")
+        return backend(module, example_inputs, options={"force_static_compile": True})
 
     def download(self, tensor: Tensor) -> Download:
         copy = tensor.to("cpu", non_blocking=True)

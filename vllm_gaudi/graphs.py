@@ -1,6 +1,6 @@
-"""Compiles functions so that one trace serves every bucket."""
+"""Compiles functions so that one trace serves every bucket, and launches them with little host time."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,8 +9,10 @@ import torch._dynamo
 from torch import Tensor
 
 from vllm_gaudi.device import Device
+from vllm_gaudi.replay import Launch, Replay
 
 _TRACE_LIMIT = 1 << 14  # past Dynamo's default limit a function would silently run eagerly
+_PLAIN = (type(None), bool, int, float, str)
 
 
 def traces() -> int:
@@ -19,34 +21,33 @@ def traces() -> int:
 
 
 def mark_bucketed(values: Iterable[Any]) -> None:
-    """Make each tensor's leading axis symbolic in traces. Leading axes of size 1 are not bucketed, and are skipped."""
+    """Make each tensor's leading axis symbolic in traces. An axis of size 1 is no bucket, and is skipped."""
     for value in values:
-        if isinstance(value, Tensor) and value.dim():
-            torch._dynamo.maybe_mark_dynamic(value, int(value.dim() > 1 and value.shape[0] == 1))
+        if isinstance(value, Tensor) and value.numel() > 1:
+            torch._dynamo.maybe_mark_dynamic(value, int(value.shape[0] == 1))
 
 
 class Compiler:
     def __init__(self, device: Device, enabled: bool = True) -> None:
-        self.device = device
-        self.enabled = enabled
-        self.tracing = True  # marks matter only to a new trace, so a finished warm-up turns them off
+        self.device, self.enabled = device, enabled
+        self.launches: list[Launch] = []  # those of the innermost call that is going through Dynamo
+        self._regions: list[Region] = []
         self._rulers: dict[tuple[int, str], Tensor] = {}
         config = torch._dynamo.config
         config.recompile_limit = max(config.recompile_limit, _TRACE_LIMIT)
         config.accumulated_recompile_limit = max(config.accumulated_recompile_limit, _TRACE_LIMIT)
 
-    def compile(self, function: Callable[..., Any], bucketed: slice = slice(0)) -> Callable[..., Any]:
-        """`bucketed` picks the arguments whose leading axis is a bucket, positional ones first."""
+    def compile(self, function: Callable[..., Any], state: Callable[[], Sequence[Any]] = tuple) -> Callable[..., Any]:
+        """`state` lists what the function reads, besides its arguments, that changes from step to step."""
         if not self.enabled:
             return function
-        compiled = torch.compile(function, dynamic=False, **self.device.compiler)
+        self._regions.append(Region(torch.compile(function, dynamic=False, backend=self._backend), state, self))
+        return self._regions[-1]
 
-        def call(*args: Any, **kwargs: Any) -> Any:
-            if self.tracing:
-                mark_bucketed((*args, *kwargs.values())[bucketed])
-            return compiled(*args, **kwargs)
-
-        return call
+    def forget_launches(self) -> None:
+        """Call after replacing a tensor that compiled functions read."""
+        for region in self._regions:
+            region.replays.clear()
 
     def ruler(self, size: int, axis: str) -> Tensor:
         """0, 1, ... size - 1 on the device: how a graph is told a bucket's size.
@@ -56,5 +57,40 @@ class Compiler:
         ruler = self._rulers.get((size, axis))
         if ruler is None:
             ruler = self._rulers[size, axis] = self.device.upload(np.arange(size))
-            mark_bucketed([ruler])
         return ruler
+
+    def _backend(self, module: torch.fx.GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:
+        graph = self.device.compile(module, example_inputs)
+
+        def launch(*inputs: Any) -> Any:
+            outputs = graph(*inputs)
+            self.launches.append(Launch(graph, inputs, outputs))
+            return outputs
+
+        return launch
+
+
+class Region:
+    """A compiled function. Calls go through Dynamo's guards until the launch for their shapes is known."""
+
+    def __init__(self, compiled: Callable[..., Any], state: Callable[[], Sequence[Any]], compiler: Compiler) -> None:
+        self.compiled, self.state, self.compiler = compiled, state, compiler
+        self.replays: dict[tuple[Any, ...], Replay | None] = {}
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        live = (*args, *kwargs.values(), *self.state())
+        key = (*[x.shape if isinstance(x, Tensor) else x if isinstance(x, _PLAIN) else ... for x in live], *kwargs)
+        known = self.replays.get(key)
+        if known and known.confirmed:
+            return known(live)
+
+        mark_bucketed(live)
+        outer, self.compiler.launches = self.compiler.launches, []
+        try:
+            result = self.compiled(*args, **kwargs)
+        finally:
+            launches, self.compiler.launches = self.compiler.launches, outer
+        # After a graph break part of a function runs in Python, which a replay would skip.
+        if len(launches) == 1 and ... not in key and not torch._dynamo.utils.counters["graph_break"]:
+            self.replays[key] = Replay.learn(launches[0], live, result, known)
+        return result

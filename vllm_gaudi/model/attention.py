@@ -38,6 +38,10 @@ class StepView:
     tokens: Tensor  # a ruler
     blocks: Tensor | None  # a ruler in a decode step
 
+    def traced(self) -> tuple[Tensor | None, ...]:
+        """The fields that a layer's graph reads."""
+        return self.board, self.cursor, self.positions, self.slots, self.tokens, self.blocks
+
 
 class MixedAttention:
     """Runs a mixed step's groups and tiles for all layers of one spec.
@@ -65,16 +69,15 @@ class MixedAttention:
 
     def run(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         step, ruler = self.step, self.compiler.ruler
-        cache, cursor = KVCache(keys, values, self.block_size), step.cursor
-        if self.compiler.tracing:
-            mark_bucketed((keys, values))
+        inputs, cursor = (queries, keys, values, step.board), step.cursor
         for blocks in step.shape.groups:
-            cursor = self._group(queries, cache, step.board, cursor, ruler(blocks, "blocks"))
+            cursor = self._group(*inputs, cursor, ruler(blocks, "blocks"))
         for count, blocks in step.shape.tiles:
-            cursor = self._tile(queries, cache, step.board, cursor, ruler(count, "queries"), ruler(blocks, "blocks"))
+            cursor = self._tile(*inputs, cursor, ruler(count, "queries"), ruler(blocks, "blocks"))
         return self.results[: step.shape.tokens]
 
-    def _attend_group(self, queries: Tensor, cache: KVCache, board: Tensor, cursor: Tensor, blocks: Tensor) -> Tensor:
+    def _attend_group(self, queries: Tensor, keys: Tensor, values: Tensor, board: Tensor, cursor: Tensor, blocks: Tensor) -> Tensor:
+        cache = KVCache(keys, values, self.block_size)
         tokens, _, positions = read(board, cursor, torch.arange(self.rows, device=board.device))
         listed = BlockList(*read(board, cursor + self.rows, blocks))
         output = paged_attention(queries.index_select(0, tokens), positions, cache, listed, self.rule)
@@ -82,8 +85,9 @@ class MixedAttention:
         return cursor + (self.rows + blocks.shape[0])
 
     def _attend_tile(
-        self, queries: Tensor, cache: KVCache, board: Tensor, cursor: Tensor, count: Tensor, blocks: Tensor
+        self, queries: Tensor, keys: Tensor, values: Tensor, board: Tensor, cursor: Tensor, count: Tensor, blocks: Tensor
     ) -> Tensor:
+        cache = KVCache(keys, values, self.block_size)
         tokens, owners, positions = read(board, cursor, count)
         listed = BlockList(*read(board, cursor + count.shape[0], blocks))
         query = queries.index_select(0, tokens)

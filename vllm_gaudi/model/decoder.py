@@ -11,8 +11,6 @@ from vllm_gaudi.buckets import Buckets
 from vllm_gaudi.graphs import Compiler
 from vllm_gaudi.model.attention import AttentionSpec, LayerAttention, MixedAttention, StepView
 
-EVERY_ARGUMENT = slice(None)
-
 
 def attention_layers(module: nn.Module) -> list[LayerAttention]:
     return [paged for child in module.modules() if isinstance(paged := getattr(child, "paged", None), LayerAttention)]
@@ -40,7 +38,7 @@ class Decoder:
         self._outputs: dict[int, Tensor] = {}
         self._zeros: Tensor | None = None
         self._normed: Tensor | None = None
-        self._keep = compiler.compile(_keep, slice(2, None))
+        self._keep = compiler.compile(_keep)
 
         mixed: dict[AttentionSpec, MixedAttention] = {}
         for layer in self.attention:
@@ -50,6 +48,7 @@ class Decoder:
         self._compile_stacks(model)
 
     def allocate_cache(self, blocks: int) -> None:
+        self.compiler.forget_launches()
         for layer in self.attention:
             layer.allocate(blocks, self._block_size, self.compiler.device.type)
 
@@ -79,7 +78,7 @@ class Decoder:
                 self._compile_stacks(child)
                 continue
             for layer in child:
-                layer.forward = self.compiler.compile(layer.forward, EVERY_ARGUMENT)
+                layer.forward = self.compiler.compile(layer.forward, self.step.traced)
             self.first_layers.append(child[0])
             norms = [module for module in children[index + 1 :] if _is_norm(module)]
             if norms:
@@ -94,7 +93,7 @@ class Decoder:
             _keep(output, tokens, result[0] if isinstance(result, tuple) else result)
             return result[1:] if isinstance(result, tuple) else None
 
-        compiled = self.compiler.compile(norm_into, slice(2, None))
+        compiled = self.compiler.compile(norm_into)
 
         def forward(*args: Any, **kwargs: Any) -> Any:
             if kwargs or self._normed is not None or args[0].dim() != 2:

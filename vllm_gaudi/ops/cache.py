@@ -58,10 +58,12 @@ class KVCache:
 
     def gather(self, ids: Tensor) -> tuple[Tensor, Tensor]:
         """Keys and values of the listed blocks, each [blocks, block_size, kv_heads, head_size]."""
-        return (
-            self.keys.unflatten(0, (-1, self.block_size)).index_select(0, ids),
-            self.values.unflatten(0, (-1, self.block_size)).index_select(0, ids),
+        keys, values = (
+            # Spelling out each size keeps them static when the number of blocks is symbolic.
+            part.view(part.shape[0] // self.block_size, self.block_size, *part.shape[1:]).index_select(0, ids)
+            for part in (self.keys, self.values)
         )
+        return keys, values
 
     def key_positions(self, blocks: BlockList) -> Tensor:
         """[blocks, block_size]"""

@@ -62,17 +62,16 @@ def _rotary(layer: Any, positions: Tensor, query: Tensor, key: Tensor | None = N
     return turn(query), None if key is None else turn(key)
 
 
-class _OnCpu:
-    def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        return cpu_linear(x, layer.weight, bias)
+def _apply_on_cpu(method: Any, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
+    return cpu_linear(x, layer.weight, bias)
 
 
-class _CpuLinear(_OnCpu, UnquantizedLinearMethod):
-    pass
+class _CpuLinear(UnquantizedLinearMethod):
+    apply = _apply_on_cpu
 
 
-class _CpuHead(_OnCpu, UnquantizedEmbeddingMethod):
-    pass
+class _CpuHead(UnquantizedEmbeddingMethod):
+    apply = _apply_on_cpu
 
 
 _ON_CPU: dict[type, type] = {UnquantizedLinearMethod: _CpuLinear, UnquantizedEmbeddingMethod: _CpuHead}

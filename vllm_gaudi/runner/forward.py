@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from vllm_gaudi.board import read
-from vllm_gaudi.graphs import Compiler, mark_bucketed
+from vllm_gaudi.graphs import Compiler
 from vllm_gaudi.model.decoder import Decoder
 from vllm_gaudi.runner.types import Batch, Hidden
 
@@ -24,8 +24,6 @@ class Forward:
         step.tokens = compiler.ruler(shape.tokens, "tokens")
         step.blocks = compiler.ruler(shape.blocks, "blocks") if shape.blocks else None
         embeddings, zeros, positions, step.positions, step.slots, step.cursor = self._embed(batch.board, step.tokens)
-        if compiler.tracing:
-            mark_bucketed((step.positions, step.slots))
         return Hidden(batch, self.decoder(embeddings, positions, zeros))
 
     def _read_and_embed(self, board: Tensor, tokens: Tensor) -> tuple[Tensor, ...]:

@@ -42,12 +42,11 @@ class Sample:
         self.constraints = Constraints(rows, config.vocabulary, compiler)
         self._prompt_reports: dict[int, list[tuple[Download, int]]] = {}  # by row, until its prompt is done
         self._open_masks: dict[int, Tensor] = {}
-        per_row = slice(3, None)  # these take the board, a ruler and the option table, then tensors of rows
         self._greedy = compiler.compile(self._pick_greedy)
-        self._constrain = compiler.compile(self._pick_constrained, per_row)
-        self._filter = compiler.compile(self._keep_candidates, per_row)
-        self._draw = compiler.compile(self._pick_random, per_row)
-        self._report = compiler.compile(self._write_report, per_row)
+        self._constrain = compiler.compile(self._pick_constrained)
+        self._filter = compiler.compile(self._keep_candidates)
+        self._draw = compiler.compile(self._pick_random)
+        self._report = compiler.compile(self._write_report)
         self._score = compiler.compile(self._write_prompt_report)
 
     def __call__(self, hidden: Hidden, grammar: GrammarMask | None = None) -> Sampled:

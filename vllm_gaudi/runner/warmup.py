@@ -81,6 +81,5 @@ def warm_up(runner: Runner, show_progress: bool = True) -> None:
                     break
                 progress.update()
     device.synchronize()
-    runner.compiler.tracing = False
     seconds = time.perf_counter() - started
     logger.info("Warm-up done on %s: %d steps and %d graphs in %.1f s.", device.type, ran, traces(), seconds)

@@ -1,0 +1,77 @@
+// What the stand-in keeps track of: memory, work, and copies that have not landed yet.
+#pragma once
+#include <ATen/ATen.h>
+
+#include <atomic>
+#include <deque>
+#include <mutex>
+#include <string>
+#include <unordered_set>
+
+namespace standin {
+
+struct Memory {
+  std::atomic<int64_t> used{0}, peak{0}, limit{INT64_MAX};
+
+  void take(int64_t bytes) {
+    TORCH_CHECK(used + bytes <= limit, "[Rank:0] FATAL ERROR :: MODULE:PT_DEVMEM Allocation failed for size::", bytes);
+    const int64_t now = used += bytes;
+    if (now > peak) peak = now;
+  }
+};
+
+// The record has a letter per event: G graph launch, E eager op, U upload, D start of a download,
+// w a wait while later work is queued, and S a stall: a wait for everything launched, which leaves the device idle.
+struct Ledger {
+  std::mutex lock;
+  std::atomic<int64_t> launches{0}, eager_ops{0}, uploads{0}, downloads{0}, stalls{0}, flops{0};
+  std::unordered_set<size_t> eager_shapes;
+  bool recording = false;
+  std::string record;
+  struct Copy { int64_t ticket; at::Tensor from, to; };
+  std::deque<Copy> in_flight;
+
+  void note(char event) {
+    if (event == 'G' || event == 'E') ++launches;
+    if (event == 'E') ++eager_ops;
+    if (event == 'U') ++uploads;
+    if (event == 'S') ++stalls;
+    std::lock_guard<std::mutex> hold(lock);
+    if (recording) record += event;
+  }
+
+  void start_download(const at::Tensor& from, const at::Tensor& to) {
+    note('D');
+    std::lock_guard<std::mutex> hold(lock);
+    in_flight.push_back({++downloads, from, to});
+  }
+
+  // Waits for the point at which the given numbers of launches and downloads had been made.
+  void wait(int64_t launched, int64_t ticket) {
+    note(launched < launches ? 'w' : 'S');
+    c10::InferenceMode may_write_inference_tensors;
+    std::lock_guard<std::mutex> hold(lock);
+    for (; !in_flight.empty() && in_flight.front().ticket <= ticket; in_flight.pop_front())
+      in_flight.front().to.copy_(in_flight.front().from);
+  }
+
+  void blocking_read() { wait(launches, ++downloads); }
+};
+
+inline Memory memory;
+inline Ledger ledger;
+inline thread_local bool in_graph = false;
+
+// Outside a graph a card launches each op by itself, and compiles it once for each set of input shapes.
+inline void count_eager(const std::string& name, c10::ArrayRef<c10::IValue> arguments) {
+  if (in_graph) return;
+  ledger.note('E');
+  size_t key = std::hash<std::string>()(name);
+  for (const auto& value : arguments)
+    if (value.isTensor() && value.toTensor().defined())
+      key = c10::get_hash(key, value.toTensor().sizes(), int(value.toTensor().scalar_type()));
+  std::lock_guard<std::mutex> hold(ledger.lock);
+  ledger.eager_shapes.insert(key);
+}
+
+}  // namespace standin
