@@ -14,8 +14,9 @@ from torch.fx import GraphModule
 
 from vllm_gaudi.config.settings import Settings
 from vllm_gaudi.errors import StartupError
-from vllm_gaudi.host import host_memory
+from vllm_gaudi.host import host_memory, keep_freed_memory
 from vllm_gaudi.ops import Kernels, kernels_for
+from vllm_gaudi.ops.cpu import FASTER
 
 _USE_CPU = "To serve on the CPU instead, pass --device cpu or set VLLM_GAUDI_DEVICE=cpu."
 
@@ -71,7 +72,15 @@ class Cpu(Device):
     compiles_per_shape = False
     kernels = Kernels()
 
+    def __init__(self) -> None:
+        keep_freed_memory()
+
     def compile(self, module: GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:
+        """Runs the traced ops one by one. Inductor would add minutes to a cold start."""
+        for node in module.graph.nodes:
+            if node.target in FASTER and not node.kwargs:
+                node.target = FASTER[node.target]
+        module.recompile()
         return module.forward
 
     def memory(self) -> tuple[int, int]:

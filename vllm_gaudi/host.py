@@ -1,4 +1,4 @@
-"""Facts about the host's processor and memory."""
+"""The host's processor, memory and C runtime."""
 
 import ctypes
 import functools
@@ -32,6 +32,13 @@ def has_bfloat16() -> bool:
     except OSError:
         return False
     return not {"avx512_bf16", "amx_bf16", "bf16"}.isdisjoint(flags)
+
+
+def keep_freed_memory() -> None:
+    """Have glibc reuse the memory of freed tensors. By default it unmaps large ones, and each step faults them in anew."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(-3, 32 << 20)  # M_MMAP_THRESHOLD, at its maximum
+        mallopt(-1, 512 << 20)  # M_TRIM_THRESHOLD
 
 
 @functools.cache

@@ -27,6 +27,13 @@ def _module_ids(value: Any) -> Any:
     return ids
 
 
+def _whole_number(value: str) -> str:
+    if not (value.isascii() and value.isdigit()):  # 1.000 is a thousand to some and one to others
+        raise ValueError("write a whole number with digits only")
+    return value
+
+
+Count = Annotated[int, BeforeValidator(_whole_number)]
 Lowercase = BeforeValidator(str.lower)
 
 
@@ -50,7 +57,7 @@ class Settings(BaseModel):
         (), alias="HABANA_VISIBLE_MODULES"
     )
     lazy_mode: bool = Field(False, alias="PT_HPU_LAZY_MODE")
-    ranges: dict[str, NonNegativeInt] = Field(default_factory=dict)  # keyed by the names in RANGE_VARIABLES
+    ranges: dict[str, Count] = Field(default_factory=dict)  # keyed by the names in RANGE_VARIABLES
 
     @model_validator(mode="after")
     def _agree(self) -> "Settings":

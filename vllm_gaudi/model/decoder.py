@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from vllm_gaudi.buckets import Buckets
 from vllm_gaudi.graphs import Compiler
-from vllm_gaudi.model.attention import AttentionSpec, LayerAttention, MixedAttention, StepView
+from vllm_gaudi.model.attention import AttentionSpec, LayerAttention, OpaqueAttention, StepView
 
 
 def attention_layers(module: nn.Module) -> list[LayerAttention]:
@@ -40,11 +40,11 @@ class Decoder:
         self._normed: Tensor | None = None
         self._keep = compiler.compile(_keep)
 
-        mixed: dict[AttentionSpec, MixedAttention] = {}
+        opaque: dict[AttentionSpec, OpaqueAttention] = {}
         for layer in self.attention:
-            if layer.spec not in mixed:
-                mixed[layer.spec] = MixedAttention(layer.spec, self.step, buckets, compiler)
-            layer.step, layer.mixed = self.step, mixed[layer.spec]
+            if layer.spec not in opaque:
+                opaque[layer.spec] = OpaqueAttention(layer.spec, self.step, buckets, compiler)
+            layer.step, layer.opaque = self.step, opaque[layer.spec]
         self._compile_stacks(model)
 
     def allocate_cache(self, blocks: int) -> None:

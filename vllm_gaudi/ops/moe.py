@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from vllm_gaudi.ops.cpu_linear import cpu_linear
+from vllm_gaudi.ops.cpu import cpu_linear
 
 ACTIVATIONS = {"silu": F.silu, "gelu": F.gelu, "gelu_tanh": partial(F.gelu, approximate="tanh"), "relu": F.relu}
 _FUSED_NAMES = {"silu": "silu", "gelu_tanh": "gelu", "relu": "relu"}  # the kernel has no exact GELU

@@ -1,5 +1,6 @@
 """Every difference between the supported vLLM versions. No other module looks at the version."""
 
+import importlib
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -70,6 +71,10 @@ def output_index(ids: list[str]) -> dict[str, Any]:
 
 def cache_description(layer: Any, config: Any) -> Any:
     return layer.get_kv_cache_spec(config) if _OLD else layer.get_kv_cache_config(config)
+
+
+def add_serve_flags(parser: Any) -> Any:
+    return importlib.import_module(f"vllm.entrypoints.{'openai' if _OLD else 'common'}.cli_args").make_arg_parser(parser)
 
 
 class VersionedWorker:

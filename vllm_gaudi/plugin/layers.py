@@ -1,4 +1,4 @@
-"""Points vLLM's norm, rotary and linear layers at our ops.
+"""Points vLLM's norm and rotary layers at our ops.
 
 `register_oot` goes by exact class name, which would miss every subclass that only computes another rotary table. So
 each instance is matched by the `forward_native` it inherits; one that overrides it keeps vLLM's plain torch.
@@ -7,15 +7,13 @@ each instance is matched by the `forward_native` it inherits; one that overrides
 from types import MethodType
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from vllm.model_executor.layers.layernorm import GemmaRMSNorm, RMSNorm
-from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
-from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbeddingMethod
 
 from vllm_gaudi.device import Device
 from vllm_gaudi.ops import rms_norm, rotary
-from vllm_gaudi.ops.cpu_linear import cpu_linear
 
 
 def adopt_layers(model: nn.Module, device: Device) -> None:
@@ -27,9 +25,6 @@ def adopt_layers(model: nn.Module, device: Device) -> None:
             _redirect(layer, _gemma_norm, device.kernels.rms_norm)
         elif native is RotaryEmbedding.forward_native:
             _redirect(layer, _rotary, device.kernels.rotary)
-        method: Any = getattr(layer, "quant_method", None)
-        if device.type == "cpu" and type(method) in _ON_CPU:
-            method.__class__ = _ON_CPU[type(method)]
 
 
 def _redirect(layer: Any, forward: Any, fused: bool) -> None:
@@ -59,19 +54,7 @@ def _rotary(layer: Any, positions: Tensor, query: Tensor, key: Tensor | None = N
         heads = x.reshape(cos.shape[0], -1, layer.head_size)
         return rotary(heads, cos, sin, interleaved=not layer.is_neox_style, fused=layer.fused).reshape(x.shape)
 
+    if key is not None and key.is_cpu and key.dim() == query.dim() == 2:  # there, one copy is cheaper than two turns
+        query, key = turn(torch.cat((query, key), dim=1)).split((query.shape[1], key.shape[1]), dim=1)
+        return query, key
     return turn(query), None if key is None else turn(key)
-
-
-def _apply_on_cpu(method: Any, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
-    return cpu_linear(x, layer.weight, bias)
-
-
-class _CpuLinear(UnquantizedLinearMethod):
-    apply = _apply_on_cpu
-
-
-class _CpuHead(UnquantizedEmbeddingMethod):
-    apply = _apply_on_cpu
-
-
-_ON_CPU: dict[type, type] = {UnquantizedLinearMethod: _CpuLinear, UnquantizedEmbeddingMethod: _CpuHead}

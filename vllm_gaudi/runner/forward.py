@@ -22,7 +22,8 @@ class Forward:
         step, shape, compiler = self.decoder.step, batch.shape, self.compiler
         step.shape, step.board = shape, batch.board
         step.tokens = compiler.ruler(shape.tokens, "tokens")
-        step.blocks = compiler.ruler(shape.blocks, "blocks") if shape.blocks else None
+        inline = shape.blocks and compiler.device.compiles_per_shape
+        step.blocks = compiler.ruler(shape.blocks, "blocks") if inline else None
         embeddings, zeros, positions, step.positions, step.slots, step.cursor = self._embed(batch.board, step.tokens)
         return Hidden(batch, self.decoder(embeddings, positions, zeros))
 

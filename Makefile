@@ -1,0 +1,46 @@
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+ARGS ?=
+VLLM ?= 0.26.0
+PYTHON ?= python3
+# Tests run on the CPU and on the stand-in. DEVICE=hpu runs them on a real card; cpu or standin picks one.
+DEVICE ?=
+
+VENV := $(if $(filter 0.26.0,$(VLLM)),.venv,.venv-$(VLLM))
+BIN := $(VENV)/bin
+INSTALLED := $(VENV)/installed
+PYTEST := TEST_DEVICES=$(DEVICE) $(BIN)/python -m pytest
+# A card takes one process at a time.
+PARALLEL := $(if $(filter hpu,$(DEVICE)),,-n 2 --dist loadgroup)
+
+.PHONY: install serve test test-quick test-slow lint bench backport
+
+install: $(INSTALLED)
+
+$(INSTALLED): $(wildcard locks/vllm-$(VLLM).txt) locks/install.sh setup.py
+	locks/install.sh $(VENV) $(VLLM) $(PYTHON)
+	touch $@
+
+serve: $(INSTALLED)
+	VLLM_HOST_IP=127.0.0.1 GLOO_SOCKET_IFNAME=lo VLLM_NO_USAGE_STATS=1 \
+		exec $(BIN)/vllm serve $(MODEL) --host 127.0.0.1 $(ARGS)
+
+test: $(INSTALLED)
+	$(PYTEST) $(PARALLEL) $(ARGS)
+
+test-quick: $(INSTALLED)
+	$(PYTEST) $(PARALLEL) tests/unit $(ARGS)
+
+test-slow: $(INSTALLED)
+	$(PYTEST) -m slow -s $(ARGS)
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+bench: $(INSTALLED)
+	$(BIN)/python -m benchmarks $(ARGS)
+
+backport:
+	@.ci/backport.sh "$(COMMIT)" "$(TO)"

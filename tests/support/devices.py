@@ -1,0 +1,46 @@
+"""Which devices the tests run on, and the environment that keeps them on loopback."""
+
+import importlib
+import os
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+STANDIN = ROOT / "tests" / "standin"
+_CHOICE = os.environ.get("TEST_DEVICES", "")
+_CHOICES = {"": ["cpu", "hpu"], "cpu": ["cpu"], "standin": ["hpu"], "hpu": ["hpu"]}
+if _CHOICE not in _CHOICES:
+    raise pytest.UsageError(f"DEVICE must be cpu, standin or hpu, not {_CHOICE!r}")
+DEVICES = _CHOICES[_CHOICE]
+REAL_CARD = _CHOICE == "hpu"
+LOOPBACK = {
+    "VLLM_HOST_IP": "127.0.0.1",
+    "VLLM_NO_USAGE_STATS": "1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "RAY_USAGE_STATS_ENABLED": "0",
+}
+
+needs_standin = pytest.mark.skipif(_CHOICE in ("cpu", "hpu"), reason="needs the stand-in")
+
+
+def isolate():
+    os.environ.update(LOOPBACK)
+    os.environ.setdefault("OMP_NUM_THREADS", "1")  # two tests run at once
+
+
+def load_bridge():
+    if not REAL_CARD and str(STANDIN) not in sys.path:
+        sys.path.insert(0, str(STANDIN))
+    return importlib.import_module("habana_frameworks.torch")
+
+
+def open_device(device_type):
+    from vllm_gaudi.config.settings import Settings
+    from vllm_gaudi.device import Card, Cpu
+
+    if device_type == "cpu":
+        return Cpu()
+    load_bridge()
+    return Card(Settings())

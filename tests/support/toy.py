@@ -1,0 +1,94 @@
+"""A small decoder in vLLM's style, without vLLM, and its plain reference."""
+
+import numpy as np
+import torch
+from torch import nn
+
+from vllm_gaudi.buckets import Buckets, Limits
+from vllm_gaudi.graphs import Compiler
+from vllm_gaudi.model.attention import AttentionSpec, LayerAttention
+from vllm_gaudi.model.decoder import Decoder
+from vllm_gaudi.ops import AttentionRule
+from vllm_gaudi.runner.runner import Runner
+from vllm_gaudi.runner.sample import SamplerConfig
+from vllm_gaudi.runner.types import Options, Request, StepPlan
+
+VOCABULARY, HEADS, KV_HEADS, HEAD_SIZE = 50, 4, 2, 8
+WIDTH = HEADS * HEAD_SIZE
+RULE = AttentionRule(scale=0.5)
+LIMITS = Limits(max_tokens=96, max_rows=4, max_length=200, block_size=16, gather_blocks=20)
+CACHE_BLOCKS = 40
+
+
+def plain_attention(query, keys, values, rule, first=0):
+    """The textbook form, for queries at positions `first` and up. Each tensor is [tokens, heads, head_size]."""
+    keys, values = (x.repeat_interleave(query.shape[1] // x.shape[1], dim=1) for x in (keys, values))
+    scores = torch.einsum("qhd,khd->hqk", query, keys) * rule.scale
+    if rule.soft_cap:
+        scores = torch.tanh(scores / rule.soft_cap) * rule.soft_cap
+    at, to = torch.arange(first, first + len(query))[:, None], torch.arange(len(keys))
+    hidden = (to > at) | (at - to >= (rule.window or 10**9)) | (at // (rule.chunk or 10**9) != to // (rule.chunk or 10**9))
+    return torch.einsum("hqk,khd->qhd", scores.masked_fill(hidden, -torch.inf).softmax(-1), values)
+
+
+class Layer(nn.Module):
+    def __init__(self, rule=RULE):
+        super().__init__()
+        self.norm = nn.LayerNorm(WIDTH)
+        self.qkv = nn.Linear(WIDTH, (HEADS + 2 * KV_HEADS) * HEAD_SIZE)
+        self.out = nn.Linear(WIDTH, WIDTH)
+        self.paged = LayerAttention(AttentionSpec(HEADS, KV_HEADS, HEAD_SIZE, torch.float32, rule))
+
+    def project(self, x):
+        return (3 * self.qkv(self.norm(x))).unflatten(1, (-1, HEAD_SIZE)).split((HEADS, KV_HEADS, KV_HEADS), dim=1)
+
+    def forward(self, positions, hidden_states, residual):
+        residual = hidden_states if residual is None else hidden_states + residual
+        return 2 * self.out(self.paged(*self.project(residual))), residual
+
+
+class Toy(nn.Module):
+    def __init__(self, depth=2, layer=Layer, rule=RULE):
+        super().__init__()
+        torch.manual_seed(0)
+        self.embed, self.places = nn.Embedding(VOCABULARY, WIDTH), nn.Embedding(LIMITS.max_length, WIDTH)
+        self.layers = nn.ModuleList(layer(rule) for _ in range(depth))
+        self.norm, self.head = nn.LayerNorm(WIDTH), nn.Linear(WIDTH, VOCABULARY)
+        self.requires_grad_(False)
+
+    def embed_input_ids(self, ids):
+        return self.embed(ids)
+
+    def forward(self, input_ids, positions, intermediate_tensors, inputs_embeds):
+        hidden, residual = inputs_embeds + self.places(positions), None
+        for layer in self.layers:
+            hidden, residual = layer(positions, hidden, residual)
+        return self.norm(hidden + residual)
+
+    def compute_logits(self, hidden):
+        return 3 * self.head(hidden)
+
+    def plain_logits(self, tokens):
+        """[len(tokens), vocabulary], with no cache, padding or batching."""
+        x = self.embed(torch.tensor(list(tokens))) + self.places(torch.arange(len(tokens)))
+        for layer in self.layers:
+            x = x + 2 * layer.out(plain_attention(*layer.project(x), layer.paged.spec.rule).flatten(1))
+        return self.compute_logits(self.norm(x))
+
+
+@torch.inference_mode()
+def toy_runner(device, compiled=False, model=None, limits=LIMITS):
+    buckets = Buckets(limits)
+    decoder = Decoder((model or Toy()).to(device.type), buckets, Compiler(device, compiled))
+    decoder.allocate_cache(CACHE_BLOCKS)
+    return Runner(decoder, buckets, SamplerConfig(VOCABULARY, top_logprobs=5))
+
+
+def request(name, tokens, prompt_length=None, **options):
+    return Request(name, np.array(tokens), prompt_length or len(tokens), Options(**options))
+
+
+def plan(admitted=(), blocks=None, released=(), **steps):
+    """Each further keyword names a request, and gives its (start, count)."""
+    starts, counts = ([step[i] for step in steps.values()] for i in (0, 1))
+    return StepPlan(released, admitted, blocks or {}, list(steps), starts, counts)

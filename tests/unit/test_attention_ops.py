@@ -1,0 +1,77 @@
+import random
+
+import pytest
+import torch
+
+from tests.support.toy import plain_attention
+from vllm_gaudi.model.cpu_decode import CpuDecode
+from vllm_gaudi.ops import AttentionRule, BlockList, KVCache, paged_attention, prefill_attention
+
+
+class Scene:
+    """Sequences over a random cache. Their tables may share blocks."""
+
+    def __init__(self, seed, tables=None, heads=None, padding=None):
+        rng = random.Random(seed)
+        torch.manual_seed(seed)
+        self.size, kv_heads = rng.choice([1, 4, 16]), 1 if heads == 1 else rng.choice([1, 2, 3])
+        self.heads = heads or kv_heads * rng.choice([1, 2, 4])
+        self.cache = [torch.randn(8 * self.size, kv_heads, 8) for _ in range(2)]
+        self.tables = tables or [rng.choices(range(8), k=rng.randint(1, 6)) for _ in range(rng.randint(1, 5))]
+        self.lengths = [len(table) * self.size - rng.randrange(self.size) for table in self.tables]
+        self.pad_to = sum(map(len, self.tables)) + (rng.randrange(4) if padding is None else padding)
+        self.rule = AttentionRule(0.7, *(rng.choice([None, None, value]) for value in (5, 6, 1.5)))
+
+    def on(self, device):
+        cache = KVCache(*(part.to(device) for part in self.cache), self.size)
+        return cache, BlockList.join(self.tables, self.size, self.pad_to, device), self.rule
+
+    def expected(self, owner, query):
+        """For the last len(query) positions of one sequence."""
+        length = self.lengths[owner]
+        keys, values = (part.unflatten(0, (8, -1))[self.tables[owner]].flatten(0, 1)[:length] for part in self.cache)
+        return plain_attention(query, keys, values, self.rule, length - len(query))
+
+
+SCENES = [
+    *({"seed": seed} for seed in range(25)),
+    {"seed": 1, "tables": [[5]], "padding": 0},
+    {"seed": 2, "tables": [[0], [0, 0]]},
+    {"seed": 3, "tables": [[2]], "heads": 1, "padding": 0},
+    {"seed": 4, "tables": [[1, 2, 3], [1, 2, 4], [1, 2]]},
+    {"seed": 5, "tables": [[1, 2, 3, 4, 5, 6, 7] * 3, *[[1]] * 6], "padding": 0},
+]
+
+
+@pytest.mark.parametrize("arguments", SCENES)
+def test_decode_matches_plain_attention(device, arguments):
+    scene = Scene(**arguments)
+    rows = len(scene.tables)
+    query, positions = torch.randn(rows + 2, scene.heads, 8), torch.tensor([*scene.lengths, 1, 1]) - 1
+    expected = torch.cat([*(scene.expected(row, query[row, None]) for row in range(rows)), 0 * query[rows:]])
+    actual = paged_attention(query.to(device.type), positions.to(device.type), *scene.on(device.type))
+    torch.testing.assert_close(actual.cpu(), expected, atol=1e-4, rtol=0)
+
+    cache, blocks, rule = scene.on("cpu")
+    laid_out = CpuDecode(query, torch.zeros_like(query), positions, blocks, cache, rule)
+    torch.testing.assert_close(laid_out(cache), expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("arguments", SCENES)
+def test_prefill_matches_plain_attention(device, arguments):
+    scene = Scene(**arguments)
+    queries = [torch.randn(min(length, 7), scene.heads, 8) for length in scene.lengths]
+    owners = [owner for owner, query in enumerate(queries) for _ in query]
+    positions = [end - n for end, query in zip(scene.lengths, queries, strict=True) for n in range(len(query), 0, -1)]
+    inputs = (torch.cat([*queries, queries[0][:1]]), torch.tensor([*positions, 0]), torch.tensor([*owners, -1]))
+    inputs = [x.to(device.type) for x in inputs]
+    actual = prefill_attention(*inputs, *scene.on(device.type), fused=device.kernels.sdpa).cpu()
+    expected = torch.cat([scene.expected(owner, query) for owner, query in enumerate(queries)])
+    torch.testing.assert_close(actual[:-1], expected, atol=1e-4, rtol=0)
+    assert actual.isfinite().all()
+
+
+def test_rows_that_are_all_padding_give_zeros(device):
+    cache, blocks = KVCache.zeros(1, 4, 1, 8, torch.bfloat16, device.type), BlockList.join([], 4, 3, device.type)
+    query, positions = torch.ones(2, 2, 8).bfloat16().to(device.type), torch.zeros(2).long().to(device.type)
+    assert not paged_attention(query, positions, cache, blocks, AttentionRule(1.0)).cpu().any()

@@ -1,0 +1,49 @@
+import numpy as np
+import torch
+
+from tests.support.toy import request
+from vllm_gaudi.device import Download
+from vllm_gaudi.runner.callback import callback
+from vllm_gaudi.runner.report import write_report
+from vllm_gaudi.runner.types import Sampled
+
+LOGITS = torch.tensor([[0.0, 3.0, 2.0, 1.0], [5.0, 6.0, 7.0, 8.0], [9.0, 9.0, 9.0, 9.0]])
+
+
+def test_it_waits_only_when_asked_and_trims_the_padding():
+    waits = []
+    copy = Download(torch.tensor([4, 5, 99, 99], dtype=torch.int32), lambda: waits.append("waited"))
+    finish = callback(Sampled([request("a", [0]), request("b", [0])], ["chunk"], copy))
+    assert not waits
+    result = finish()
+    assert (result.ids, result.tokens, result.logprobs, waits) == (["a", "b", "chunk"], [[4], [5], []], None, ["waited"])
+
+
+def test_a_step_without_samples_has_nothing_to_wait_for():
+    assert callback(Sampled((), ["a"]))().tokens == [[]]
+
+
+def test_each_request_gets_the_best_tokens_or_its_own():
+    own = torch.tensor([[0, 0], [1, 0], [0, 0]])
+    report = write_report(LOGITS, torch.tensor([2, 3, 0]), 3, False, own)
+    requests = [request("a", [0], logprobs=2), request("b", [0], logprob_token_ids=[1, 0])]
+    result = callback(Sampled(requests, (), Download(report), top=3))()
+    assert result.tokens == [[2], [3]]
+    assert result.logprobs.token_ids.tolist() == [[2, 1, 2], [3, 1, 0]]
+    assert result.logprobs.values.tolist() == [[2, 3, 2], [8, 6, 5]]
+    assert result.logprobs.ranks.tolist() == [2, 1]
+
+
+def test_prompt_logprobs_join_across_chunks_without_padding():
+    part = Download(write_report(LOGITS, torch.tensor([0, 1, 2]), 3, False))
+    requests = [request("a", [0] * 4, prompt_logprobs=1), request("single", [0], prompt_logprobs=2)]
+    reports = {"a": [(part, 2), (part, 1)], "single": []}
+    scored = callback(Sampled(requests, (), Download(torch.tensor([1, 1])), None, reports, 3))().prompt_logprobs
+    assert scored["a"].values.tolist() == [[0, 3], [6, 8], [0, 3]]
+    assert scored["single"].token_ids.shape == (0, 3)
+
+
+def test_nan_is_reported_as_impossible():
+    report = write_report(torch.full((1, 4), -torch.inf), torch.tensor([0]), 2, True)
+    result = callback(Sampled([request("a", [0], logprobs=2)], (), Download(report), top=2))()
+    assert np.isneginf(result.logprobs.values).all()

@@ -1,0 +1,108 @@
+import numpy as np
+import pytest
+import torch
+from scipy.stats import chisquare
+
+from tests.support.devices import load_bridge, needs_standin
+from tests.support.sampling import Bench
+from tests.support.toy import request
+from vllm_gaudi.ops.sampling import gumbel_noise
+from vllm_gaudi.runner.types import GrammarMask
+
+FALLING = np.array([3.0, 2.0, 1.0, 0.0, -1.0, -2.0])
+
+
+def generate(device, steps, tokens=(5,), prompt_length=None, **options):
+    bench = Bench(device, 6, [request("a", tokens, prompt_length, **options), request("plain", [5])])
+    both = [bench.tokens([FALLING, FALLING]) for _ in range(steps)]
+    assert [plain for _, plain in both] == [0] * steps
+    return [token for token, _ in both]
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({"presence_penalty": 1.5}, [0, 1, 0, 0, 0]),
+        ({"frequency_penalty": 1.2}, [0, 1, 0, 2, 1]),
+        ({"repetition_penalty": 4.0, "tokens": [1]}, [0, 2, 0, 0, 0]),
+        ({"repetition_penalty": 1e-300, "tokens": [2]}, [2, 2, 2, 2, 2]),
+        ({"logit_bias": {4: 4.5}}, [4, 4, 4, 4, 4]),
+        ({"allowed_token_ids": [2, 3]}, [2, 2, 2, 2, 2]),
+        ({"min_tokens": 3, "stop_token_ids": [0, 10**9]}, [1, 1, 1, 0, 0]),
+        ({"bad_words": [[0]]}, [1, 1, 1, 1, 1]),
+        ({"bad_words": [[0, 0, 0], [1, 0]]}, [0, 0, 1, 1, 1]),
+        ({"bad_words": [[5, 0]]}, [0, 0, 0, 0, 0]),  # the prompt is no part of a bad word
+    ],
+)
+def test_options_count_the_token_in_flight_and_survive_preemption(device, options, expected):
+    assert generate(device, 5, **options) == expected
+    prompt = options.get("tokens", [5])
+    for done in (1, 2, 4):
+        resumed = {**options, "tokens": prompt + expected[:done], "prompt_length": len(prompt)}
+        assert generate(device, 5 - done, **resumed) == expected[done:]
+
+
+def test_a_seed_fixes_the_tokens_whatever_the_row_or_resumption(device):
+    tokens = generate(device, 30, temperature=2.0, seed=7)
+    crowd = Bench(device, 6, [request("x", [1], temperature=1.0), request("a", [5], temperature=2.0, seed=7)])
+    assert [crowd.tokens([FALLING, FALLING])[1] for _ in range(30)] == tokens
+    assert generate(device, 20, [5, *tokens[:10]], 1, temperature=2.0, seed=7) == tokens[10:]
+    assert generate(device, 30, temperature=2.0, seed=8) != tokens
+
+
+@pytest.mark.parametrize(
+    ("options", "kept"), [({}, 6), ({"top_k": 3}, 3), ({"top_p": 0.8}, 3), ({"min_p": 0.1}, 4), ({"top_k": 10**18}, 6)]
+)
+def test_draws_follow_the_filtered_distribution(device, options, kept):
+    bench = Bench(device, 6, [request(str(n), [0], temperature=1.5, **options) for n in range(200)])
+    draws = np.array([bench.tokens([FALLING] * 200) for _ in range(30)])
+    odds = np.exp(FALLING[:kept] / 1.5)
+    odds /= odds.sum()
+    assert draws.max() == kept - 1
+    assert chisquare(np.bincount(draws.ravel()), odds * draws.size).pvalue > 1e-3
+    # Neither a request's successive draws nor neighbours' draws depend on each other.
+    for first, second in ((draws[::2], draws[1::2]), (draws[:, ::2], draws[:, 1::2])):
+        pairs = np.bincount((first * kept + second).ravel(), minlength=kept * kept)
+        assert chisquare(pairs, np.outer(odds, odds).ravel() * first.size).pvalue > 1e-3
+
+
+def test_a_long_tail_of_unlikely_tokens_gets_its_share():
+    keys = torch.randint(-(2**31), 2**31, (600, 2), generator=torch.Generator().manual_seed(0)).int()
+    logits = torch.zeros(20_001)
+    logits[0] = np.log(20_000)  # as likely as all the others together
+    wins = sum(int(((logits + gumbel_noise(part, torch.zeros(100), 20_001)).argmax(-1) == 0).sum()) for part in keys.split(100))
+    assert abs(wins - 300) < 40
+
+
+def test_a_grammar_masks_only_its_own_request(device):
+    bench = Bench(device, 40, [request(name, [0]) for name in "abc"])
+    masks = np.array([[1 << 5, 0], [0, 1 << 2], [-(2**31), 0]], np.int32)
+    assert bench.tokens(np.tile(-np.arange(40.0), (3, 1)), GrammarMask(["c", "gone", "a"], masks)) == [31, 0, 5]
+
+
+def test_a_finished_grammar_may_stop_before_min_tokens(device):
+    bench = Bench(device, 6, [request("a", [0], min_tokens=5, stop_token_ids=[3])])
+    assert bench.tokens([FALLING], GrammarMask(["a"], np.array([[1 << 3]], np.int32))) == [3]
+
+
+@pytest.mark.parametrize("processed", [False, True])
+@pytest.mark.parametrize("normalize", [False, True])
+def test_logprob_modes(device, processed, normalize):
+    asked = request("a", [0], logit_bias={2: 5.0}, logprobs=2)
+    report = Bench(device, 6, [asked], processed=processed, normalize=normalize).step([FALLING]).logprobs
+    scores = torch.tensor(FALLING) + 5 * processed * (torch.arange(6) == 2)
+    scores = scores.log_softmax(0) if normalize else scores
+    assert report.token_ids.tolist() == [[2, 2, 0] if processed else [2, 0, 1]]
+    assert report.ranks.tolist() == [1 if processed else 3]
+    np.testing.assert_allclose(report.values[0], scores[report.token_ids[0]], atol=1e-5)
+
+
+@needs_standin
+def test_no_option_makes_the_host_wait(card):
+    options = {"temperature": 1.0, "top_p": 0.5, "frequency_penalty": 1.0, "bad_words": [[1, 2]], "logprobs": 2}
+    bench = Bench(card, 6, [request("a", [0], **options)])
+    with load_bridge()._compile.recording() as record:
+        bench.launch([FALLING])
+        bench.launch([FALLING])
+    assert record.events.count("D") == 2
+    assert not {"w", "S"} & set(record.events)

@@ -1,0 +1,113 @@
+"""The `vllm-gaudi` command."""
+
+import argparse
+import dataclasses
+import json
+import multiprocessing
+import os
+import sys
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any
+
+from vllm_gaudi.check.results import HEADER, Result, failure
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def main(argv: list[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="vllm-gaudi")
+    check = parser.add_subparsers(dest="command", required=True).add_parser(
+        "check",
+        usage="vllm-gaudi check [MODEL] [--json] [flags of vllm serve]",
+        help="test this machine's device against the CPU",
+        description=f"Checks versions, fused kernels and MODEL (default {DEFAULT_MODEL}) against a CPU reference.",
+        allow_abbrev=False,
+    )
+    check.add_argument("--json", action="store_true", help="print one JSON document, for bug reports")
+    own, serve_flags = parser.parse_known_args(argv)
+
+    os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
+    for name, value in (("VLLM_HOST_IP", "127.0.0.1"), ("VLLM_NO_USAGE_STATS", "1"), ("HF_HUB_VERBOSITY", "error")):
+        os.environ.setdefault(name, value)
+    # Only the report goes to standard output; whatever vLLM and its workers print goes to standard error.
+    sys.stdout.flush()
+    with os.fdopen(os.dup(1), "w") as report:
+        os.dup2(2, 1)
+        table = sys.stderr if own.json else report
+        print(HEADER, file=table, flush=True)
+        results = []
+        for result in _checks(serve_flags):
+            results.append(result)
+            print(result.line(), file=table, flush=True)
+        failed = [result.name for result in results if result.status == "FAIL"]
+        print(f"\nFailed: {', '.join(failed)}." if failed else "\nAll checks passed.", file=table, flush=True)
+        if own.json:
+            print(json.dumps({"ok": not failed, "checks": [*map(dataclasses.asdict, results)]}, indent=2), file=report)
+    return 1 if failed else 0
+
+
+def _checks(serve_flags: list[str]) -> Iterator[Result]:
+    stage = "versions"
+    try:
+        from vllm_gaudi.check.versions import check_versions
+
+        versions = list(check_versions())
+        yield from versions
+        if any(result.name == "vllm" and result.status == "FAIL" for result in versions):
+            return
+
+        stage = "device"
+        engine_args = _engine_args(serve_flags)
+        _progress("Running the kernels")
+        # In a process of its own, which frees the card again for the engine.
+        method = os.environ.get("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
+        with ProcessPoolExecutor(1, multiprocessing.get_context(method)) as pool:
+            yield from pool.submit(_device_checks).result()
+
+        stage = "model"
+        from vllm_gaudi.check.serving import ServingCheck
+
+        _progress(f"Loading and warming up {engine_args.model}")
+        serving = ServingCheck(engine_args)
+        try:
+            yield Result("model", "ok", f"{engine_args.model} in {serving.config.model_config.dtype}")
+            stage = "reference"
+            _progress("Loading the reference on the CPU")
+            serving.load_reference()
+            stage = "serving"
+            yield from serving.scenarios()
+            yield from serving.aftermath()
+        finally:
+            serving.close()
+    except Exception as error:
+        yield failure(stage, error)
+    except SystemExit:  # from vLLM's parser, which has said why
+        yield Result(stage, "FAIL", "the flags were refused; the reason is on standard error")
+
+
+def _engine_args(serve_flags: list[str]) -> Any:
+    """Takes the whole command line of `vllm serve`; flags of the HTTP server have nothing to act on."""
+    from vllm.engine.arg_utils import AsyncEngineArgs
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    from vllm_gaudi.plugin.compat import add_serve_flags
+
+    args = add_serve_flags(FlexibleArgumentParser(prog="vllm-gaudi check")).parse_args(serve_flags)
+    named = any(flag.partition("=")[0] in ("--model", "--config") for flag in serve_flags)
+    args.model = args.model_tag or (args.model if named else DEFAULT_MODEL)
+    return AsyncEngineArgs.from_cli_args(args)
+
+
+def _device_checks() -> list[Result]:
+    from vllm_gaudi.check.kernels import check_kernels
+    from vllm_gaudi.config.settings import current_settings
+    from vllm_gaudi.device import Card, open_device
+
+    device = open_device(current_settings())
+    name = device.generation if isinstance(device, Card) else "the CPU"
+    return [Result("device", "ok", f"{name}, {device.memory()[1] / 2**30:.0f} GiB"), *check_kernels(device)]
+
+
+def _progress(message: str) -> None:
+    print(f"... {message}", file=sys.stderr, flush=True)

@@ -1,0 +1,91 @@
+"""Runs each kernel compiled on the device, against the same op in plain float32 torch on the CPU."""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from vllm_gaudi import ops
+from vllm_gaudi.check.results import Result, failure
+from vllm_gaudi.device import Device
+from vllm_gaudi.graphs import Compiler
+from vllm_gaudi.ops.sampling import gumbel_noise
+
+TOLERANCE = 0.03  # of the largest value; bfloat16 rounds to 0.004
+_RULE = ops.AttentionRule(scale=128**-0.5)
+
+
+class Case(NamedTuple):
+    name: str
+    kernel: str | None  # its field in Kernels, if it is a fused one
+    run: Callable[..., Tensor]  # takes `fused`, then the inputs
+    inputs: tuple[Tensor, ...]
+
+
+def _norm(fused: bool, x: Tensor, weight: Tensor) -> Tensor:
+    return ops.rms_norm(x, weight, 1e-5, fused=fused)
+
+
+def _rotary(fused: bool, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    return torch.cat([ops.rotary(x, cos, sin, interleaved=style, fused=fused) for style in (False, True)])
+
+
+def _prefill(fused: bool, query: Tensor, positions: Tensor, keys: Tensor, values: Tensor, *blocks: Tensor) -> Tensor:
+    cache, owners = ops.KVCache(keys, values, 128), torch.zeros_like(positions)
+    return ops.prefill_attention(query, positions, owners, cache, ops.BlockList(*blocks), _RULE, fused=fused)
+
+
+def _decode(fused: bool, query: Tensor, positions: Tensor, keys: Tensor, values: Tensor, *blocks: Tensor) -> Tensor:
+    return ops.paged_attention(query, positions, ops.KVCache(keys, values, 128), ops.BlockList(*blocks), _RULE)
+
+
+def _experts(fused: bool, x: Tensor, weights: Tensor, ids: Tensor, *matrices: Tensor) -> Tensor:
+    experts = ops.Experts(list(matrices[:12]), list(matrices[12:]), first=4)  # as on one of several ranks
+    return ops.mixture_of_experts(x, weights, ids, experts, fused=fused)
+
+
+def _noise(fused: bool, keys: Tensor, positions: Tensor) -> Tensor:
+    return gumbel_noise(keys, positions, 4096)
+
+
+def _cases() -> list[Case]:
+    generator = torch.Generator().manual_seed(0)
+
+    def normal(*shape: int, scale: float = 1.0) -> Tensor:
+        return (scale * torch.randn(shape, generator=generator)).bfloat16().float()
+
+    angles, cache = normal(64, 64), (normal(512, 2, 128), normal(512, 2, 128))
+    one, two = ops.BlockList.join([[3, 1]], 128, pad_to=3), ops.BlockList.join([[3, 1], [2]], 128, pad_to=4)
+    weights, ids = normal(64, 16).softmax(-1).topk(2)
+    matrices = [normal(*shape, scale=0.1) for shape in ((256, 256), (256, 128)) for _ in range(12)]
+    keys = torch.randint(-(2**31), 2**31, (4, 2), generator=generator).int()
+    return [
+        Case("FusedRMSNorm", "rms_norm", _norm, (normal(64, 512), normal(512))),
+        Case("fused rotary", "rotary", _rotary, (normal(64, 8, 128), angles.cos(), angles.sin())),
+        Case("FusedSDPA", "sdpa", _prefill, (normal(64, 8, 128), torch.arange(150, 214), *cache, *one)),
+        Case("mixture_of_experts", "moe", _experts, (normal(64, 256), weights, ids, *matrices)),
+        Case("paged attention", None, _decode, (normal(2, 8, 128), torch.tensor([200, 30]), *cache, *two)),
+        Case("sampling noise", None, _noise, (keys, torch.arange(4))),
+    ]
+
+
+@torch.inference_mode()
+def check_kernels(device: Device) -> Iterator[Result]:
+    for case in _cases():
+        switch = f"VLLM_GAUDI_FUSED_{case.kernel.upper()}" if case.kernel else None
+        if case.kernel and not getattr(device.kernels, case.kernel):
+            yield Result(case.name, "skip", f"not in use on this {device.type}")
+            continue
+        advice = f"Set {switch}=0 to use plain torch instead." if switch else "Please report this, with --json."
+        inputs = [(x.bfloat16() if x.is_floating_point() else x).to(device.type) for x in case.inputs]
+        try:
+            actual = Compiler(device).compile(case.run)(True, *inputs).cpu().float()
+            expected = case.run(False, *case.inputs)
+            error = float((actual - expected).abs().max() / expected.abs().max())
+        except Exception as problem:
+            yield failure(case.name, problem, advice)
+            continue
+        right = error <= TOLERANCE  # false for NaN too
+        detail = f"off by {error:.2%} of the largest value; {TOLERANCE:.0%} is allowed"
+        yield Result(case.name, "ok" if right else "FAIL", detail, "" if right else advice)

@@ -1,0 +1,47 @@
+"""Judges generated tokens by transformers on the CPU, given the same history."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+class Reference:
+    def __init__(self, model: Any, tolerance: float) -> None:
+        """`tolerance` is how far apart two logits may be and still count as a tie."""
+        self.model, self.tolerance = model.eval(), tolerance
+
+    @torch.inference_mode()
+    def logits(self, prompt: Sequence[int], output: Sequence[int]) -> Tensor:
+        """[len(output), vocabulary]: what each output token was picked from."""
+        ids = torch.tensor([[*prompt, *output[:-1]]])
+        return self.model(ids, logits_to_keep=len(output)).logits[0, -len(output) :].float()
+
+    def first_difference(self, prompt: Sequence[int], params: Any, completion: Any) -> str | None:
+        """Describes the first token that the options could not have picked, or whose logprob is wrong."""
+        output = list(completion.token_ids)
+        if len(output) != params.max_tokens:
+            return f"{len(output)} tokens instead of {params.max_tokens}"
+        for place, (token, raw) in enumerate(zip(output, self.logits(prompt, output), strict=True)):
+            scores = _with_options(raw, prompt, output[:place], params)
+            floor = scores.topk(params.top_k if params.temperature else 1).values[-1]
+            if not scores[token] >= floor - self.tolerance:
+                gap = float(floor - scores[token])
+                return f"token {place} is {token}, but the reference picks {int(scores.argmax())} (by {gap:.3f})"
+            if completion.logprobs:
+                actual, expected = completion.logprobs[place][token].logprob, float(raw.log_softmax(-1)[token])
+                if not abs(actual - expected) <= self.tolerance:
+                    return f"token {place} has logprob {actual:.3f}, but {expected:.3f} in the reference"
+        return None
+
+
+def _with_options(logits: Tensor, prompt: Sequence[int], output: list[int], params: Any) -> Tensor:
+    scores = logits.clone()
+    for token, bias in (params.logit_bias or {}).items():
+        scores[token] += bias
+    for token in {*prompt, *output}:
+        scores[token] *= params.repetition_penalty ** (-1 if scores[token] > 0 else 1)
+    for token in set(output):
+        scores[token] -= params.presence_penalty + params.frequency_penalty * output.count(token)
+    return scores

@@ -1,0 +1,114 @@
+"""Runs a model through the paths where static-shape runners go wrong."""
+
+import random
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM
+from vllm import LLMEngine, SamplingParams
+
+from vllm_gaudi.check.reference import Reference
+from vllm_gaudi.check.results import Result
+
+OUTPUT_TOKENS = 12
+TEXT = (
+    "The river rises in the hills above the town and runs for {} miles before it meets the sea. Barges once carried "
+    "wool and slate down it, and the warehouses that stored them now hold shops, flats and a small museum. "
+)
+Job = tuple[list[int], SamplingParams]
+
+
+class ServingCheck:
+    def __init__(self, engine_args: Any) -> None:
+        # Small limits make chunking happen, and warm-up short. Whatever the user sets wins.
+        engine_args.max_num_seqs = engine_args.max_num_seqs or 8
+        engine_args.max_num_batched_tokens = engine_args.max_num_batched_tokens or max(256, engine_args.max_num_seqs)
+        if engine_args.max_model_len is None:
+            engine_args.max_model_len = min(1024, engine_args.create_model_config().max_model_len)
+        engine_args.worker_extension_cls = "vllm_gaudi.check.watch.WatchedWorker"
+        engine_args.disable_log_stats = False
+        self.engine = LLMEngine.from_engine_args(engine_args)
+        self.config = self.engine.vllm_config
+        self.engine.collective_rpc("start_watching")
+        self.longest = self.config.model_config.max_model_len - OUTPUT_TOKENS
+        self.random = random.Random(0)
+
+    def load_reference(self) -> None:
+        model = self.config.model_config
+        reference = AutoModelForCausalLM.from_pretrained(
+            model.model, revision=model.revision, dtype=torch.float32, trust_remote_code=model.trust_remote_code
+        )
+        self.reference = Reference(reference, tolerance=0.01 if model.dtype == torch.float32 else 0.5)
+
+    def scenarios(self) -> Iterator[Result]:
+        greedy, block = self._params(), self.config.cache_config.block_size
+        yield self._judge("mixed batch", [(self._prompt(length), greedy) for length in (1, 9, block, block + 1)])
+
+        budget = self.config.scheduler_config.max_num_batched_tokens
+        if budget < self.longest:
+            yield self._judge("chunked prefill", [(self._prompt(n), greedy) for n in (5, budget + budget // 2)])
+        else:
+            yield Result("chunked prefill", "skip", "no prompt is longer than --max-num-batched-tokens")
+
+        shared = [(self._prompt(block + 7), greedy)]
+        self._generate(shared)
+        outputs = self._generate(shared)
+        if outputs[0].num_cached_tokens:
+            yield self._judge("prefix hits", shared, outputs)
+        else:
+            expected = self.config.cache_config.enable_prefix_caching and block < self.longest
+            yield Result("prefix hits", "FAIL" if expected else "skip", "a repeated prompt was not found in the cache")
+
+        jobs = [(self._prompt(length), self._params(frequency_penalty=0.5)) for length in (6, 40)]
+        yield self._judge("preemption", jobs, self._generate(jobs, preempt=True))
+
+        options: list[dict[str, Any]] = [
+            {"temperature": 0.8, "top_k": 5, "top_p": 0.9, "seed": 1},
+            {"frequency_penalty": 1.5, "presence_penalty": 0.5, "repetition_penalty": 1.2},
+            {"logit_bias": {11: 12.0, 12: 11.0}},
+            {"logprobs": min(1, abs(self.config.model_config.max_logprobs))},
+        ]
+        yield self._judge("sampling options", [(self._prompt(20), self._params(**each)) for each in options])
+
+    def aftermath(self) -> Iterator[Result]:
+        ranks = self.engine.collective_rpc("stop_watching")
+        compiles = max(rank["compiles"] for rank in ranks)
+        yield Result("compiles after warm-up", "FAIL" if compiles else "ok", str(compiles))
+        fallbacks = sorted({op for rank in ranks for op in rank["fallbacks"]})
+        if self.config.device_config.device_type == "cpu":
+            yield Result("CPU fallbacks", "skip", "everything runs on the CPU")
+        else:
+            advice = "These ops are right but slow. Please report them, with --json." if fallbacks else ""
+            yield Result("CPU fallbacks", "warn" if fallbacks else "ok", ", ".join(fallbacks) or "none", advice)
+
+    def close(self) -> None:
+        self.engine.engine_core.shutdown()
+
+    def _params(self, **options: Any) -> SamplingParams:
+        return SamplingParams(**{"temperature": 0, **options}, max_tokens=OUTPUT_TOKENS, ignore_eos=True)
+
+    def _prompt(self, length: int) -> list[int]:
+        """Prose if there is a tokenizer, since rounding matters far more on nonsense. No two start alike."""
+        length, model = min(length, self.longest), self.config.model_config
+        if model.skip_tokenizer_init:
+            return self.random.choices(range(model.get_vocab_size()), k=length)
+        text = "".join(TEXT.format(self.random.randrange(1000)) for _ in range(length // 30 + 1))
+        return self.engine.get_tokenizer().encode(f"{self.random.randrange(10**6)}. {text}")[:length]
+
+    def _generate(self, jobs: Sequence[Job], preempt: bool = False) -> list[Any]:
+        for number, (prompt, params) in enumerate(jobs):
+            self.engine.add_request(str(number), {"prompt_token_ids": prompt}, params)
+        outputs = {}
+        while self.engine.has_unfinished_requests():
+            outputs.update({output.request_id: output for output in self.engine.step()})
+            if preempt and any(len(output.outputs[0].token_ids) >= 3 for output in outputs.values()):
+                preempt = False
+                self.engine.reset_prefix_cache(reset_running_requests=True)  # takes every running request's blocks
+        return [outputs[str(number)] for number in range(len(jobs))]
+
+    def _judge(self, name: str, jobs: Sequence[Job], outputs: list[Any] | None = None) -> Result:
+        for (prompt, params), output in zip(jobs, outputs or self._generate(jobs), strict=True):
+            if difference := self.reference.first_difference(prompt, params, output.outputs[0]):
+                return Result(name, "FAIL", f"after a prompt of {len(prompt)} tokens, {difference}")
+        return Result(name, "ok", f"{len(jobs) * OUTPUT_TOKENS} tokens agree with transformers")

@@ -1,0 +1,37 @@
+"""Which versions are installed, and whether they fit together."""
+
+import platform
+from collections.abc import Iterator
+from importlib import metadata
+
+import torch
+
+from vllm_gaudi.check.results import Result
+from vllm_gaudi.device import bridge_version
+from vllm_gaudi.errors import StartupError
+from vllm_gaudi.ops.kernels import torch_for
+
+
+def check_versions() -> Iterator[Result]:
+    yield Result("vllm-gaudi", "ok", f"{metadata.version('vllm-gaudi')} on Python {platform.python_version()}")
+
+    bridge = bridge_version()
+    needed = bridge and torch_for(bridge)
+    if bridge is None:
+        yield Result("torch", "ok", f"{torch.__version__}, without habana-torch-plugin")
+    elif needed is None:
+        yield Result("torch", "warn", f"{torch.__version__}, with a habana-torch-plugin we do not know: {bridge}")
+    elif torch.__version__.startswith(f"{needed}."):
+        yield Result("torch", "ok", f"{torch.__version__}, as habana-torch-plugin {bridge} needs")
+    else:
+        detail = f"{torch.__version__}, but habana-torch-plugin {bridge} needs {needed}"
+        yield Result("torch", "FAIL", detail, "Restore the torch that came with the Gaudi software.")
+
+    try:
+        from vllm_gaudi.plugin import compat
+
+        compat.require_tested_version()
+    except (ImportError, StartupError) as error:
+        yield Result("vllm", "FAIL", str(error), "docs/getting-started.md shows how to install it.")
+    else:
+        yield Result("vllm", "ok", f"{compat.VERSION}, with transformers {metadata.version('transformers')}")

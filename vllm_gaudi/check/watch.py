@@ -1,0 +1,28 @@
+"""Runs in each worker during a check, and reads the bridge's own counts."""
+
+import contextlib
+from typing import Any
+
+
+class WatchedWorker:
+    """vLLM mixes this into the worker's class."""
+
+    runner: Any
+    hardware: Any
+
+    def start_watching(self) -> None:
+        self._watching = contextlib.ExitStack()
+        self._metrics = {}
+        if self.hardware.type == "hpu":
+            from habana_frameworks.torch.hpu.metrics import metric_localcontext
+
+            for name in ("graph_compilation", "cpu_fallback"):
+                self._metrics[name] = self._watching.enter_context(metric_localcontext(name))
+
+    def stop_watching(self) -> dict[str, Any]:
+        self.hardware.synchronize()
+        with self._watching:
+            stats = {name: dict(metric.stats()) for name, metric in self._metrics.items()}
+        recipes = stats.get("graph_compilation", {}).get("TotalNumber", 0)
+        fallbacks = stats.get("cpu_fallback", {}).get("FallbackOps", ())
+        return {"compiles": max(recipes, self.runner.monitor.compiles), "fallbacks": [str(op) for op in fallbacks]}
