@@ -13,7 +13,8 @@ def device_type(request):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Tests of one file and device share a server or a compiled model, so they go to the same process."""
+    """Tests that share a server go to the same process, one after the other."""
     for item in items:
-        device = item.callspec.params.get("device_type", "") if hasattr(item, "callspec") else ""
-        item.add_marker(pytest.mark.xdist_group(f"{item.path.stem}-{device}"))
+        if "shared_server" in item.fixturenames:
+            device = item.callspec.params["device_type"]
+            item.add_marker(pytest.mark.xdist_group(f"served-{device}"))

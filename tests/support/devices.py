@@ -20,6 +20,7 @@ LOOPBACK = {
     "VLLM_NO_USAGE_STATS": "1",
     "GLOO_SOCKET_IFNAME": "lo",
     "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this keeps Ray on loopback
 }
 
 needs_standin = pytest.mark.skipif(_CHOICE in ("cpu", "hpu"), reason="needs the stand-in")

@@ -33,7 +33,7 @@ class Bench:
             prompt_spans=(),
         )
         self.steps += 1
-        return self.sample(Hidden(batch, torch.as_tensor(logits).float().to(self.device.type)), grammar)
+        return self.sample(Hidden(batch, torch.from_numpy(np.array(logits)).float().to(self.device.type)), grammar)
 
     def step(self, logits, grammar=None):
         return callback(self.launch(logits, grammar))()

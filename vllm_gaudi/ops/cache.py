@@ -58,9 +58,10 @@ class KVCache:
 
     def gather(self, ids: Tensor) -> tuple[Tensor, Tensor]:
         """Keys and values of the listed blocks, each [blocks, block_size, kv_heads, head_size]."""
+        block = (self.block_size, *self.keys.shape[1:])
         keys, values = (
-            # Spelling out each size keeps them static when the number of blocks is symbolic.
-            part.view(part.shape[0] // self.block_size, self.block_size, *part.shape[1:]).index_select(0, ids)
+            # Through two axes, so that a symbolic number of blocks does not leak into the other sizes.
+            part.view(-1, block[0] * block[1] * block[2]).index_select(0, ids).view(-1, *block)
             for part in (self.keys, self.values)
         )
         return keys, values

@@ -51,11 +51,16 @@ def to_output(result: StepResult, stats: Any = None) -> ModelRunnerOutput:
         sampled_token_ids=result.tokens,
         logprobs=result.logprobs and LogprobsLists(*result.logprobs),
         prompt_logprobs_dict={
-            name: LogprobsTensors(*map(torch.from_numpy, logprobs)) for name, logprobs in result.prompt_logprobs.items()
+            name: LogprobsTensors(*map(_tensor, logprobs)) for name, logprobs in result.prompt_logprobs.items()
         },
         cudagraph_stats=stats,
         **compat.output_index(result.ids),
     )
+
+
+def _tensor(array: np.ndarray) -> torch.Tensor:
+    """An empty array has strides of 0, which kill the thread that serializes vLLM's outputs."""
+    return torch.from_numpy(array).clone(memory_format=torch.contiguous_format)
 
 
 class DelayedOutput(compat.VersionedOutput, AsyncModelRunnerOutput):

@@ -1,0 +1,129 @@
+"""Request options, through the OpenAI API."""
+
+import json
+import re
+from functools import partial
+
+import jsonschema
+import pytest
+import torch
+
+from tests.support.models import EOS, VOCABULARY
+from tests.support.server import prompt, together
+
+SCHEMA = {
+    "type": "object",
+    "properties": {"city": {"enum": ["Oslo", "Lima"]}, "warm": {"type": "boolean"}},
+    "required": ["city", "warm"],
+    "additionalProperties": False,
+}
+NO_SPACES = {"logit_bias": dict.fromkeys(["197", "198", "201", "220"], -100)}  # or a random model pads JSON forever
+
+
+def penalised(tokens, options, scores, history):
+    counts = torch.tensor(history, dtype=torch.int64).bincount(minlength=VOCABULARY)
+    seen = torch.isin(torch.arange(VOCABULARY), torch.tensor(tokens + history))
+    factor = torch.where(seen, options.get("repetition_penalty", 1.0), 1.0)
+    scores = torch.where(scores > 0, scores / factor, scores * factor)
+    return scores - options.get("frequency_penalty", 0) * counts - options.get("presence_penalty", 0) * (counts > 0)
+
+
+def test_penalties_see_the_whole_history_under_preemption(server):
+    tokens = prompt(6) * 4
+    options = [{}, {"frequency_penalty": 2}, {"presence_penalty": 2}, {"repetition_penalty": 1.5}] * 2
+    before = server.metric("vllm:num_preemptions_total")
+    outputs = together(lambda each: server.tokens(tokens, 100, **each), options)
+    for each, output in zip(options, outputs, strict=True):
+        server.judge.assert_greedy(tokens, output, 100, partial(penalised, tokens, each))
+        assert (output == outputs[0]) == (not each)
+    assert server.metric("vllm:num_preemptions_total") > before
+
+
+def test_masks_and_stops(server):
+    tokens = prompt(12)
+    free = server.tokens(tokens, 12)
+    assert server.tokens(tokens, 12, stop_token_ids=[free[4]]) == free[: free.index(free[4]) + 1]
+    assert server.tokens(tokens, 12, temperature=1.5, min_p=1) == free
+    assert server.tokens(tokens, 12, temperature=1.5, top_k=1) == free
+
+    letters = {"allowed_token_ids": [64, 65, 66], "temperature": 2, "seed": 0}  # a, b and c
+    text = server.complete(tokens, 80, **letters)["text"]
+    assert set(text) == set("abc") and "ab" in text and "cc" in text
+    assert server.complete(tokens, 80, stop=["ab"], **letters)["text"] == text[: text.index("ab")]
+    assert not re.search("ab|cc", server.complete(tokens, 80, bad_words=["ab", "cc"], **letters)["text"])
+
+
+def test_n_gives_distinct_and_repeatable_choices(server):
+    first, second = (server.post(prompt(20), 10, n=3, temperature=1, seed=1).json()["choices"] for _ in range(2))
+    assert first == second
+    assert len({tuple(choice["token_ids"]) for choice in first}) == 3
+
+
+def test_top_logprobs_and_ranks(server):
+    tokens = prompt(40, "ranks")
+    answer = server.complete(tokens, 1, prompt_logprobs=2, logprobs=4, return_tokens_as_token_ids=True)
+    expected = server.judge.logits(tokens).log_softmax(-1)
+    for token, row, report in zip(tokens[1:], expected, answer["prompt_logprobs"][1:], strict=False):
+        assert set(map(int, report)) == {token, *row.topk(2).indices.tolist()}
+        assert report[str(token)]["rank"] == (row >= row[token]).sum()
+    best = {f"token_id:{int(i)}": float(value) for value, i in zip(*expected[-1].topk(4), strict=True)}
+    assert answer["logprobs"]["top_logprobs"] == [pytest.approx(best, abs=1e-3)]
+
+
+def test_grammars_bind_only_their_own_requests(server):
+    grammars = [None, {"json": SCHEMA}, None, {"regex": r"[0-9]{3}-[a-f]{4}"}, None]
+    grammars += [{"choice": ["left", "right"]}, {"grammar": 'root ::= "(" [xy]{2} ")"'}]
+
+    def send(number):
+        if grammars[number] is None:
+            return server.tokens(prompt(7, number), 20)
+        return server.complete("Go:", 60, structured_outputs=grammars[number], ignore_eos=False, **NO_SPACES)["text"]
+
+    for turn in range(3):
+        order = [(number + turn) % len(grammars) for number in range(len(grammars))]
+        answers = dict(zip(order, together(send, order), strict=True))
+        for number in (0, 2, 4):
+            server.judge.assert_greedy(prompt(7, number), answers[number], 20)
+        jsonschema.validate(json.loads(answers[1]), SCHEMA)
+        assert re.fullmatch(r"[0-9]{3}-[a-f]{4}", answers[3])
+        assert answers[5] in ("left", "right")
+        assert re.fullmatch(r"\([xy]{2}\)", answers[6])
+
+
+def test_a_named_tool_gets_valid_arguments(server):
+    tool = {"type": "function", "function": {"name": "weather", "parameters": SCHEMA}}
+    body = {"messages": [{"role": "user", "content": "Hi"}], "tools": [tool], "temperature": 0, "max_tokens": 200}
+    choice = {"type": "function", "function": {"name": "weather"}}
+    answer = server.http.post("/v1/chat/completions", json={**body, "tool_choice": choice, **NO_SPACES}).json()
+    (call,) = answer["choices"][0]["message"]["tool_calls"]
+    jsonschema.validate(json.loads(call["function"]["arguments"]), SCHEMA)
+
+
+def test_beam_search_finds_the_best_beams(server):
+    tokens, beams = prompt(10, "beams"), [(0.0, [])]
+    for _ in range(4):
+        grown = [
+            (score + value, [*beam, token])
+            for score, beam in beams
+            for token, value in enumerate(server.judge.logits(tokens + beam)[-1].log_softmax(-1).tolist())
+        ]
+        beams = sorted(grown, reverse=True)[:2]
+    choices = server.post(tokens, 4, use_beam_search=True, n=2).json()["choices"]
+    assert [choice["token_ids"] for choice in choices] == [beam for _, beam in beams]
+
+
+@pytest.mark.parametrize(
+    ("options", "named"),
+    [
+        ({"prompt": [VOCABULARY]}, "vocabulary"),
+        ({"thinking_token_budget": 5}, "thinking_token_budget"),
+        ({"vllm_xargs": {"mine": 1}}, "extra_args"),
+        ({"top_k": 2**64, "temperature": 1}, "top_k"),
+        ({"stop_token_ids": [2**64]}, "stop_token_ids"),
+        ({"allowed_token_ids": [EOS], "min_tokens": 2}, "allowed_token_ids"),
+        ({"bad_words": [f"{number:060}" for number in range(50)]}, "bad_words"),
+    ],
+)
+def test_what_cannot_be_honoured_gets_a_400_that_names_it(server, options, named):
+    response = server.post(prompt(5), 4, **options)
+    assert (response.status_code, named in response.text) == (400, True), response.text

@@ -1,0 +1,79 @@
+"""Two ranks must say what one says, which is what transformers says."""
+
+import tempfile
+from unittest import mock
+
+import pytest
+
+from tests.support.devices import DEVICES
+from tests.support.models import tiny
+from tests.support.offline import PROMPTS, assert_answers, generate, open_llm
+from tests.support.processes import isolated
+from tests.support.server import Server, prompt, together, until
+
+
+def greedy_and_unseeded(folder, **options):
+    llm = open_llm(folder, tensor_parallel_size=2, **options)
+    before = llm.collective_rpc("compiled")
+    greedy = [answer for size in (1, 3, 8) for answer in generate(llm, PROMPTS[-size:], logprobs=1)]
+    drawn = generate(llm, temperature=1, logprobs=1)
+    after = llm.collective_rpc("compiled")
+    llm.llm_engine.engine_core.shutdown()
+    return greedy, drawn, before, after
+
+
+def on_ray(folder, **options):
+    import ray
+
+    # Even with the dashboard off, Ray starts its process, which asks cloud metadata servers where it is running.
+    with tempfile.TemporaryDirectory() as scratch, mock.patch("ray._private.node.Node.start_api_server"):
+        resources = {"num_cpus": 0, "resources": {"HPU": 2}, "object_store_memory": 100 << 20}
+        ray.init("local", include_dashboard=False, _node_ip_address="127.0.0.1", _temp_dir=scratch, **resources)
+        try:
+            return greedy_and_unseeded(folder, distributed_executor_backend="ray", **options)
+        finally:
+            ray.shutdown()
+
+
+def check(device_type, run, name, **options):
+    folder, judge = tiny(name)
+    greedy, drawn, before, after = isolated(device_type, run, folder, **options)
+    assert_answers(judge, greedy)
+    assert_answers(judge, drawn, greedy=False)  # right logprobs show that both ranks fed the same tokens
+    assert len(before) == 2 and after == before
+
+
+@pytest.mark.parametrize("expert_parallel", [False, True])
+@pytest.mark.parametrize("name", ["mixtral", "deepseek_v3"])  # without and with a shared expert
+def test_moe_on_two_processes(device_type, name, expert_parallel):
+    eager = (device_type, name, expert_parallel) != ("hpu", "deepseek_v3", True)
+    check(device_type, greedy_and_unseeded, name, enable_expert_parallel=expert_parallel, enforce_eager=eager)
+
+
+@pytest.mark.parametrize("expert_parallel", [False, True])
+def test_moe_on_ray(expert_parallel):
+    device_type = DEVICES[-1 if expert_parallel else 0]
+    check(device_type, on_ray, "mixtral", enable_expert_parallel=expert_parallel, enforce_eager=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("run", [greedy_and_unseeded, on_ray])
+def test_a_dense_model_compiled(device_type, run):
+    check(device_type, run, "llama")
+
+
+def test_a_rank_that_dies_ends_the_server():
+    with Server(DEVICES[0], "--tensor-parallel-size 2 --enforce-eager") as server:
+        server.assert_well()
+        (victim,) = (process for process in server.child.family() if "Worker_TP1" in " ".join(process.cmdline()))
+        victim.kill()
+        until(lambda: not server.child.family(), 120)
+        assert "died unexpectedly" in server.child.log
+
+
+def test_dense_data_parallel():
+    with Server(DEVICES[-1], "--data-parallel-size 2 --api-server-count 1 --enforce-eager") as server:
+        server.assert_right([(prompt(5 + number), 20) for number in range(16)])
+        assert all(server.metric("vllm_gaudi:real_tokens_total", engine=engine) > 0 for engine in "01")
+        drawn = together(lambda _: tuple(server.tokens(prompt(5), 10, temperature=1)), range(16))
+        assert len(set(drawn)) == 16

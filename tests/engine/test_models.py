@@ -1,0 +1,56 @@
+"""Unmodified model classes of vLLM, against transformers."""
+
+import pytest
+
+from tests.support.devices import needs_standin
+from tests.support.models import DENSE, MOE, tiny
+from tests.support.offline import answer_in_batches, assert_answers, generate, open_llm
+from tests.support.processes import Child, isolated
+
+# Tracing takes most of a test's time. So by default the CPU compiles a few models and runs the rest eagerly.
+COMPILED_ON_CPU = ("gemma3", "deepseek_v3")
+
+
+@pytest.mark.parametrize("name", [name for name in (*DENSE, *MOE) if name != "llama"])
+def test_it_matches_transformers_and_compiles_nothing_after_ready(device_type, name):
+    folder, judge = tiny(name)
+    eager = device_type == "cpu" and name not in COMPILED_ON_CPU
+    with Child(device_type, answer_in_batches, folder, enforce_eager=eager) as child:
+        answers, before, after = child.result()
+        assert child.log.count("MoE gating:") == (name in MOE)
+        assert "keeps residual=None" not in child.log
+    assert_answers(judge, answers)
+    assert after == before
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [*DENSE, *MOE])
+def test_every_model_compiled(device_type, name):
+    folder, judge = tiny(name)
+    answers, before, after = isolated(device_type, answer_in_batches, folder)
+    assert_answers(judge, answers)
+    assert after == before
+
+
+def graphs_after_one_request(folder):
+    llm = open_llm(folder)
+    generate(llm, [[1, 2, 3]], max_tokens=2)
+    return llm.collective_rpc("compiled")[0]["graphs"]
+
+
+@needs_standin
+def test_the_graph_count_does_not_depend_on_depth():
+    env = {"VLLM_SKIP_WARMUP": "1"}
+    shallow, deep = (
+        isolated("hpu", graphs_after_one_request, tiny("mixtral", num_hidden_layers=depth)[0], env=env)
+        for depth in (2, 8)
+    )
+    assert shallow == deep
+
+
+@needs_standin
+def test_every_fused_kernel_can_be_turned_off():
+    kernels = ("sdpa", "rms_norm", "rotary", "moe")
+    env = {"STANDIN_BREAK": " ".join(kernels), **{f"VLLM_GAUDI_FUSED_{name.upper()}": "0" for name in kernels}}
+    folder, judge = tiny("mixtral")
+    assert_answers(judge, isolated("hpu", answer_in_batches, folder, enforce_eager=True, env=env)[0])

@@ -1,0 +1,141 @@
+"""Tiny random models, and transformers as the judge of what they should say."""
+
+import functools
+import json
+import tempfile
+from pathlib import Path
+
+import torch
+
+VOCABULARY, EOS = 288, 256
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+BASE = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 128,
+    "intermediate_size": 64,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 4096,
+    "initializer_range": 0.08,  # large enough that the output depends on the context
+    "bos_token_id": None,
+    "pad_token_id": None,
+    "eos_token_id": EOS,
+    "tie_word_embeddings": False,
+}
+_DEEPSEEK = {
+    "num_key_value_heads": 4,
+    "moe_intermediate_size": 16,
+    "n_shared_experts": 1,
+    "num_experts_per_tok": 8,
+    "first_k_dense_replace": 1,
+    "q_lora_rank": 32,
+    "kv_lora_rank": 32,
+    "qk_rope_head_dim": 8,
+    "qk_nope_head_dim": 16,
+    "v_head_dim": 16,
+    "scoring_func": "sigmoid",
+    "topk_method": "noaux_tc",
+}
+_WINDOWS = {"head_dim": 32, "sliding_window": 24, "layer_types": ["sliding_attention", "full_attention"]}
+_TIED = {"tie_word_embeddings": True}
+# name: (model type, config). An architecture is given where vLLM spells it differently.
+DENSE = {
+    "llama": ("llama", {}),
+    "qwen3": ("qwen3", {"head_dim": 16}),
+    "gemma2": ("gemma2", {**_WINDOWS, **_TIED, "attn_logit_softcapping": 1.0, "query_pre_attn_scalar": 32}),
+    "gemma3": ("gemma3_text", {**_WINDOWS, **_TIED}),
+    "gpt2": ("gpt2", {**_TIED, "num_key_value_heads": 4}),
+    "phi3": ("phi3", {"partial_rotary_factor": 0.5, "sliding_window": 24}),
+}
+MOE = {
+    "mixtral": ("mixtral", {"num_local_experts": 8}),
+    "qwen3_moe": ("qwen3_moe", {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 32}),
+    "llama4": (
+        "llama4_text",
+        {
+            "head_dim": 32,
+            "num_local_experts": 4,
+            "intermediate_size_mlp": 64,
+            "attention_chunk_size": 24,
+            "no_rope_layers": [1, 0],
+            "floor_scale": 16,
+        },
+    ),
+    "phimoe": (
+        "phimoe",
+        {"num_local_experts": 16, "attention_bias": True, "lm_head_bias": True, "architectures": ["PhiMoEForCausalLM"]},
+    ),
+    "deepseek_v3": ("deepseek_v3", {**_DEEPSEEK, "n_routed_experts": 256, "n_group": 8, "topk_group": 4}),
+    "kimi_k2": ("deepseek_v3", {**_DEEPSEEK, "n_routed_experts": 384, "n_group": 1, "topk_group": 1}),
+}
+
+
+@functools.cache
+def _scratch():
+    return tempfile.TemporaryDirectory(prefix="tiny-models-")
+
+
+@functools.cache
+def tiny(name, **changes):
+    """The folder of a saved model, and its Judge."""
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    kind, config = {**DENSE, **MOE}[name]
+    config = {**BASE, **config, **changes}
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **config), attn_implementation="eager").eval()
+    for key, value in model.state_dict().items():
+        if value.dim() == 1:  # norms and biases start as ones or zeros, which would hide their misuse
+            value += 0.1 * torch.randn_like(value)
+        elif key.endswith(("gate.weight", "router.weight")):
+            value.normal_(std=0.2)
+    folder = Path(tempfile.mkdtemp(dir=_scratch().name))
+    model.save_pretrained(folder)
+    if "architectures" in config:
+        saved = json.loads((folder / "config.json").read_text())
+        (folder / "config.json").write_text(json.dumps({**saved, "architectures": config["architectures"]}))
+    _byte_tokenizer().save_pretrained(folder)
+    return str(folder), Judge(model)
+
+
+def _byte_tokenizer():
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    letters = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({letter: index for index, letter in enumerate(letters)}, []))
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    template = "{% for message in messages %}{{ message.role }}: {{ message.content }}\n{% endfor %}assistant: "
+    wrapped = PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<eos>", chat_template=template)
+    wrapped.add_tokens([f"<extra{number}>" for number in range(VOCABULARY - len(wrapped))], special_tokens=True)
+    return wrapped
+
+
+@functools.cache
+def pretrained(name):
+    from transformers import AutoModelForCausalLM
+
+    return Judge(AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval())
+
+
+class Judge:
+    def __init__(self, model):
+        self.model = model
+
+    @torch.inference_mode()
+    def logits(self, tokens):
+        return self.model(torch.tensor([tokens]), use_cache=False).logits[0]
+
+    def logprobs(self, prompt, output):
+        """Of every token but the first."""
+        tokens = [*prompt, *output]
+        return self.logits(tokens[:-1]).log_softmax(-1).gather(1, torch.tensor(tokens[1:])[:, None])[:, 0].tolist()
+
+    def assert_greedy(self, prompt, output, count=None, adjust=lambda scores, history: scores):
+        """Scores the whole output in one pass, and accepts another token than the best only in a near tie."""
+        assert len(output) == (count or len(output)) > 0
+        for place, raw in enumerate(self.logits([*prompt, *output[:-1]])[len(prompt) - 1 :]):
+            scores = adjust(raw, output[:place])
+            gap = float(scores.max() - scores[output[place]])
+            assert gap < 2e-3, f"token {place} after {len(prompt)} is {output[place]}, not {scores.argmax()} ({gap})"

@@ -1,0 +1,96 @@
+"""Runs a function in a fresh process that already has vLLM imported."""
+
+import contextlib
+import multiprocessing
+import os
+import sys
+import tempfile
+import traceback
+from pathlib import Path
+
+import psutil
+
+from tests.support.devices import REAL_CARD, ROOT, STANDIN
+
+_context = multiprocessing.get_context("forkserver")
+_context.set_forkserver_preload(["tests.support.preload"])
+
+
+def environment(device_type, scratch):
+    paths = [ROOT] if REAL_CARD or device_type == "cpu" else [ROOT, STANDIN]
+    return {
+        "PYTHONPATH": os.pathsep.join(map(str, paths)),
+        "VLLM_GAUDI_DEVICE": device_type,
+        "VLLM_CACHE_ROOT": str(scratch),
+        "VLLM_WORKER_MULTIPROC_METHOD": "spawn" if REAL_CARD else "fork",
+    }
+
+
+def _main(function, args, kwargs, env, log, pipe):
+    os.setsid()
+    os.environ.update(env)
+    with open(log, "a") as file:
+        os.dup2(file.fileno(), 1)
+        os.dup2(file.fileno(), 2)
+    sys.stdout.reconfigure(line_buffering=True)
+    try:
+        pipe.send((True, function(*args, **kwargs)))
+    except BaseException:
+        traceback.print_exc()
+        pipe.send((False, None))
+        raise SystemExit(1) from None
+
+
+class Child:
+    def __init__(self, device_type, function, *args, env=None, **kwargs):
+        self._scratch = tempfile.TemporaryDirectory()
+        self._log = Path(self._scratch.name, "log")
+        self._log.touch()
+        self._pipe, theirs = _context.Pipe(duplex=False)
+        env = {**environment(device_type, self._scratch.name), **(env or {})}
+        self.process = _context.Process(target=_main, args=(function, args, kwargs, env, self._log, theirs))
+        self.process.start()
+        theirs.close()
+
+    @property
+    def log(self):
+        return self._log.read_text(errors="replace")
+
+    def result(self):
+        """What the function returned. If it raised, this fails with the end of the log."""
+        succeeded, value = False, None
+        with contextlib.suppress(EOFError):
+            succeeded, value = self._pipe.recv()
+        assert succeeded, self.log[-6000:]
+        return value
+
+    def family(self):
+        return session_members(self.process.pid)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *error):
+        end(self.family())
+        self.process.join()
+
+
+def session_members(leader):
+    """The live processes of a session that we started, orphans included."""
+    members = []
+    for process in psutil.process_iter():
+        with contextlib.suppress(OSError, psutil.Error):
+            if os.getsid(process.pid) == leader and process.status() != psutil.STATUS_ZOMBIE:
+                members.append(process)
+    return members
+
+
+def end(processes):
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
+
+
+def isolated(device_type, function, *args, **kwargs):
+    with Child(device_type, function, *args, **kwargs) as child:
+        return child.result()
