@@ -52,5 +52,6 @@ def test_the_graph_count_does_not_depend_on_depth():
 def test_every_fused_kernel_can_be_turned_off():
     kernels = ("sdpa", "rms_norm", "rotary", "moe")
     env = {"STANDIN_BREAK": " ".join(kernels), **{f"VLLM_GAUDI_FUSED_{name.upper()}": "0" for name in kernels}}
+    env["VLLM_SKIP_WARMUP"] = "1"
     folder, judge = tiny("mixtral")
-    assert_answers(judge, isolated("hpu", answer_in_batches, folder, enforce_eager=True, env=env)[0])
+    assert_answers(judge, isolated("hpu", answer_in_batches, folder, env=env)[0])

@@ -3,6 +3,7 @@
 import contextlib
 import multiprocessing
 import os
+import re
 import sys
 import tempfile
 import traceback
@@ -29,6 +30,7 @@ def environment(device_type, scratch):
 def _main(function, args, kwargs, env, log, pipe):
     os.setsid()
     os.environ.update(env)
+    sys.path[:0] = env["PYTHONPATH"].split(os.pathsep)
     with open(log, "a") as file:
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)
@@ -56,12 +58,18 @@ class Child:
     def log(self):
         return self._log.read_text(errors="replace")
 
+    @property
+    def failure(self):
+        """The log up to its first error, which is the cause of the later ones."""
+        first = re.search(r"(?<!`)\b\w+(Error|Exception|Exit): .*", self.log)
+        return self.log[: first and first.end() + 300][-2500:]
+
     def result(self):
-        """What the function returned. If it raised, this fails with the end of the log."""
+        """What the function returned. If it raised, this fails with the log."""
         succeeded, value = False, None
         with contextlib.suppress(EOFError):
             succeeded, value = self._pipe.recv()
-        assert succeeded, self.log[-6000:]
+        assert succeeded, self.failure
         return value
 
     def family(self):

@@ -125,7 +125,7 @@ class Server(Client):
         try:
             if self._wait:
                 until(lambda: self.healthy() or not self.child.process.is_alive())
-                assert self.healthy(), self.child.log[-6000:]
+                assert self.healthy(), self.child.failure
                 self.compiled_at_ready = self.ask_workers("compiled")
         except BaseException:
             self.__exit__()

@@ -29,8 +29,8 @@ def prefill_attention(
     mask = torch.where(seen, 0.0, torch.finfo(query.dtype).min / 2).to(query.dtype)
     query = query.transpose(0, 1)[None]
 
-    if rule.soft_cap:
-        output = _capped(query, keys, values, mask, rule)
+    if rule.soft_cap or not (fused or query.is_cpu):
+        output = _by_matmul(query, keys, values, mask, rule)
     elif fused:
         from habana_frameworks.torch.hpex.kernels import FusedSDPA
 
@@ -41,7 +41,7 @@ def prefill_attention(
     return output[0].transpose(0, 1)
 
 
-def _capped(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor, rule: AttentionRule) -> Tensor:
+def _by_matmul(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor, rule: AttentionRule) -> Tensor:
     """One key head at a time, so that only its group's scores exist at once."""
     groups = query.chunk(keys.shape[1], dim=1)
     outputs = [

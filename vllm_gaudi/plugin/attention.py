@@ -82,6 +82,7 @@ def adopt_attention(model: nn.Module) -> dict[str, Attention]:
             raise unsupported("value heads of another size than key heads")
         chunk = getattr(layer, "attention_chunk_size", None)
         rule = AttentionRule(float(layer.impl.scale), layer.sliding_window, chunk, layer.impl.soft_cap)
+        layer.sliding_window = None  # a window is only a mask here, so vLLM must plan one block table for all layers
         layer.__class__ = PagedAttention
         layer.paged = LayerAttention(
             AttentionSpec(layer.num_heads, layer.num_kv_heads, layer.head_size, layer.dtype, rule)

@@ -1,0 +1,39 @@
+import json
+
+from tests.support.devices import needs_standin
+from tests.support.models import tiny
+from tests.support.processes import Child
+
+
+def run_check(*arguments):
+    from vllm_gaudi.check.cli import main
+
+    return main(["check", *arguments])
+
+
+def check(device_type, *flags, env=None):
+    flags = (tiny("llama")[0], "--dtype=float32", "--port=1", "--enforce-eager", "--max-model-len=400", *flags)
+    with Child(device_type, run_check, *flags, env=env) as child:
+        return child.result(), child.log
+
+
+def test_a_sound_device_passes(device_type):
+    code, log = check(device_type, "--json")
+    report, _ = json.JSONDecoder().raw_decode(log[log.index('{\n  "ok"') :])
+    statuses = {each["name"]: each["status"] for each in report["checks"]}
+    assert (code, report["ok"]) == (0, True), report
+    for name in ("prefix hits", "chunked prefill", "preemption", "sampling options", "compiles after warm-up"):
+        assert statuses[name] == "ok"
+    assert statuses["FusedSDPA"] == ("ok" if device_type == "hpu" else "skip")
+
+
+@needs_standin
+def test_a_broken_kernel_is_named_with_its_switch_and_the_first_wrong_token():
+    code, log = check("hpu", env={"STANDIN_BREAK": "rotary", "STANDIN_FALLBACKS": "cumsum", "VLLM_SKIP_WARMUP": "1"})
+    rows = {line[:24].strip(): line[24:] for line in log.splitlines()}
+    assert code == 1
+    assert rows["fused rotary"].startswith("FAIL") and rows["FusedSDPA"].startswith("ok")
+    assert "Set VLLM_GAUDI_FUSED_ROTARY=0" in log
+    assert "but the reference picks" in rows["mixed batch"]
+    assert rows["compiles after warm-up"].startswith("FAIL")
+    assert rows["CPU fallbacks"].split() == ["warn", "cumsum"]

@@ -1,0 +1,164 @@
+"""Choosing the device, refusals, memory, and signals."""
+
+import os
+import signal
+import subprocess
+import sys
+from unittest import mock
+
+import pytest
+
+from tests.support.devices import DEVICES, REAL_CARD, load_bridge, needs_standin
+from tests.support.models import tiny
+from tests.support.offline import generate, open_llm, worker_of
+from tests.support.processes import Child, isolated
+from tests.support.server import Server, prompt, run_vllm, until
+from vllm_gaudi.errors import StartupError
+
+
+def refusal(flags, env=None, device_type=DEVICES[0], command="serve"):
+    """The last line that a failing command prints."""
+    with Child(device_type, run_vllm, *command.split(), tiny("llama")[0], *flags.split(), env=env) as child:
+        child.process.join(200)
+        assert child.process.exitcode == 1
+        assert "Loading weights" not in child.log
+        return [line for line in child.log.splitlines() if "SystemExit" not in line][-1], child.log
+
+
+@pytest.mark.parametrize(
+    ("flags", "named"),
+    [
+        ("--enable-lora --pipeline-parallel-size 2 --kv-cache-dtype fp8", ["LoRA", "pipeline parallel", "quantized KV"]),
+        ("--quantization fp8", ["quantization"]),
+        ("--runner pooling", ["pooling"]),
+        ("--logits-processors mine:Mine --enable-prompt-embeds", ["logits processors", "prompt embeddings"]),
+        ("--speculative-config.method=ngram --speculative-config.num_speculative_tokens=2", ["speculative"]),
+        ("--kv-transfer-config.kv_connector=ExampleConnector --kv-transfer-config.kv_role=kv_both", ["KV connectors"]),
+    ],
+)
+def test_unsupported_features_are_refused_by_name(flags, named):
+    line, _ = refusal(flags)
+    assert all(name in line for name in ["vllm_gaudi does not support", *named])
+
+
+@pytest.mark.parametrize("env", [{"VLLM_SKIP_WARMUP": "perhaps"}, {"VLLM_BUCKETING_FROM_FILE": "/no/such/file"}])
+def test_a_bad_setting_stops_vllm_serve_with_its_name(env):
+    assert next(iter(env)) in refusal("", env)[0]
+
+
+@needs_standin
+@pytest.mark.parametrize(
+    ("command", "flags", "env", "message"),
+    [
+        ("serve", "--device hpu", {"STANDIN_CARDS": "0"}, "finds no Gaudi card"),
+        ("serve", "", {"STANDIN_CARDS": "0", "VLLM_GAUDI_DEVICE": ""}, "finds no Gaudi card"),
+        ("bench latency --model", "--device=hpu", {"STANDIN_CARDS": "0"}, "finds no Gaudi card"),
+        ("serve", "", {"PT_HPU_LAZY_MODE": "1"}, "Lazy mode"),
+    ],
+)
+def test_a_missing_card_never_falls_back_to_the_cpu(command, flags, env, message):
+    assert message in refusal(flags, env, "hpu", command)[1]
+
+
+@pytest.mark.skipif(REAL_CARD, reason="needs a machine without the bridge")
+def test_a_missing_or_broken_bridge_says_what_to_do(tmp_path):
+    def choose(device):
+        script = "from vllm_gaudi.device import *; print(choose_device(Settings(VLLM_GAUDI_DEVICE=%r)))"
+        done = subprocess.run([sys.executable, "-c", script % device], cwd=tmp_path, capture_output=True, text=True)
+        return done.stdout + done.stderr
+
+    assert "habana-torch-plugin, which is not installed" in choose("hpu")
+    (tmp_path / "habana_frameworks").mkdir()
+    (tmp_path / "habana_frameworks" / "torch.py").write_text("raise OSError('no libSynapse.so')")
+    assert "does not load (OSError: no libSynapse.so)" in choose("auto")
+
+
+def detection_and_version():
+    import vllm.platforms
+
+    from vllm_gaudi import register_platform
+    from vllm_gaudi.plugin import compat
+
+    with mock.patch("importlib.util.find_spec", return_value=None), mock.patch("sys.argv", ["vllm"]):
+        assert register_platform()
+        with mock.patch.dict(vllm.platforms.builtin_platform_plugins, cuda=lambda: "cuda"):
+            assert register_platform() is None
+            sys.argv += ["--device", "cpu"]
+            assert register_platform()
+    with mock.patch.object(compat, "VERSION", "0.30.0"), pytest.raises(StartupError, match="is tested with vLLM"):
+        compat.require_tested_version()
+    return True
+
+
+def test_it_steps_aside_for_another_accelerator_and_refuses_an_untested_vllm():
+    assert isolated(DEVICES[0], detection_and_version, env={"VLLM_GAUDI_DEVICE": ""})
+
+
+def recipe_caches_and_cards(folder):
+    from vllm import EngineArgs
+
+    from vllm_gaudi.plugin.environment import RECIPE_CACHE, assign_card
+
+    def cache(**options):
+        EngineArgs(model=folder, **options).create_engine_config()
+        return os.environ[RECIPE_CACHE]
+
+    caches = [cache(dtype="float32"), cache(dtype="bfloat16"), cache(tensor_parallel_size=2), cache(dtype="float32")]
+    os.environ.update({RECIPE_CACHE: "/mine,true,1", "HABANA_VISIBLE_MODULES": "6,4"})
+    assign_card(EngineArgs(model=folder, tensor_parallel_size=2).create_engine_config(), 1)
+    return caches, os.environ["VLLM_CACHE_ROOT"], cache(), os.environ["HLS_MODULE_ID"]
+
+
+@needs_standin
+def test_the_recipe_cache_is_on_and_keyed_and_ranks_get_their_cards():
+    caches, root, users, module = isolated("hpu", recipe_caches_and_cards, tiny("llama")[0])
+    assert all(cache.startswith(root) and ",false," in cache for cache in caches)
+    assert (len(set(caches)), caches[3], users, module) == (3, caches[0], "/mine,true,1", "4")
+
+
+def worst_case_memory(folder):
+    """256 sequences that use every option, after a prompt of full length with prompt_logprobs."""
+    limits = {"max_num_seqs": 256, "max_num_batched_tokens": 256, "max_model_len": 512, "block_size": 128}
+    llm = open_llm(folder, enforce_eager=True, gpu_memory_utilization=0.9, **limits)
+    hpu = load_bridge().hpu
+    hpu.reset_peak_memory_stats()
+    options = {"temperature": 1, "top_p": 0.9, "frequency_penalty": 1, "logprobs": 20, "max_tokens": 1}
+    generate(llm, [prompt(511)], prompt_logprobs=20, **options)
+    generate(llm, [[number] for number in range(256)], **options)
+    return hpu.max_memory_allocated() / hpu.mem_get_info()[1], worker_of(llm).cache_config.num_gpu_blocks
+
+
+@needs_standin
+def test_the_cache_leaves_room_for_the_largest_step():
+    folder = tiny("llama", vocab_size=150_000, hidden_size=32)[0]
+    used, blocks = isolated("hpu", worst_case_memory, folder, env={"STANDIN_MEMORY_GIB": "3", "VLLM_SKIP_WARMUP": "1"})
+    assert 0.85 < used <= 0.901
+    assert blocks > 1000
+
+
+@needs_standin
+@pytest.mark.parametrize(
+    ("gib", "options", "flag"),
+    [
+        ("0.0001", {}, "--tensor-parallel-size"),
+        ("1", {"gpu_memory_utilization": 0.001}, "--max-num-batched-tokens"),
+        ("0.05", {"kv_cache_memory_bytes": 2**28}, "--kv-cache-memory-bytes"),
+    ],
+)
+def test_running_out_of_memory_names_a_flag(gib, options, flag):
+    with pytest.raises(AssertionError, match=f"memory.*{flag}"):
+        isolated("hpu", open_llm, tiny("llama")[0], enforce_eager=True, env={"STANDIN_MEMORY_GIB": gib}, **options)
+
+
+@pytest.mark.parametrize("sign", [signal.SIGTERM, signal.SIGINT])
+@pytest.mark.parametrize("loaded", [False, True], ids=["warming up", "under load"])
+def test_a_signal_leaves_no_process_behind(sign, loaded):
+    with Server(DEVICES[-1], "--enforce-eager" * loaded, wait=loaded) as server:
+        if loaded:
+            body = {"prompt": [1], "max_tokens": 500, "n": 8, "ignore_eos": True, "stream": True}
+            stream = server.http.send(server.http.build_request("POST", "/v1/completions", json=body), stream=True)
+            assert next(lines := stream.iter_lines()), lines
+        else:
+            until(lambda: "Warming up" in server.child.log)
+        (os.killpg if sign == signal.SIGINT else os.kill)(server.child.process.pid, sign)  # Ctrl-C reaches the group
+        until(lambda: not server.child.family(), 60)

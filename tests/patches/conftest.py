@@ -1,0 +1,10 @@
+import pytest
+
+from tests.support.devices import DEVICES
+from tests.support.processes import isolated
+
+
+@pytest.fixture
+def in_vllm():
+    """Runs a function in a process of its own, so that patches do not leak into other tests."""
+    return lambda function: isolated(DEVICES[0], function)

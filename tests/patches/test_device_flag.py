@@ -1,0 +1,23 @@
+import os
+
+import pytest
+
+
+def scenario():
+    from vllm import EngineArgs
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    from vllm_gaudi.plugin.patches import device_flag
+
+    device_flag.apply()
+    device_flag.apply()
+    os.environ["VLLM_GAUDI_DEVICE"] = "auto"
+    args = EngineArgs.add_cli_args(FlexibleArgumentParser()).parse_args(["--device", "cpu"])
+    del EngineArgs.add_cli_args
+    with pytest.raises(AttributeError):
+        device_flag.apply()
+    return args.device_ids, os.environ["VLLM_GAUDI_DEVICE"]
+
+
+def test_device_is_not_taken_for_device_ids(in_vllm):
+    assert in_vllm(scenario) == (None, "cpu")

@@ -1,0 +1,30 @@
+from types import SimpleNamespace
+
+import pytest
+
+
+def scenario():
+    from prometheus_client import REGISTRY
+    from vllm.v1.metrics.loggers import PrometheusStatLogger
+
+    from vllm_gaudi.plugin.metrics import StepStats
+    from vllm_gaudi.plugin.patches import step_metrics
+    from vllm_gaudi.runner.monitor import Monitor
+
+    PrometheusStatLogger.__init__ = lambda self, **fields: vars(self).update(fields)
+    PrometheusStatLogger.record = lambda *args, **kwargs: None
+    step_metrics.apply()
+    step_metrics.apply()
+    config = SimpleNamespace(model_config=SimpleNamespace(served_model_name="m"))
+    logger, stats = PrometheusStatLogger(vllm_config=config, engine_indexes=[0]), StepStats(Monitor(True))
+    stats.monitor.compiles = 3
+    for _ in range(2):
+        logger.record(SimpleNamespace(cudagraph_stats=stats.take()), None)
+    del PrometheusStatLogger.record
+    with pytest.raises(KeyError):
+        step_metrics.apply()
+    return REGISTRY.get_sample_value("vllm_gaudi:compiles_after_warmup_total", {"model_name": "m", "engine": "0"})
+
+
+def test_each_compile_is_counted_once(in_vllm):
+    assert in_vllm(scenario) == 3
