@@ -7,7 +7,7 @@ isolate()
 
 @pytest.fixture(scope="session", params=DEVICES)
 def device_type(request):
-    """"cpu", or "hpu": the stand-in, unless `make test DEVICE=hpu` asked for a real card."""
+    """ "cpu", or "hpu": the stand-in, unless `make test DEVICE=hpu` asked for a real card."""
     return request.param
 
 

@@ -18,7 +18,9 @@ class Repository:
             (path / folder).mkdir(parents=True)
         for name in ("Makefile", ".ci/backport.sh", ".gitignore"):
             shutil.copy(ROOT / name, path / name)
-        (path / ".venv/bin/python").write_text(f'#!/bin/sh\nPYTEST_DISABLE_PLUGIN_AUTOLOAD=1 exec {sys.executable} "$@"\n')
+        (path / ".venv/bin/python").write_text(
+            f'#!/bin/sh\nPYTEST_DISABLE_PLUGIN_AUTOLOAD=1 exec {sys.executable} "$@"\n'
+        )
         (path / ".venv/bin/python").chmod(0o755)
         (path / "tests/unit/test_value.py").write_text("from value import VALUE\ndef test_it(): assert VALUE > 0\n")
         self.git("init", "-b", "main")

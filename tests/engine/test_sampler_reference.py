@@ -82,7 +82,9 @@ def compare_samplers(device_type):
             for row, (prompt, output) in enumerate(histories):
                 ours = np.zeros(VOCABULARY)
                 ours[result.logprobs.token_ids[row]] = np.exp(result.logprobs.values[row])
-                np.testing.assert_allclose(ours, vllms_distribution(logits[row], prompt, output, options[row]), atol=1e-5)
+                np.testing.assert_allclose(
+                    ours, vllms_distribution(logits[row], prompt, output, options[row]), atol=1e-5
+                )
                 output += result.tokens[row]
                 compared += 1
     return compared

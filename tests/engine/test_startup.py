@@ -28,7 +28,10 @@ def refusal(flags, env=None, device_type=DEVICES[0], command="serve"):
 @pytest.mark.parametrize(
     ("flags", "named"),
     [
-        ("--enable-lora --pipeline-parallel-size 2 --kv-cache-dtype fp8", ["LoRA", "pipeline parallel", "quantized KV"]),
+        (
+            "--enable-lora --pipeline-parallel-size 2 --kv-cache-dtype fp8",
+            ["LoRA", "pipeline parallel", "quantized KV"],
+        ),
         ("--quantization fp8", ["quantization"]),
         ("--runner pooling", ["pooling"]),
         ("--logits-processors mine:Mine --enable-prompt-embeds", ["logits processors", "prompt embeddings"]),

@@ -27,7 +27,9 @@ def plain_attention(query, keys, values, rule, first=0):
     if rule.soft_cap:
         scores = torch.tanh(scores / rule.soft_cap) * rule.soft_cap
     at, to = torch.arange(first, first + len(query))[:, None], torch.arange(len(keys))
-    hidden = (to > at) | (at - to >= (rule.window or 10**9)) | (at // (rule.chunk or 10**9) != to // (rule.chunk or 10**9))
+    hidden = (
+        (to > at) | (at - to >= (rule.window or 10**9)) | (at // (rule.chunk or 10**9) != to // (rule.chunk or 10**9))
+    )
     return torch.einsum("hqk,khd->qhd", scores.masked_fill(hidden, -torch.inf).softmax(-1), values)
 
 

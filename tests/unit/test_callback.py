@@ -16,7 +16,12 @@ def test_it_waits_only_when_asked_and_trims_the_padding():
     finish = callback(Sampled([request("a", [0]), request("b", [0])], ["chunk"], copy))
     assert not waits
     result = finish()
-    assert (result.ids, result.tokens, result.logprobs, waits) == (["a", "b", "chunk"], [[4], [5], []], None, ["waited"])
+    assert (result.ids, result.tokens, result.logprobs, waits) == (
+        ["a", "b", "chunk"],
+        [[4], [5], []],
+        None,
+        ["waited"],
+    )
 
 
 def test_a_step_without_samples_has_nothing_to_wait_for():

@@ -23,7 +23,8 @@ def plain_gating(logits, bias, routing):
 
 @pytest.mark.parametrize("biased", [False, True])
 @pytest.mark.parametrize(
-    "routing", [DEEPSEEK, KIMI, Routing(8, 2), Routing(16, 3, renormalize=False), Routing(12, 3, groups=4, top_groups=2)]
+    "routing",
+    [DEEPSEEK, KIMI, Routing(8, 2), Routing(16, 3, renormalize=False), Routing(12, 3, groups=4, top_groups=2)],
 )
 def test_every_kernel_picks_the_reference_experts(device, routing, biased):
     torch.manual_seed(0)

@@ -66,7 +66,9 @@ def random_step(rng, limits):
             counts.append(count)
             budget -= count
     prompt = np.zeros(limits.max_length, np.int64)
-    admitted = [Request(name, prompt[: start + count], 1) for name, start, count in zip(ids, starts, counts, strict=True)]
+    admitted = [
+        Request(name, prompt[: start + count], 1) for name, start, count in zip(ids, starts, counts, strict=True)
+    ]
     blocks = dict.fromkeys(ids, [1] * limits.blocks_per_request)  # one long shared prefix
     return StepPlan([str(row) for row in range(limits.max_rows)], admitted, blocks, ids, starts, counts)
 

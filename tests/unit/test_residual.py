@@ -31,7 +31,9 @@ class NoResidualArgument(Layer):
 
 
 def install(runner, **options):
-    return install_zero_residual(runner.decoder.first_layers, partial(probe, runner), runner.decoder.zeros_like, **options)
+    return install_zero_residual(
+        runner.decoder.first_layers, partial(probe, runner), runner.decoder.zeros_like, **options
+    )
 
 
 @pytest.mark.parametrize(
@@ -64,7 +66,11 @@ def test_arguments_are_found_by_name_and_only_none_is_replaced():
             return residual
 
     wrapper, hidden = ZeroResidual(Reordered(), torch.zeros_like), torch.ones(3)
-    results = [wrapper(hidden, 0, None, 1), wrapper(hidden, 0), wrapper(positions=0, residual=None, hidden_states=hidden)]
+    results = [
+        wrapper(hidden, 0, None, 1),
+        wrapper(hidden, 0),
+        wrapper(positions=0, residual=None, hidden_states=hidden),
+    ]
     assert all(torch.equal(result, torch.zeros(3)) for result in results)
     assert len({result.data_ptr() for result in results}) == 3
     assert wrapper(hidden, 0, hidden) is hidden

@@ -59,7 +59,12 @@ class Scheduler:
                 job.blocks, job.computed = [], 0
                 if len(job.output) < job.wanted and fate > 0.01:  # preempted, not aborted
                     self.waiting.append(job)
-        while self.waiting and len(self.running) < LIMITS.max_rows and not self.waiting[0].in_flight and rng.random() < 0.7:
+        while (
+            self.waiting
+            and len(self.running) < LIMITS.max_rows
+            and not self.waiting[0].in_flight
+            and rng.random() < 0.7
+        ):
             job = self.waiting.pop(0)
             self.running.append(job)
             admitted.append(job)

@@ -86,7 +86,11 @@ def test_a_bad_line_is_named_and_never_run(tmp_path, line):
     assert not (tmp_path / "ran").exists()
 
 
-@pytest.mark.parametrize(("text", "message"), [(None, "cannot be read"), ("# nothing", "no bucket"), ("#" * 2**21, "larger")], ids=["missing", "empty", "huge"])
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [(None, "cannot be read"), ("# nothing", "no bucket"), ("#" * 2**21, "larger")],
+    ids=["missing", "empty", "huge"],
+)
 def test_unusable_files(tmp_path, text, message):
     if text:
         (tmp_path / "buckets").write_text(text)

@@ -89,7 +89,9 @@ class OpaqueAttention:
             self._laid_out = CpuDecode(*buffers, step.positions, listed, cache, self.rule)
         return self._laid_out(cache)
 
-    def _attend_group(self, queries: Tensor, keys: Tensor, values: Tensor, board: Tensor, cursor: Tensor, blocks: Tensor) -> Tensor:
+    def _attend_group(
+        self, queries: Tensor, keys: Tensor, values: Tensor, board: Tensor, cursor: Tensor, blocks: Tensor
+    ) -> Tensor:
         cache = KVCache(keys, values, self.block_size)
         tokens, _, positions = read(board, cursor, torch.arange(self.rows, device=board.device))
         listed = BlockList(*read(board, cursor + self.rows, blocks))
@@ -98,7 +100,14 @@ class OpaqueAttention:
         return cursor + (self.rows + blocks.shape[0])
 
     def _attend_tile(
-        self, queries: Tensor, keys: Tensor, values: Tensor, board: Tensor, cursor: Tensor, count: Tensor, blocks: Tensor
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        board: Tensor,
+        cursor: Tensor,
+        count: Tensor,
+        blocks: Tensor,
     ) -> Tensor:
         cache = KVCache(keys, values, self.block_size)
         tokens, owners, positions = read(board, cursor, count)
@@ -146,5 +155,7 @@ class LayerAttention:
             listed = BlockList(*read(step.board, step.cursor, step.blocks))
             return paged_attention(query, step.positions, cache, listed, spec.rule).flatten(1)
         staged = self.opaque.queries.index_copy_(0, step.tokens, query)
-        output = torch.ops.vllm_gaudi.opaque_attention(staged, cache.keys, cache.values, step.tokens, self.opaque.handle)
+        output = torch.ops.vllm_gaudi.opaque_attention(
+            staged, cache.keys, cache.values, step.tokens, self.opaque.handle
+        )
         return output.flatten(1)

@@ -10,7 +10,15 @@ from vllm_gaudi.ops import AttentionRule, BlockList, KVCache, paged_attention
 class CpuDecode:
     """Lays a step's keys out as one rectangle, once for all layers. Very unequal rows keep the flat list."""
 
-    def __init__(self, queries: Tensor, results: Tensor, positions: Tensor, blocks: BlockList, cache: KVCache, rule: AttentionRule) -> None:
+    def __init__(
+        self,
+        queries: Tensor,
+        results: Tensor,
+        positions: Tensor,
+        blocks: BlockList,
+        cache: KVCache,
+        rule: AttentionRule,
+    ) -> None:
         """`queries` and `results` are buffers that all layers use in turn."""
         self.queries, self.results = queries, results
         self.positions, self.blocks, self.rule = positions, blocks, rule

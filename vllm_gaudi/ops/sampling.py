@@ -15,9 +15,7 @@ def apply_bitmask(logits: Tensor, bitmask: Tensor) -> Tensor:
     return torch.where(bits.flatten(1)[:, : logits.shape[1]] == 1, logits, -torch.inf)
 
 
-def apply_penalties(
-    logits: Tensor, history: Tensor, repetition: Tensor, frequency: Tensor, presence: Tensor
-) -> Tensor:
+def apply_penalties(logits: Tensor, history: Tensor, repetition: Tensor, frequency: Tensor, presence: Tensor) -> Tensor:
     """`history` holds each token's count in the output, plus a half if it is in the prompt."""
     damped = torch.where(logits > 0, logits / repetition, logits * repetition)
     counts = history.floor()

@@ -74,7 +74,9 @@ def cache_description(layer: Any, config: Any) -> Any:
 
 
 def add_serve_flags(parser: Any) -> Any:
-    return importlib.import_module(f"vllm.entrypoints.{'openai' if _OLD else 'common'}.cli_args").make_arg_parser(parser)
+    return importlib.import_module(f"vllm.entrypoints.{'openai' if _OLD else 'common'}.cli_args").make_arg_parser(
+        parser
+    )
 
 
 class VersionedWorker:

@@ -48,7 +48,9 @@ def test_a_seed_does_not_depend_on_neighbours_chunks_or_preemption(server):
 
     alone, before = seeded("alone"), server.metric("vllm:num_preemptions_total")
     assert seeded("alone") == alone  # from the prefix cache, in one short chunk
-    crowd = together(lambda n: seeded(f"crowd{n}") if n % 2 else server.tokens(prompt(9 + n), 90, temperature=1), range(8))
+    crowd = together(
+        lambda n: seeded(f"crowd{n}") if n % 2 else server.tokens(prompt(9 + n), 90, temperature=1), range(8)
+    )
     assert crowd[1::2] == [alone] * 4
     assert server.metric("vllm:num_preemptions_total") > before
     assert seeded("alone", seed=8) != alone
@@ -96,6 +98,8 @@ def test_eight_of_the_longest_outputs_at_once(server):
 def test_padding_rows_poison_nothing(server):
     jobs = [prompt(length, "uneven") for length in (1, 200, 9, 2, 90)]
     for size in (3, 5):
-        for tokens, answer in zip(jobs, together(lambda job: server.complete(job, 6, logprobs=1), jobs[:size]), strict=False):
+        for tokens, answer in zip(
+            jobs, together(lambda job: server.complete(job, 6, logprobs=1), jobs[:size]), strict=False
+        ):
             assert all(map(math.isfinite, answer["logprobs"]["token_logprobs"]))
             server.judge.assert_greedy(tokens, answer["token_ids"], 6)

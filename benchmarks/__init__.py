@@ -1,0 +1,1 @@
+"""The benchmarks behind docs/performance.md. Run them with `make bench`."""

@@ -1,0 +1,58 @@
+"""Runs each benchmark in a process of its own and prints one line for each."""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+ROOT = Path(__file__).parents[1]
+LOOPBACK = {"VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+ON_STANDIN = {"PYTHONPATH": str(ROOT / "tests" / "standin"), "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+ON_CPU = {"VLLM_GAUDI_DEVICE": "cpu"}
+BENCHMARKS = {
+    **{name: (f"counts.traffic({name!r}, {{seed}})", ON_STANDIN) for name in ("llama", "mixtral", "qwen3_moe")},
+    "no-delay": ("counts.one_decode('llama')", {**ON_STANDIN, "VLLM_DELAYED_SAMPLING": "0"}),
+    "no-wrapper": ("counts.one_decode('llama')", {**ON_STANDIN, "VLLM_GAUDI_ZERO_RESIDUAL": "0"}),
+    "production": ("counts.production()", {**ON_STANDIN, "STANDIN_MEMORY_GIB": "0.75"}),
+    "scaling": ("counts.scaling()", {**ON_STANDIN, "VLLM_SKIP_WARMUP": "1"}),
+    "gating": ("clock.gating()", ON_CPU),
+    "throughput": ("clock.throughput()", ON_CPU),
+    "cold-start": ("clock.cold_start()", ON_CPU),
+}
+
+
+def run(call: str, env: dict[str, str]) -> Any:
+    with tempfile.NamedTemporaryFile("r") as result:
+        script = f"import json; from benchmarks import {call.partition('.')[0]}; text = json.dumps({call})\n"
+        script += f"with open({result.name!r}, 'w') as file: file.write(text)"
+        env = {**os.environ, **LOOPBACK, **env}
+        done = subprocess.run([sys.executable, "-c", script], cwd=ROOT, env=env, capture_output=True, text=True)
+        if done.returncode:
+            sys.exit(f"{call} failed:\n{done.stderr[-3000:]}")
+        return json.load(result)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="make bench ARGS=...", description=__doc__)
+    parser.add_argument("names", nargs="*", help=f"any of {', '.join(BENCHMARKS)}; all by default")
+    parser.add_argument("--seed", type=int, default=0, help="of the mixed traffic")
+    parser.add_argument("--chart", action="store_true", help="redraw docs/performance.svg from the llama run")
+    args = parser.parse_args()
+    if unknown := set(args.names) - set(BENCHMARKS):
+        parser.error(f"no such benchmark: {', '.join(unknown)}")
+    for name in args.names or BENCHMARKS:
+        call, env = BENCHMARKS[name]
+        result = run(call.format(seed=args.seed), env)
+        print(f"{name} ({'on the CPU' if env is ON_CPU else 'on the stand-in'}): {json.dumps(result)}", flush=True)
+        if args.chart and name == "llama":
+            from benchmarks.chart import draw
+
+            draw(result, ROOT / "docs" / "performance.svg")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,105 @@
+"""Engines of random weights on the stand-in device, and what one of their steps costs."""
+
+import json
+import random
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from habana_frameworks.torch._compile import snapshot
+from vllm import LLM, SamplingParams
+
+VOCABULARY = 1024
+SHAPE = {
+    "hidden_size": 256,
+    "intermediate_size": 2048,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 64,
+    "vocab_size": VOCABULARY,
+    "max_position_embeddings": 32768,
+    "torch_dtype": "bfloat16",
+}
+_TOP_2 = {"num_experts_per_tok": 2, "intermediate_size": 1024}
+MODELS: dict[str, dict[str, Any]] = {
+    "llama": {"architectures": ["LlamaForCausalLM"]},
+    "mixtral": {"architectures": ["MixtralForCausalLM"], "num_local_experts": 8, **_TOP_2},
+    "qwen3_moe": {"architectures": ["Qwen3MoeForCausalLM"], "num_experts": 8, "moe_intermediate_size": 1024, **_TOP_2},
+}
+LIMITS = {"max_model_len": 2048, "max_num_seqs": 32, "max_num_batched_tokens": 1024, "num_gpu_blocks_override": 600}
+# For runs that only count shapes or time the host, where the layers' size is beside the point.
+THIN = {"hidden_size": 32, "intermediate_size": 32, "head_dim": 8, "num_attention_heads": 2, "num_key_value_heads": 1}
+
+
+class Engine:
+    def __init__(self, model: str, shape: dict[str, Any] | None = None, seed: int = 0, **limits: Any) -> None:
+        with tempfile.TemporaryDirectory() as folder:
+            config = {**SHAPE, "model_type": model, **MODELS[model], **(shape or {})}
+            Path(folder, "config.json").write_text(json.dumps(config))
+            self.engine = LLM(folder, load_format="dummy", skip_tokenizer_init=True, **{**LIMITS, **limits}).llm_engine
+        self.at_ready = snapshot()
+        self.random, self.sent, self._vllm_seconds = random.Random(seed), 0, 0.0
+        scheduler, outputs = self.engine.engine_core.engine_core.scheduler, self.engine.output_processor
+        for owner, name in ((scheduler, "schedule"), (scheduler, "update_from_output"), (outputs, "process_outputs")):
+            setattr(owner, name, self._clocked(getattr(owner, name)))
+
+    def _clocked(self, method: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            self._vllm_seconds -= time.perf_counter()
+            result = method(*args, **kwargs)
+            self._vllm_seconds += time.perf_counter()
+            return result
+
+        return call
+
+    def tokens(self, count: int) -> list[int]:
+        return self.random.choices(range(VOCABULARY), k=count)
+
+    def add(self, prompt: list[int], count: int, **options: Any) -> None:
+        self.sent += 1
+        params = SamplingParams(**{"temperature": 0, **options}, max_tokens=count, ignore_eos=True)
+        self.engine.add_request(str(self.sent), {"prompt_token_ids": prompt}, params)
+
+    def step(self) -> dict[str, float]:
+        """The plugin's host time is the step's, less the graphs' and vLLM's scheduling and output processing."""
+        before, self._vllm_seconds, started = snapshot(), 0.0, time.perf_counter()
+        self.engine.step()
+        seconds, used = time.perf_counter() - started, since(before)
+        return {
+            "launches": used["graph_calls"] + used["eager_ops"],
+            "uploads": used["copies_to_device"],
+            "reads": used["reads_to_host"],
+            "stalls": used["stalls"],
+            "plugin_ms": 1e3 * (seconds - used["graph_seconds"] - self._vllm_seconds),
+            "vllm_ms": 1e3 * self._vllm_seconds,
+        }
+
+    def drain(self) -> None:
+        while self.engine.has_unfinished_requests():
+            self.engine.step()
+
+    def decode_cost(self, prompts: list[list[int]], settle: int = 12, steps: int = 40) -> dict[str, float]:
+        """Medians over steps in which all `prompts` decode greedily."""
+        for prompt in prompts:
+            self.add(prompt, settle + steps + 2)
+        costs = [self.step() for _ in range(settle + steps)][settle:]
+        self.drain()
+        cost = {key: round(statistics.median(each[key] for each in costs), 2) for key in costs[0]}
+        return {**cost, "plugin_over_vllm": round(cost["plugin_ms"] / cost["vllm_ms"], 2)}
+
+    def compiles(self) -> dict[str, int]:
+        later = since(self.at_ready)
+        return {
+            "graphs_at_ready": self.at_ready["graphs"],
+            "shapes_at_ready": self.at_ready["recipes"] + self.at_ready["eager_recipes"],
+            "graphs_after_ready": later["graphs"],
+            "shapes_after_ready": later["recipes"] + later["eager_recipes"],
+        }
+
+
+def since(before: dict[str, Any]) -> dict[str, Any]:
+    return {key: value - before[key] for key, value in snapshot().items()}

@@ -1,0 +1,32 @@
+"""The benchmarks' deterministic counts, on thin layers: those change the arithmetic and none of these figures."""
+
+import numpy as np
+
+from tests.support.devices import needs_standin
+from tests.support.processes import isolated
+from vllm_gaudi.buckets import Buckets, Limits, round_up
+from vllm_gaudi.runner.warmup import every_step
+
+
+def traffic():
+    from benchmarks import counts
+
+    return counts.traffic("qwen3_moe", seed=1, thin=True)
+
+
+@needs_standin
+def test_compiles_launches_and_copies():
+    result = isolated("hpu", traffic, env={"VLLM_ENABLE_V1_MULTIPROCESSING": "0"})
+    step = result["decode_step"]
+    assert result["graphs_at_ready"] <= 18 and result["shapes_at_ready"] <= 200
+    assert (result["graphs_after_ready"], result["shapes_after_ready"]) == (0, 0)
+    assert (step["launches"], step["uploads"], step["reads"], step["stalls"]) == (7, 1, 1, 0)
+
+
+def test_production_limits_need_few_shapes_and_little_padding():
+    buckets = Buckets(Limits(8192, 256, 32768, 128, gather_blocks=6144))
+    parts = set().union(*(shape.parts() for steps in every_step(buckets) for shape in steps))
+    recipes = {"mixed step": 4, "sampler": 5 + 2}  # with the two graphs around a decode step's layers
+    assert sum(recipes.get(part[0], 1) for part in parts) <= 450  # loading and measuring add about 40
+    sizes = np.arange(128, 8193)
+    assert sum(round_up(buckets.tokens, size) for size in sizes) / sizes.sum() < 1.09
