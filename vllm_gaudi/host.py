@@ -35,7 +35,7 @@ def has_bfloat16() -> bool:
 
 
 def keep_freed_memory() -> None:
-    """Have glibc reuse the memory of freed tensors. By default it unmaps large ones, and each step faults them in anew."""
+    """Have glibc reuse freed tensors' memory. By default it unmaps large ones, and each step faults them in anew."""
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(-3, 32 << 20)  # M_MMAP_THRESHOLD, at its maximum
         mallopt(-1, 512 << 20)  # M_TRIM_THRESHOLD

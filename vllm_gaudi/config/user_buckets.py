@@ -1,6 +1,7 @@
 """Maps the bucket variables and bucket files of Intel's plugin onto the axes of `Buckets`."""
 
 from collections.abc import Iterator
+from itertools import pairwise
 
 from vllm_gaudi.buckets import Ladders, Limits, cdiv
 from vllm_gaudi.config.bucket_file import read_bucket_file
@@ -66,7 +67,7 @@ def _linear(low: int, step: int, high: int) -> Iterator[int]:
 def _thinned(sizes: list[int], step: int, most: int, percent: int) -> Iterator[int]:
     """Drops each size whose steps could take the next size without passing either limit on padding."""
     kept = 0
-    for size, following in zip(sizes, sizes[1:], strict=False):
+    for size, following in pairwise(sizes):
         padding = following - kept - 1
         if size <= step or not kept or size % most == 0 or padding > most or 100 * padding > percent * following:
             kept = size

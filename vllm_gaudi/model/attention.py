@@ -7,8 +7,9 @@ The CPU, where a launch costs nothing, takes the opaque op in every step.
 
 import itertools
 import weakref
+from collections.abc import MutableMapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -53,7 +54,7 @@ class OpaqueAttention:
     """
 
     _handles = itertools.count()
-    live: "weakref.WeakValueDictionary[int, OpaqueAttention]" = weakref.WeakValueDictionary()
+    live: ClassVar[MutableMapping[int, "OpaqueAttention"]] = weakref.WeakValueDictionary()
 
     def __init__(self, spec: AttentionSpec, step: StepView, buckets: Buckets, compiler: Compiler) -> None:
         self.rule, self.step, self.compiler = spec.rule, step, compiler

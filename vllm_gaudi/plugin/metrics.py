@@ -1,7 +1,7 @@
 """The runner's figures on vLLM's /metrics.
 
-They ride to the front end in the step's CUDAGraphStat, the one record of a runner that vLLM passes through unread, under
-any executor. Its token counts keep their meaning, and its mode string carries the rest.
+They ride to the front end in the step's CUDAGraphStat, the one record of a runner that vLLM passes through unread,
+under any executor. Its token counts keep their meaning, and its mode string carries the rest.
 """
 
 import functools
