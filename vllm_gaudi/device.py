@@ -109,7 +109,7 @@ class Card(Device):
             importlib.import_module(f"habana_frameworks.torch.{module}")
 
     def compile(self, module: GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:
-        backend = torch._dynamo.lookup_backend("hpu_backend")
+        backend: Any = torch._dynamo.lookup_backend("hpu_backend")
         return backend(module, example_inputs, options={"force_static_compile": True})
 
     def download(self, tensor: Tensor) -> Download:

@@ -82,9 +82,13 @@ def compare_samplers(device_type):
             for row, (prompt, output) in enumerate(histories):
                 ours = np.zeros(VOCABULARY)
                 ours[result.logprobs.token_ids[row]] = np.exp(result.logprobs.values[row])
-                np.testing.assert_allclose(
-                    ours, vllms_distribution(logits[row], prompt, output, options[row]), atol=1e-5
-                )
+                theirs = vllms_distribution(logits[row], prompt, output, options[row]).numpy()
+                np.testing.assert_allclose(np.sort(ours), np.sort(theirs), atol=1e-5)
+                # Where top-p cuts through equal tokens, vLLM's unstable sort leaves open which of them stay.
+                if (swapped := abs(ours - theirs) > 1e-5).any():
+                    assert options[row]["top_p"] < 1
+                    np.testing.assert_allclose(np.maximum(ours, theirs)[swapped], ours[ours > 0].min(), atol=1e-5)
+                    assert not np.minimum(ours, theirs)[swapped].any()
                 output += result.tokens[row]
                 compared += 1
     return compared

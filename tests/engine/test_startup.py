@@ -1,6 +1,7 @@
 """Choosing the device, refusals, memory, and signals."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -149,8 +150,10 @@ def test_the_cache_leaves_room_for_the_largest_step():
     ],
 )
 def test_running_out_of_memory_names_a_flag(gib, options, flag):
-    with pytest.raises(AssertionError, match=f"memory.*{flag}"):
-        isolated("hpu", open_llm, tiny("llama")[0], enforce_eager=True, env={"STANDIN_MEMORY_GIB": gib}, **options)
+    env = {"STANDIN_MEMORY_GIB": gib}
+    with Child("hpu", open_llm, tiny("llama")[0], enforce_eager=True, env=env, **options) as child:
+        child.process.join(200)
+        assert re.search(f"StartupError: .*memory.*{flag}", child.log), child.failure
 
 
 @pytest.mark.parametrize("sign", [signal.SIGTERM, signal.SIGINT])

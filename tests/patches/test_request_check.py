@@ -10,7 +10,7 @@ def scenario():
 
     from vllm_gaudi.plugin.patches import request_check
 
-    def passes_through(self, request):
+    def passes_through(self, name, request, params):
         return request
 
     InputProcessor.process_inputs = passes_through
@@ -20,10 +20,10 @@ def scenario():
 
     processor = SimpleNamespace(model_config=SimpleNamespace(get_vocab_size=lambda: 10))
     request = SimpleNamespace(resumable=False, prompt_token_ids=[9], sampling_params=SamplingParams())
-    assert InputProcessor.process_inputs(processor, request) is request
+    assert InputProcessor.process_inputs(processor, "id", request, request.sampling_params) is request
     request.prompt_token_ids = [10]
     with pytest.raises(VLLMValidationError, match="vocabulary"):
-        InputProcessor.process_inputs(processor, request)
+        InputProcessor.process_inputs(processor, "id", request, request.sampling_params)
 
     del InputProcessor.process_inputs
     with pytest.raises(AttributeError):

@@ -1,5 +1,6 @@
 """Runs a function in a fresh process that already has vLLM imported."""
 
+import atexit
 import contextlib
 import multiprocessing
 import os
@@ -7,6 +8,7 @@ import re
 import sys
 import tempfile
 import traceback
+import weakref
 from pathlib import Path
 
 import psutil
@@ -29,6 +31,8 @@ def environment(device_type, scratch):
 
 def _main(function, args, kwargs, env, log, pipe):
     os.setsid()
+    atexit._clear()  # those are the fork server's
+    weakref.finalize._registered_with_atexit = False
     os.environ.update(env)
     sys.path[:0] = env["PYTHONPATH"].split(os.pathsep)
     with open(log, "a") as file:
@@ -41,6 +45,8 @@ def _main(function, args, kwargs, env, log, pipe):
         traceback.print_exc()
         pipe.send((False, None))
         raise SystemExit(1) from None
+    finally:
+        atexit._run_exitfuncs()  # as a real process would; vLLM stops its engine there
 
 
 class Child:

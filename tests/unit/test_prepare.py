@@ -99,7 +99,9 @@ def test_every_legal_step_has_only_warmed_shapes(cpu, limits, chosen):
 
 def test_many_short_prompts_share_few_launches(cpu):
     names = [str(number) for number in range(64)]
-    step = plan([request(name, [1] * 10) for name in names], dict.fromkeys(names, (1,)), **dict.fromkeys(names, (0, 10)))
+    step = plan(
+        [request(name, [1] * 10) for name in names], dict.fromkeys(names, (1,)), **dict.fromkeys(names, (0, 10))
+    )
     assert len(Prepare(Buckets(Limits(1024, 64, 2048, 128, 1024)), cpu)(step).shape.tiles) == cdiv(64, 16)
 
 

@@ -82,8 +82,11 @@ def test_a_grammar_masks_only_its_own_request(device):
     assert bench.tokens(np.tile(-np.arange(40.0), (3, 1)), GrammarMask(["c", "gone", "a"], masks)) == [31, 0, 5]
 
 
-def test_a_finished_grammar_may_stop_before_min_tokens(device):
-    bench = Bench(device, 6, [request("a", [0], min_tokens=5, stop_token_ids=[3])])
+@pytest.mark.parametrize(
+    "options", [{"min_tokens": 5, "stop_token_ids": [3]}, {"allowed_token_ids": [1]}, {"bad_words": [[3]]}]
+)
+def test_a_grammar_wins_over_an_option_that_would_leave_it_no_token(device, options):
+    bench = Bench(device, 6, [request("a", [0], **options)])
     assert bench.tokens([FALLING], GrammarMask(["a"], np.array([[1 << 3]], np.int32))) == [3]
 
 

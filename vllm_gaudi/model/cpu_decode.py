@@ -36,7 +36,8 @@ class CpuDecode:
             self.gathered = [cache.keys.new_empty(len(self.slots), kv_heads, head_size) for _ in range(2)]
             # A group's heads act as the queries of its key head.
             grouped, self.output = (x[:rows].view(rows, kv_heads, -1, head_size) for x in (queries, results))
-            self.operands = (grouped, *(x.unflatten(0, (rows, -1)).transpose(1, 2) for x in self.gathered))
+            keys, values = (x.unflatten(0, (rows, -1)).transpose(1, 2) for x in self.gathered)
+            self.operands = (grouped, keys, values)
 
     def __call__(self, cache: KVCache) -> Tensor:
         if self.slots is None:

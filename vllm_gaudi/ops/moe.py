@@ -1,5 +1,6 @@
 """The experts of a mixture-of-experts layer. Routing never changes a shape that the compiler sees."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
@@ -9,7 +10,12 @@ from torch import Tensor
 
 from vllm_gaudi.ops.cpu import cpu_linear
 
-ACTIVATIONS = {"silu": F.silu, "gelu": F.gelu, "gelu_tanh": partial(F.gelu, approximate="tanh"), "relu": F.relu}
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": F.silu,
+    "gelu": F.gelu,
+    "gelu_tanh": partial(F.gelu, approximate="tanh"),
+    "relu": F.relu,
+}
 _FUSED_NAMES = {"silu": "silu", "gelu_tanh": "gelu", "relu": "relu"}  # the kernel has no exact GELU
 
 

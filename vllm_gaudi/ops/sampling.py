@@ -25,7 +25,8 @@ def apply_penalties(logits: Tensor, history: Tensor, repetition: Tensor, frequen
 def candidates(logits: Tensor, min_p: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
     """Which tokens survive min-p, top-k and top-p, in that order. The best one always does.
 
-    Top-k keeps all ties at its edge, and top-p drops tied tokens from the lowest id up, as vLLM's sort does.
+    As in vLLM, top-k keeps all ties at its edge and top-p cuts through them. The stable sort drops the lowest ids, so
+    that a seeded request does not depend on the batch's shape.
     """
     ranked, order = logits.sort(dim=-1, stable=True)  # ascending
     vocabulary = logits.shape[1]

@@ -65,8 +65,11 @@ class PagedAttention(Attention):
 
     paged: LayerAttention
 
-    def forward(self, query: Tensor, key: Tensor, value: Tensor, output_shape: Any = None) -> Tensor:
+    def forward(
+        self, query: Tensor, key: Tensor, value: Tensor, output_shape: Any = None, output_dtype: Any = None
+    ) -> Tensor:
         output = self.paged(query, key, value)
+        output = output if output_dtype is None else output.to(output_dtype)
         return output if output_shape is None else output.view(-1, output_shape[-1])
 
 

@@ -34,13 +34,13 @@ def cache_bytes(runner: Runner, config: Any, settings: Settings) -> int:
     if config.cache_config.kv_cache_memory_bytes:
         return config.cache_config.kv_cache_memory_bytes
     device, limits = runner.compiler.device, runner.buckets.limits
-    block = sum(block_bytes(layer, limits.block_size) for layer in runner.decoder.attention)
     if isinstance(device, Card):
-        size = _on_card(device, runner, config.cache_config.gpu_memory_utilization)
-    else:
-        workers = config.parallel_config.local_world_size * config.parallel_config.data_parallel_size_local
-        size = _on_cpu(device.memory()[0] // max(workers, 1), limits, block)
-    return int(size * (1 - settings.reserved_memory))
+        return int(
+            _on_card(device, runner, config.cache_config.gpu_memory_utilization) * (1 - settings.reserved_memory)
+        )
+    block = sum(block_bytes(layer, limits.block_size) for layer in runner.decoder.attention)
+    workers = config.parallel_config.local_world_size * config.parallel_config.data_parallel_size_local
+    return _on_cpu(device.memory()[0] // max(workers, 1), limits, block)
 
 
 def _on_card(card: Card, runner: Runner, utilization: float) -> int:

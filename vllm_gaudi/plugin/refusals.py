@@ -1,6 +1,9 @@
 """Features that the runner does not have, refused by name before any weight loads."""
 
+from importlib.metadata import entry_points
 from typing import TYPE_CHECKING
+
+import vllm.envs
 
 from vllm_gaudi.errors import StartupError
 from vllm_gaudi.plugin import compat
@@ -29,7 +32,8 @@ def refuse_unsupported(config: "VllmConfig") -> None:
         "Mamba and other state-space layers": model.is_hybrid or model.is_attention_free or model.has_inner_state,
         "sparse attention": hasattr(model.hf_text_config, "index_topk"),
         "prompt embeddings (--enable-prompt-embeds)": model.enable_prompt_embeds,
-        "custom logits processors (--logits-processors)": model.logits_processors or _plugged_in_processors(),
+        "custom logits processors (--logits-processors)": model.logits_processors
+        or entry_points(group="vllm.logits_processors"),
         "sleep mode (--enable-sleep-mode)": model.enable_sleep_mode,
         "pipeline parallel (--pipeline-parallel-size)": parallel.pipeline_parallel_size > 1,
         "context parallel": parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size > 1,
@@ -44,13 +48,10 @@ def refuse_unsupported(config: "VllmConfig") -> None:
         "choosing an attention backend (--attention-backend)": config.attention_config.backend,
         "CUDA graph metrics (--cudagraph-metrics)": config.observability_config.cudagraph_metrics,
         "profilers other than torch (--profiler-config)": config.profiler_config.profiler not in (None, "torch"),
+        "counting NaN logits (VLLM_COMPUTE_NANS_IN_LOGITS)": vllm.envs.VLLM_COMPUTE_NANS_IN_LOGITS,
+        "batch invariance (VLLM_BATCH_INVARIANT)": vllm.envs.VLLM_BATCH_INVARIANT,
+        "float64 sampling noise (--use-fp64-gumbel)": model.use_fp64_gumbel,
         **compat.versioned_features(config),
     }
     if found := [feature for feature, wanted in asked.items() if wanted]:
         raise unsupported("; ".join(found))
-
-
-def _plugged_in_processors() -> bool:
-    from importlib.metadata import entry_points
-
-    return bool(entry_points(group="vllm.logits_processors"))

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import astuple
 from typing import Any
 
 from vllm.exceptions import VLLMValidationError
 from vllm.sampling_params import SamplingParams, SamplingType
 
 from vllm_gaudi.plugin import compat
-from vllm_gaudi.runner.types import MAX_BAD_WORD_TOKENS, Options
+from vllm_gaudi.runner.types import MAX_BAD_WORD_TOKENS, MAX_LOGPROB_TOKEN_IDS, Options
 
 RUNNER_FIELDS = (
     *("temperature", "top_k", "top_p", "min_p", "seed"),
@@ -49,6 +50,12 @@ def to_options(params: SamplingParams, vocabulary: int) -> Options:
     )
 
 
+def validate_text(params: Any) -> None:
+    """What must be caught before vLLM tokenizes it."""
+    if not all(word.strip() for word in getattr(params, "bad_words", None) or ()):
+        raise _bad("bad_words", "cannot hold a word of white space alone")
+
+
 def validate(prompt: Sequence[int], params: SamplingParams, vocabulary: int) -> None:
     """Raise, in the front end, for whatever the runner cannot honour. vLLM turns the error into a 400."""
     for name in REFUSED_FIELDS:
@@ -60,6 +67,7 @@ def validate(prompt: Sequence[int], params: SamplingParams, vocabulary: int) -> 
     for name, numbers in (
         ("seed", [params.seed or 0]),
         ("top_k", [params.top_k]),
+        ("repetition_detection", astuple(params.repetition_detection) if params.repetition_detection else ()),
         ("stop_token_ids", params.stop_token_ids or ()),
     ):
         if not all(-(2**63) <= number < 2**63 for number in numbers):
@@ -68,13 +76,15 @@ def validate(prompt: Sequence[int], params: SamplingParams, vocabulary: int) -> 
         raise _bad("logit_bias", "must hold finite numbers")
     if params.prompt_logprobs is not None and not params.skip_reading_prefix_cache:
         raise _bad("skip_reading_prefix_cache", "cannot be off with prompt_logprobs: cached tokens have no logprobs")
+    if len(params.logprob_token_ids or ()) > MAX_LOGPROB_TOKEN_IDS:
+        raise _bad("logprob_token_ids", f"may hold at most {MAX_LOGPROB_TOKEN_IDS} ids")
 
     words = params.bad_words_token_ids or ()
     if sum(len(word) for word in words if len(word) > 1) > MAX_BAD_WORD_TOKENS:
         raise _bad("bad_words", f"may take at most {MAX_BAD_WORD_TOKENS} tokens in all")
-    banned = {word[0] for word in words if len(word) == 1} | (params.all_stop_token_ids if params.min_tokens else set())
+    banned = {word[-1] for word in words} | (params.all_stop_token_ids if params.min_tokens else set())
     if params.allowed_token_ids and banned.issuperset(params.allowed_token_ids):
-        raise _bad("allowed_token_ids", "leaves no token once bad_words and min_tokens are applied")
+        raise _bad("allowed_token_ids", "may leave no token once bad_words and min_tokens are applied")
 
 
 def _is_set(name: str, value: Any) -> bool:

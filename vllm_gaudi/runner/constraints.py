@@ -76,13 +76,11 @@ class Constraints:
 
         history = self.history.index_select(0, rows).scatter_add(1, previous.long(), uncounted.float())
         self.history.index_copy_(0, rows, history)
-        logits = logits + self.bias.index_select(0, rows)
-        logits = torch.where(self._word_endings(rows, previous, uncounted), -torch.inf, logits)
-
         too_short = positions + 1 < column(options, Column.MIN_LENGTH)
-        held_back = torch.where(self.stops.index_select(0, rows) & too_short, -torch.inf, logits)
-        # A finished grammar allows nothing but a stop token; that beats min_tokens.
-        logits = torch.where(held_back.amax(-1, keepdim=True) > -torch.inf, held_back, logits)
+        # Only a grammar can make these leave no token, and vLLM fails a request that breaks its grammar.
+        logits = _unless_empty(logits + self.bias.index_select(0, rows), logits)
+        for banned in (self._word_endings(rows, previous, uncounted), self.stops.index_select(0, rows) & too_short):
+            logits = _unless_empty(torch.where(banned, -torch.inf, logits), logits)
 
         penalties = (column(options, which) for which in (Column.REPETITION, Column.FREQUENCY, Column.PRESENCE))
         return apply_penalties(logits, history, *penalties).clamp(max=_LARGEST)
@@ -99,3 +97,7 @@ class Constraints:
 
 def _shifted(flags: Tensor) -> Tensor:
     return torch.cat((torch.zeros_like(flags[:, :1]), flags[:, :-1]), dim=1)
+
+
+def _unless_empty(masked: Tensor, logits: Tensor) -> Tensor:
+    return torch.where(masked.amax(-1, keepdim=True) > -torch.inf, masked, logits)

@@ -1,6 +1,6 @@
 """Stage 1: a scheduler's plan becomes one flat token batch, padded to a bucket, in one upload."""
 
-from itertools import zip_longest
+from itertools import chain, repeat
 
 import numpy as np
 
@@ -47,7 +47,7 @@ class Prepare:
         listed = lasts[:singles] // self.block_size + 1
         inline = singles == len(rows) and listed.sum() <= self.buckets.blocks[-1] and (not shape or shape.blocks > 0)
         groups = [] if inline else decode_groups(listed, self.buckets.blocks[-1])
-        tiles = prefill_tiles((run for run in runs if run.count > 1), self.buckets)
+        tiles = prefill_tiles((run for run in runs if run.length > 1), self.buckets)
         shape = shape or self._shape(int(ends[-1]), len(sampling_rows), listed, inline, groups, tiles)
 
         sections = [
@@ -56,12 +56,13 @@ class Prepare:
         ]
         if inline:
             sections.append(self._blocks(shape.blocks, rows, listed))
-        for size, group in zip_longest(shape.groups, groups, fillvalue=slice(0, 0)):
+        # A shape from warm-up may have more groups and tiles than the step fills.
+        for size, group in zip(shape.groups, chain(groups, repeat(slice(0, 0))), strict=False):
             tokens = np.arange(group.start, group.stop)
             sections.append(_records(self.buckets.rows[-1], self._no_query, tokens, 0, lasts[group]))
             sections.append(self._blocks(size, rows[group], listed[group]))
-        for sizes, tile in zip_longest(shape.tiles, tiles, fillvalue=[]):
-            sections += self._tile(*sizes, tile)
+        for (queries, blocks), tile in zip(shape.tiles, chain(tiles, repeat([])), strict=False):
+            sections += self._tile(queries, blocks, tile)
 
         return Batch(
             shape=shape,
@@ -73,7 +74,7 @@ class Prepare:
             needs=int(np.bitwise_or.reduce(table.needs[sampling_rows])),
             admitted=admitted,
             prompt_spans=[
-                PromptSpan(run.row, run.index, request.tokens[run.start + 1 : run.start + 1 + run.count])
+                PromptSpan(run.row, run.first, request.tokens[run.start + 1 : run.start + 1 + run.length])
                 for run in runs
                 if (request := table.requests[run.row]).wants_prompt_logprobs
             ],
@@ -92,7 +93,7 @@ class Prepare:
             groups=tuple(round_up(buckets.blocks, int(listed[group].sum())) for group in groups),
             tiles=tuple(
                 (
-                    round_up(buckets.queries, sum(run.count for run in tile)),
+                    round_up(buckets.queries, sum(run.length for run in tile)),
                     round_up(buckets.context, sum(run.blocks(self.block_size) for run in tile)),
                 )
                 for tile in tiles

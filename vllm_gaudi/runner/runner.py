@@ -32,7 +32,7 @@ class Runner:
     def execute_model(self, plan: StepPlan, shape: Shape | None = None) -> None:
         """Launches the model. Sampling is a call of its own, because a grammar's mask is ready only later."""
         batch = self.monitor.timed("prepare", self.prepare, plan, shape)
-        self.pending = batch and self.monitor.timed("forward", self.forward, batch)
+        self.pending = None if batch is None else self.monitor.timed("forward", self.forward, batch)
 
     @torch.inference_mode()
     def sample_tokens(self, grammar: GrammarMask | None = None) -> Callable[[], StepResult]:

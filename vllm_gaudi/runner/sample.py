@@ -107,7 +107,7 @@ class Sample:
         for first in range(0, len(span.targets), PROMPT_ROWS):
             targets = span.targets[first : first + PROMPT_ROWS]
             pairs = np.zeros((PROMPT_ROWS, 2), np.int32)
-            pairs[: len(targets), 0], pairs[: len(targets), 1] = span.index + first + np.arange(len(targets)), targets
+            pairs[: len(targets), 0], pairs[: len(targets), 1] = span.first + first + np.arange(len(targets)), targets
             reports.append((self.device.download(self._score(states, self.device.upload(pairs))), len(targets)))
 
     # What follows is traced.

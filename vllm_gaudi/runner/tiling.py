@@ -14,12 +14,12 @@ class Run(NamedTuple):
     """Consecutive tokens of one request."""
 
     row: int
-    index: int  # of the first token in the flat batch
+    first: int  # the first token's index in the flat batch
     start: int  # its position
-    count: int
+    length: int
 
     def blocks(self, block_size: int) -> int:
-        return cdiv(self.start + self.count, block_size)
+        return cdiv(self.start + self.length, block_size)
 
 
 def decode_groups(block_counts: np.ndarray, most: int) -> list[slice]:
@@ -38,11 +38,11 @@ def prefill_tiles(chunks: Iterable[Run], buckets: Buckets) -> list[list[Run]]:
     queries = blocks = 0
     for run in (run for chunk in chunks for run in _cut(chunk, buckets)):
         listed = run.blocks(buckets.limits.block_size)
-        if not tiles or not buckets.fits_tile(queries + run.count, blocks + listed, SHARED_TILE_AREA):
+        if not tiles or not buckets.fits_tile(queries + run.length, blocks + listed, SHARED_TILE_AREA):
             tiles.append([])
             queries = blocks = 0
         tiles[-1].append(run)
-        queries, blocks = queries + run.count, blocks + listed
+        queries, blocks = queries + run.length, blocks + listed
     return tiles
 
 
@@ -52,7 +52,7 @@ def _cut(chunk: Run, buckets: Buckets) -> Iterator[Run]:
     while left:
         for size in reversed(buckets.queries):  # if none fits, the smallest is taken
             run = Run(row, index, start, min(size, left))
-            if buckets.fits_tile(run.count, run.blocks(buckets.limits.block_size)):
+            if buckets.fits_tile(run.length, run.blocks(buckets.limits.block_size)):
                 break
         yield run
-        index, start, left = index + run.count, start + run.count, left - run.count
+        index, start, left = index + run.length, start + run.length, left - run.length

@@ -12,7 +12,7 @@ from vllm_gaudi.board import Shape
 from vllm_gaudi.device import Download
 
 MAX_BAD_WORD_TOKENS = 2048  # in all of a request's bad words that are longer than one token
-MAX_LOGPROB_TOKEN_IDS = 128
+MAX_LOGPROB_TOKEN_IDS = 256
 
 
 class Needs(enum.IntFlag):
@@ -91,7 +91,7 @@ class PromptSpan(NamedTuple):
     """Prompt tokens of this step whose logprobs are wanted."""
 
     row: int
-    index: int  # in the flat batch, of the token before the first target
+    first: int  # in the flat batch, of the token before the first target
     targets: np.ndarray
 
 

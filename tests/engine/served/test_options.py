@@ -70,6 +70,12 @@ def test_top_logprobs_and_ranks(server):
     assert answer["logprobs"]["top_logprobs"] == [pytest.approx(best, abs=1e-3)]
 
 
+def test_logprobs_of_chosen_tokens(server):
+    answer = server.complete(prompt(7), 1, logprobs=2, logprob_token_ids=[9, 200], return_tokens_as_token_ids=True)
+    expected, (report,) = server.judge.logits(prompt(7))[-1].log_softmax(-1), answer["logprobs"]["top_logprobs"]
+    assert [report["token_id:9"], report["token_id:200"]] == pytest.approx(expected[[9, 200]].tolist(), abs=1e-3)
+
+
 def test_grammars_bind_only_their_own_requests(server):
     grammars = [None, {"json": SCHEMA}, None, {"regex": r"[0-9]{3}-[a-f]{4}"}, None]
     grammars += [{"choice": ["left", "right"]}, {"grammar": 'root ::= "(" [xy]{2} ")"'}]
@@ -117,6 +123,10 @@ def test_beam_search_finds_the_best_beams(server):
     [
         ({"prompt": [VOCABULARY]}, "vocabulary"),
         ({"thinking_token_budget": 5}, "thinking_token_budget"),
+        ({"bad_words": ["\n"]}, "bad_words"),
+        ({"allowed_token_ids": [64], "bad_words": ["aa"]}, "allowed_token_ids"),
+        ({"repetition_detection": {"max_pattern_size": 2**64, "min_count": 2}}, "repetition_detection"),
+        ({"logprobs": 1, "logprob_token_ids": list(range(257))}, "logprob_token_ids"),
         ({"vllm_xargs": {"mine": 1}}, "extra_args"),
         ({"top_k": 2**64, "temperature": 1}, "top_k"),
         ({"stop_token_ids": [2**64]}, "stop_token_ids"),

@@ -13,7 +13,7 @@ from typing import Any
 from vllm.exceptions import VLLMValidationError
 from vllm.v1.engine.input_processor import InputProcessor
 
-from vllm_gaudi.plugin.request_options import validate
+from vllm_gaudi.plugin.request_options import validate, validate_text
 
 
 def apply() -> None:
@@ -22,8 +22,9 @@ def apply() -> None:
         return
 
     @functools.wraps(original)
-    def process_inputs(self: Any, *args: Any, **kwargs: Any) -> Any:
-        request = original(self, *args, **kwargs)
+    def process_inputs(self: Any, request_id: str, prompt: Any, params: Any, *args: Any, **kwargs: Any) -> Any:
+        validate_text(params)
+        request = original(self, request_id, prompt, params, *args, **kwargs)
         if request.resumable:
             raise VLLMValidationError("Streaming input is not supported by vllm_gaudi.")
         if request.prompt_token_ids is None:
