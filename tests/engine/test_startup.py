@@ -159,7 +159,7 @@ def test_running_out_of_memory_names_a_flag(gib, options, flag):
 @pytest.mark.parametrize("sign", [signal.SIGTERM, signal.SIGINT])
 @pytest.mark.parametrize("loaded", [False, True], ids=["warming up", "under load"])
 def test_a_signal_leaves_no_process_behind(sign, loaded):
-    with Server(DEVICES[-1], "--enforce-eager" * loaded, wait=loaded) as server:
+    with Server(DEVICES[-1], "--enforce-eager", env={"VLLM_SKIP_WARMUP": str(loaded)}, wait=loaded) as server:
         if loaded:
             body = {"prompt": [1], "max_tokens": 500, "n": 8, "ignore_eos": True, "stream": True}
             stream = server.http.send(server.http.build_request("POST", "/v1/completions", json=body), stream=True)
