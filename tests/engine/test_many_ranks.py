@@ -35,31 +35,30 @@ def on_ray(folder, **options):
             ray.shutdown()
 
 
-def check(device_type, run, name, **options):
+def check(device_type, run, name, compiled=False, **options):
     folder, judge = tiny(name)
-    greedy, drawn, before, after = isolated(device_type, run, folder, **options)
+    env = {"VLLM_SKIP_WARMUP": str(not compiled)}
+    greedy, drawn, before, after = isolated(device_type, run, folder, enforce_eager=not compiled, env=env, **options)
     assert_answers(judge, greedy)
     assert_answers(judge, drawn, greedy=False)  # right logprobs show that both ranks fed the same tokens
-    assert len(before) == 2 and after == before
+    assert len(before) == 2 and (after == before or not compiled)
 
 
 @pytest.mark.parametrize("expert_parallel", [False, True])
 @pytest.mark.parametrize("name", ["mixtral", "deepseek_v3"])  # without and with a shared expert
 def test_moe_on_two_processes(device_type, name, expert_parallel):
-    eager = (device_type, name, expert_parallel) != ("hpu", "deepseek_v3", True)
-    check(device_type, greedy_and_unseeded, name, enable_expert_parallel=expert_parallel, enforce_eager=eager)
+    check(device_type, greedy_and_unseeded, name, enable_expert_parallel=expert_parallel)
 
 
 @pytest.mark.parametrize("expert_parallel", [False, True])
 def test_moe_on_ray(expert_parallel):
-    device_type = DEVICES[-1 if expert_parallel else 0]
-    check(device_type, on_ray, "mixtral", enable_expert_parallel=expert_parallel, enforce_eager=True)
+    check(DEVICES[-1 if expert_parallel else 0], on_ray, "mixtral", enable_expert_parallel=expert_parallel)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("run", [greedy_and_unseeded, on_ray])
-def test_a_dense_model_compiled(device_type, run):
-    check(device_type, run, "llama")
+@pytest.mark.parametrize(("name", "expert_parallel"), [("llama", False), ("mixtral", True), ("deepseek_v3", False)])
+def test_two_ranks_compiled(device_type, name, expert_parallel):
+    check(device_type, greedy_and_unseeded, name, compiled=True, enable_expert_parallel=expert_parallel)
 
 
 def test_a_rank_that_dies_ends_the_server():
@@ -72,7 +71,9 @@ def test_a_rank_that_dies_ends_the_server():
 
 
 def test_dense_data_parallel():
-    with Server(DEVICES[-1], "--data-parallel-size 2 --api-server-count 1 --enforce-eager") as server:
+    with Server(
+        DEVICES[-1], "--data-parallel-size 2 --api-server-count 1 --enforce-eager", env={"VLLM_SKIP_WARMUP": "1"}
+    ) as server:
         server.assert_right([(prompt(5 + number), 20) for number in range(16)])
         assert all(server.metric("vllm_gaudi:real_tokens_total", engine=engine) > 0 for engine in "01")
         drawn = together(lambda _: tuple(server.tokens(prompt(5), 10, temperature=1)), range(16))

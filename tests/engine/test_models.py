@@ -7,20 +7,22 @@ from tests.support.models import DENSE, MOE, tiny
 from tests.support.offline import answer_in_batches, assert_answers, generate, open_llm
 from tests.support.processes import Child, isolated
 
-# Tracing takes most of a test's time. So by default the CPU compiles a few models and runs the rest eagerly.
-COMPILED_ON_CPU = ("gemma3", "deepseek_v3")
+# Tracing takes most of a test's time. So by default each device compiles a few models and runs the rest eagerly.
+COMPILED = {"cpu": ("gemma3", "mixtral"), "hpu": ("gpt2", "deepseek_v3")}
 
 
 @pytest.mark.parametrize("name", [name for name in (*DENSE, *MOE) if name != "llama"])
 def test_it_matches_transformers_and_compiles_nothing_after_ready(device_type, name):
     folder, judge = tiny(name)
-    eager = device_type == "cpu" and name not in COMPILED_ON_CPU
-    with Child(device_type, answer_in_batches, folder, enforce_eager=eager) as child:
+    eager = name not in COMPILED[device_type]
+    with Child(
+        device_type, answer_in_batches, folder, enforce_eager=eager, env={"VLLM_SKIP_WARMUP": str(eager)}
+    ) as child:
         answers, before, after = child.result()
         assert child.log.count("MoE gating:") == (name in MOE)
         assert "keeps residual=None" not in child.log
     assert_answers(judge, answers)
-    assert after == before
+    assert eager or after == before
 
 
 @pytest.mark.slow
