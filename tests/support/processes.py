@@ -67,7 +67,7 @@ class Child:
     @property
     def failure(self):
         """The log up to its first error, which is the cause of the later ones."""
-        first = re.search(r"(?<!`)\b\w+(Error|Exception|Exit): .*", self.log)
+        first = re.search(r"(?<!`)\b\w+(Error|Exception|Exit): (?!No module named 'torchcodec').*", self.log)
         return self.log[: first and first.end() + 300][-2500:]
 
     def result(self):

@@ -69,6 +69,12 @@ def output_index(ids: list[str]) -> dict[str, Any]:
     return {"req_id_to_index": dict(zip(ids, range(len(ids)), strict=True))} if _OLD else {}
 
 
+def memory_utilization(cache_config: Any) -> float:
+    if _OLD or cache_config.gpu_memory_utilization is not None:
+        return cache_config.gpu_memory_utilization
+    return cache_config.DEFAULT_GPU_MEMORY_UTILIZATION
+
+
 def cache_description(layer: Any, config: Any) -> Any:
     return layer.get_kv_cache_spec(config) if _OLD else layer.get_kv_cache_config(config)
 

@@ -10,6 +10,7 @@ from vllm_gaudi.device import Card, Device
 from vllm_gaudi.errors import StartupError
 from vllm_gaudi.log import logger
 from vllm_gaudi.model.attention import LayerAttention
+from vllm_gaudi.plugin import compat
 from vllm_gaudi.runner.runner import Runner
 from vllm_gaudi.runner.warmup import largest_steps, run_step
 
@@ -36,7 +37,7 @@ def cache_bytes(runner: Runner, config: Any, settings: Settings) -> int:
     device, limits = runner.compiler.device, runner.buckets.limits
     if isinstance(device, Card):
         return int(
-            _on_card(device, runner, config.cache_config.gpu_memory_utilization) * (1 - settings.reserved_memory)
+            _on_card(device, runner, compat.memory_utilization(config.cache_config)) * (1 - settings.reserved_memory)
         )
     block = sum(block_bytes(layer, limits.block_size) for layer in runner.decoder.attention)
     workers = config.parallel_config.local_world_size * config.parallel_config.data_parallel_size_local
