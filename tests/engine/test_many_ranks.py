@@ -50,7 +50,7 @@ def test_moe_on_two_processes(device_type, name, expert_parallel):
     check(device_type, greedy_and_unseeded, name, enable_expert_parallel=expert_parallel)
 
 
-@pytest.mark.parametrize("expert_parallel", [False, True])
+@pytest.mark.parametrize("expert_parallel", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_moe_on_ray(expert_parallel):
     check(DEVICES[-1 if expert_parallel else 0], on_ray, "mixtral", enable_expert_parallel=expert_parallel)
 

@@ -66,6 +66,7 @@ _hpu = _module(
     Event=_Event,
     synchronize=lambda: _device.wait(*_device.mark()),
     # What torch itself asks of a device module:
+    Stream=type("Stream", (), {}),
     _lazy_init=_nothing,
     _is_in_bad_fork=lambda: False,
     is_initialized=lambda: True,
