@@ -9,7 +9,7 @@ from vllm.v1.attention.backend import AttentionBackend, AttentionImpl, Attention
 
 from vllm_gaudi.model.attention import AttentionSpec, LayerAttention
 from vllm_gaudi.ops import AttentionRule
-from vllm_gaudi.plugin.refusals import unsupported
+from vllm_gaudi.plugin.refusals import refuse_any, unsupported
 
 
 class GaudiAttentionBackend(AttentionBackend):
@@ -51,8 +51,7 @@ class AttentionArguments(AttentionImpl):
             "layers that share a KV cache": kv_sharing_target_layer_name is not None,
             **{f"attention with {name}": value is not None for name, value in others.items()},
         }
-        if found := [feature for feature, wanted in asked.items() if wanted]:
-            raise unsupported("; ".join(found))
+        refuse_any(asked)
         self.num_heads, self.head_size, self.num_kv_heads = num_heads, head_size, num_kv_heads
         self.scale, self.soft_cap = scale, logits_soft_cap
 

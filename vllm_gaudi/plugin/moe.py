@@ -11,7 +11,7 @@ from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm_gaudi.log import logger
 from vllm_gaudi.ops import Experts, Gating, Kernels, Routing, mixture_of_experts, select_gating
 from vllm_gaudi.ops.moe import ACTIVATIONS
-from vllm_gaudi.plugin.refusals import unsupported
+from vllm_gaudi.plugin.refusals import refuse_any, unsupported
 
 _KNOWN_ROUTERS = ("FusedTopKRouter", "FusedTopKBiasRouter", "GroupedTopKRouter", "CustomRoutingRouter")
 
@@ -35,8 +35,7 @@ class GaudiMoERunner(MoERunner):
             "shared experts fused with routed ones": self._fse_fuse_gate,
             "more expert-parallel ranks than experts": config.ep_size > config.num_experts,
         }
-        if found := [feature for feature, wanted in asked.items() if wanted]:
-            raise unsupported("; ".join(found))
+        refuse_any(asked)
         self.gating = _gating(
             Routing(
                 experts=config.num_experts,

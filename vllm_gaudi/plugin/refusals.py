@@ -1,5 +1,6 @@
 """Features that the runner does not have, refused by name before any weight loads."""
 
+from collections.abc import Mapping
 from importlib.metadata import entry_points
 from typing import TYPE_CHECKING
 
@@ -14,6 +15,12 @@ if TYPE_CHECKING:
 
 def unsupported(feature: str) -> StartupError:
     return StartupError(f"vllm_gaudi does not support {feature} yet.")
+
+
+def refuse_any(asked: Mapping[str, object]) -> None:
+    """Raise one error that names every feature whose value is true."""
+    if found := [feature for feature, wanted in asked.items() if wanted]:
+        raise unsupported("; ".join(found))
 
 
 def refuse_unsupported(config: "VllmConfig") -> None:
@@ -53,5 +60,4 @@ def refuse_unsupported(config: "VllmConfig") -> None:
         "float64 sampling noise (--use-fp64-gumbel)": model.use_fp64_gumbel,
         **compat.versioned_features(config),
     }
-    if found := [feature for feature, wanted in asked.items() if wanted]:
-        raise unsupported("; ".join(found))
+    refuse_any(asked)
