@@ -6,8 +6,9 @@ from torch import nn
 
 from vllm_gaudi.buckets import Buckets, Limits
 from vllm_gaudi.graphs import Compiler
-from vllm_gaudi.model.attention import AttentionSpec, LayerAttention
+from vllm_gaudi.model.attention import LayerAttention
 from vllm_gaudi.model.decoder import Decoder
+from vllm_gaudi.model.step import AttentionSpec
 from vllm_gaudi.ops import AttentionRule
 from vllm_gaudi.runner.runner import Runner
 from vllm_gaudi.runner.sample import SamplerConfig

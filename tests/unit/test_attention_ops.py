@@ -1,10 +1,11 @@
 import random
 
+import numpy as np
 import pytest
 import torch
 
 from tests.support.toy import plain_attention
-from vllm_gaudi.model.cpu_decode import CpuDecode
+from vllm_gaudi.model import exact_attention
 from vllm_gaudi.ops import AttentionRule, BlockList, KVCache, paged_attention, prefill_attention
 
 
@@ -52,9 +53,25 @@ def test_decode_matches_plain_attention(device, arguments):
     actual = paged_attention(query.to(device.type), positions.to(device.type), *scene.on(device.type))
     torch.testing.assert_close(actual.cpu(), expected, atol=1e-4, rtol=0)
 
-    cache, blocks, rule = scene.on("cpu")
-    laid_out = CpuDecode(query, torch.zeros_like(query), positions, blocks, cache, rule)
-    torch.testing.assert_close(laid_out(cache), expected, atol=1e-4, rtol=0)
+
+@pytest.mark.parametrize("arguments", SCENES)
+@pytest.mark.parametrize("longest", [1, 3, 20])
+def test_the_cpus_rectangles_match_plain_attention(arguments, longest, monkeypatch):
+    monkeypatch.setattr(exact_attention, "KEPT_MASK", 100)
+    scene = Scene(**arguments)
+    counts = [min(length, longest) for length in scene.lengths]
+    spans = [
+        exact_attention.Span(sum(counts[:row]), counts[row], scene.lengths[row], np.array(table))
+        for row, table in enumerate(scene.tables)
+    ]
+    laid_out = exact_attention.rectangles(spans, scene.rule, scene.size)
+    for _ in range(2):  # as two layers would
+        query = torch.randn(sum(counts), scene.heads, 8)
+        actual = torch.full_like(query, torch.nan)
+        for rectangle in laid_out:
+            rectangle.attend(query, *scene.cache, actual)
+        expected = torch.cat([scene.expected(row, part) for row, part in enumerate(query.split(counts))])
+        torch.testing.assert_close(actual, expected, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("arguments", SCENES)

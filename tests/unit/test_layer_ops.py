@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 
 from vllm_gaudi.ops import Kernels, kernels_for, rms_norm, rotary
-from vllm_gaudi.ops.cpu import cpu_linear, cpu_rms_norm
+from vllm_gaudi.ops.cpu import cpu_linear, cpu_rms_norm, halve
 from vllm_gaudi.ops.kernels import torch_for
 
 
@@ -38,6 +38,31 @@ def test_cpu_linear(rows, outer):
     x, weight, bias = torch.randn(rows, 50)[:, 3:27], torch.randn(24, outer).t(), torch.randn(outer)
     for each in (weight, weight.contiguous()):
         torch.testing.assert_close(cpu_linear(x, each, bias), F.linear(x, weight, bias), atol=1e-4, rtol=0)
+
+
+needs_fbgemm = pytest.mark.skipif(torch.backends.quantized.engine != "x86", reason="needs an x86 processor")
+
+
+@needs_fbgemm
+@pytest.mark.parametrize("published", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("scale", [1e-3, 1, 1e3])
+def test_a_halved_weight_keeps_every_bit(published, scale):
+    torch.manual_seed(0)
+    weight, bias = (scale * torch.randn(70, 24)).to(published).float(), torch.randn(70)
+    expected = weight.clone()
+    assert halve(weight)
+    weight.zero_()  # so that only the copy can give the answer
+    assert torch.equal(cpu_linear(torch.eye(24), weight), expected.t())
+    x = torch.randn(3, 50)[:, 3:27]
+    torch.testing.assert_close(
+        cpu_linear(x, weight, bias), F.linear(x, expected, bias), atol=1e-5 + 1e-5 * scale, rtol=0
+    )
+
+
+@needs_fbgemm
+@pytest.mark.parametrize("value", [1 + 2**-12, 2**-60, 2**100, torch.inf, torch.nan])
+def test_a_weight_that_would_change_is_not_halved(value):
+    assert not halve(torch.tensor([[1.0, value]]))
 
 
 def test_the_kernel_table():

@@ -9,7 +9,11 @@ from torch import Tensor, nn
 
 from vllm_gaudi.buckets import Buckets
 from vllm_gaudi.graphs import Compiler
-from vllm_gaudi.model.attention import AttentionSpec, LayerAttention, OpaqueAttention, StepView
+from vllm_gaudi.model.attention import LayerAttention
+from vllm_gaudi.model.exact_attention import ExactAttention
+from vllm_gaudi.model.opaque import OpaqueAttention
+from vllm_gaudi.model.step import AttentionSpec, StepView
+from vllm_gaudi.model.tiled_attention import TiledAttention
 
 
 def attention_layers(module: nn.Module) -> list[LayerAttention]:
@@ -43,7 +47,11 @@ class Decoder:
         opaque: dict[AttentionSpec, OpaqueAttention] = {}
         for layer in self.attention:
             if layer.spec not in opaque:
-                opaque[layer.spec] = OpaqueAttention(layer.spec, self.step, buckets, compiler)
+                opaque[layer.spec] = (
+                    TiledAttention(layer.spec, self.step, buckets, compiler)
+                    if compiler.device.compiles_per_shape
+                    else ExactAttention(layer.spec, self.step, buckets)
+                )
             layer.step, layer.opaque = self.step, opaque[layer.spec]
         self._compile_stacks(model)
 

@@ -27,18 +27,21 @@ def prefill_attention(
     seen = rule.visible(positions[:, None, None], cache.key_positions(blocks))
     seen = (seen & (owners[:, None] == blocks.owners)[..., None]).flatten(1)[None, None]  # [1, 1, queries, keys]
     mask = torch.where(seen, 0.0, torch.finfo(query.dtype).min / 2).to(query.dtype)
-    query = query.transpose(0, 1)[None]
+    return masked_attention(query.transpose(0, 1)[None], keys, values, mask, rule, fused)[0].transpose(0, 1)
 
+
+def masked_attention(
+    query: Tensor, keys: Tensor, values: Tensor, mask: Tensor, rule: AttentionRule, fused: bool = False
+) -> Tensor:
+    """Each is [batch, heads, tokens, head_size]. `mask` is added to the scores, and already holds the rule's window."""
     if rule.soft_cap or not (fused or query.is_cpu):
-        output = _by_matmul(query, keys, values, mask, rule)
-    elif fused:
+        return _by_matmul(query, keys, values, mask, rule)
+    if fused:
         from habana_frameworks.torch.hpex.kernels import FusedSDPA
 
         # Positional only: mask, dropout, is_causal, scale, softmax mode, recompute.
-        output = FusedSDPA.apply(query, keys, values, mask, 0.0, False, rule.scale, "None", True)
-    else:
-        output = F.scaled_dot_product_attention(query, keys, values, mask, scale=rule.scale, enable_gqa=True)
-    return output[0].transpose(0, 1)
+        return FusedSDPA.apply(query, keys, values, mask, 0.0, False, rule.scale, "None", True)
+    return F.scaled_dot_product_attention(query, keys, values, mask, scale=rule.scale, enable_gqa=True)
 
 
 def _by_matmul(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor, rule: AttentionRule) -> Tensor:

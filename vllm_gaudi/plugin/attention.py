@@ -7,7 +7,8 @@ from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.v1.attention.backend import AttentionBackend, AttentionImpl, AttentionMetadataBuilder, AttentionType
 
-from vllm_gaudi.model.attention import AttentionSpec, LayerAttention
+from vllm_gaudi.model.attention import LayerAttention
+from vllm_gaudi.model.step import AttentionSpec
 from vllm_gaudi.ops import AttentionRule
 from vllm_gaudi.plugin.refusals import refuse_any, unsupported
 

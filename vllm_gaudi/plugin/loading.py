@@ -12,12 +12,13 @@ from vllm.model_executor.model_loader import get_model
 from vllm_gaudi.buckets import SMALLEST, Buckets, Limits
 from vllm_gaudi.config.settings import Settings
 from vllm_gaudi.config.user_buckets import user_ladders
-from vllm_gaudi.device import Device
+from vllm_gaudi.device import Cpu, Device
 from vllm_gaudi.graphs import Compiler
 from vllm_gaudi.model.decoder import Decoder, attention_layers
 from vllm_gaudi.model.residual import install_zero_residual
+from vllm_gaudi.plugin.cpu_weights import halve_weights
 from vllm_gaudi.plugin.layers import adopt_layers
-from vllm_gaudi.plugin.memory import STEP_FLAGS, gather_blocks, out_of_memory
+from vllm_gaudi.plugin.memory import STEP_FLAGS, free_host_share, gather_blocks, out_of_memory
 from vllm_gaudi.plugin.moe import adopt_experts, register_moe
 from vllm_gaudi.runner.runner import Runner
 from vllm_gaudi.runner.sample import SamplerConfig
@@ -30,6 +31,8 @@ def load_weights(config: Any, device: Device) -> nn.Module:
         model = get_model(vllm_config=config).requires_grad_(False)
         adopt_layers(model, device)
         adopt_experts(model, device.kernels)
+    if isinstance(device, Cpu) and not config.model_config.enforce_eager:
+        halve_weights(model, free_host_share(device, config) // 4)
     return model
 
 

@@ -19,6 +19,7 @@ GATHER_SHARE = 32  # one decode launch may gather a copy of this fraction of the
 CPU_GATHER_BYTES = 64 << 20
 CPU_CACHE_BYTES = 4 * GIB  # unless one request of full length needs more
 STEP_FLAGS = "Lower --max-num-batched-tokens, --max-num-seqs or --max-model-len"
+CACHE_FLAGS = "Lower --gpu-memory-utilization, or --kv-cache-memory-bytes or --num-gpu-blocks-override if set"
 
 
 def block_bytes(layer: LayerAttention, block_size: int) -> int:
@@ -36,16 +37,19 @@ def cache_bytes(runner: Runner, config: Any, settings: Settings) -> int:
         return config.cache_config.kv_cache_memory_bytes
     device, limits = runner.compiler.device, runner.buckets.limits
     if isinstance(device, Card):
-        return int(
-            _on_card(device, runner, compat.memory_utilization(config.cache_config)) * (1 - settings.reserved_memory)
-        )
+        return _on_card(device, runner, compat.memory_utilization(config.cache_config), settings.reserved_memory)
     block = sum(block_bytes(layer, limits.block_size) for layer in runner.decoder.attention)
+    return _on_cpu(free_host_share(device, config), limits, block)
+
+
+def free_host_share(cpu: Device, config: Any) -> int:
+    """The free bytes that fall to each of this machine's workers."""
     workers = config.parallel_config.local_world_size * config.parallel_config.data_parallel_size_local
-    return _on_cpu(device.memory()[0] // max(workers, 1), limits, block)
+    return cpu.memory()[0] // max(workers, 1)
 
 
-def _on_card(card: Card, runner: Runner, utilization: float) -> int:
-    """All of the allowed share that the weights, the sampler's state and the largest step leave."""
+def _on_card(card: Card, runner: Runner, utilization: float, reserved: float) -> int:
+    """All of the allowed share that the weights, the sampler's state and the largest step leave, less the reserve."""
 
     def run_largest() -> None:
         for shape in largest_steps(runner.buckets):
@@ -54,7 +58,7 @@ def _on_card(card: Card, runner: Runner, utilization: float) -> int:
     with out_of_memory("running the largest step", STEP_FLAGS):
         step = card.peak_memory(run_largest)
     free, total = card.memory()
-    size = int(total * utilization) - (total - free) - step
+    size = int((total * utilization - (total - free) - step) * (1 - reserved))
     sizes = f"{(total - free) / GIB:.2f} GiB for weights and state, {step / GIB:.2f} GiB for the largest step"
     if size <= 0:
         raise StartupError(

@@ -73,7 +73,7 @@ class GaudiWorker(compat.VersionedWorker, WorkerBase):
         if len(kv_cache_config.kv_cache_groups) != 1:
             raise RuntimeError("vllm_gaudi needs all layers to share one block table")
         self.cache_config.num_gpu_blocks = kv_cache_config.num_blocks
-        with memory.out_of_memory("allocating the KV cache", _CACHE_FLAGS):
+        with memory.out_of_memory("allocating the KV cache", memory.CACHE_FLAGS):
             self.runner.decoder.allocate_cache(kv_cache_config.num_blocks)
 
     def compile_or_warm_up_model(self) -> CompilationTimes:
@@ -82,7 +82,7 @@ class GaudiWorker(compat.VersionedWorker, WorkerBase):
         if self.settings.skip_warmup:
             logger.warning("VLLM_SKIP_WARMUP is set, so requests will wait for compiles.")
         else:
-            with memory.out_of_memory("warming up", _CACHE_FLAGS):
+            with memory.out_of_memory("warming up", memory.CACHE_FLAGS):
                 warm_up(self.runner, show_progress=self.rank == 0)
         self.runner.monitor.start(strict=self.settings.full_warmup)
         self.stats = StepStats(self.runner.monitor)
@@ -131,6 +131,3 @@ class GaudiWorker(compat.VersionedWorker, WorkerBase):
     def shutdown(self) -> None:
         if self.profiler:
             self.profiler.shutdown()
-
-
-_CACHE_FLAGS = "Lower --gpu-memory-utilization, or --kv-cache-memory-bytes or --num-gpu-blocks-override if set"

@@ -59,7 +59,7 @@ class Prepare:
         # A shape from warm-up may have more groups and tiles than the step fills.
         for size, group in zip(shape.groups, chain(groups, repeat(slice(0, 0))), strict=False):
             tokens = np.arange(group.start, group.stop)
-            sections.append(_records(self.buckets.rows[-1], self._no_query, tokens, 0, lasts[group]))
+            sections.append(_records(self.buckets.rows[-1], self._no_query, tokens, tokens - group.start, lasts[group]))
             sections.append(self._blocks(size, rows[group], listed[group]))
         for (queries, blocks), tile in zip(shape.tiles, chain(tiles, repeat([])), strict=False):
             sections += self._tile(queries, blocks, tile)
