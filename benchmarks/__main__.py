@@ -21,6 +21,7 @@ BENCHMARKS = {
     "scaling": ("counts.scaling()", {**ON_STANDIN, "VLLM_SKIP_WARMUP": "1"}),
     "gating": ("clock.gating()", ON_CPU),
     "throughput": ("clock.throughput()", ON_CPU),
+    "full-precision": ("clock.throughput_of_full_precision()", ON_CPU),
     "cold-start": ("clock.cold_start()", ON_CPU),
 }
 

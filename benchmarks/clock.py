@@ -25,12 +25,25 @@ def _seconds(work: Callable[[], Any]) -> float:
     return time.perf_counter() - started
 
 
-def throughput(rounds: int = 3) -> dict[str, Any]:
+def throughput_of_full_precision() -> dict[str, Any]:
+    """With a little noise on the published 16-bit weights, so that the plugin can keep no exact 16-bit copy."""
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+    for weight in model.parameters():
+        weight.data *= 1 + 1e-4 * torch.randn_like(weight)
+    with tempfile.TemporaryDirectory() as folder:
+        model.save_pretrained(folder)
+        AutoTokenizer.from_pretrained(MODEL).save_pretrained(folder)
+        return throughput(folder)
+
+
+def throughput(model: str = MODEL, rounds: int = 3) -> dict[str, Any]:
     """Tokens per second, prefill included. The two take turns, on fresh prompts; the figures are medians."""
     from transformers import AutoModelForCausalLM
     from vllm import LLM, SamplingParams
 
-    llm, theirs = LLM(MODEL, dtype="float32"), AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+    llm, theirs = LLM(model, dtype="float32"), AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
     generator, results = torch.Generator().manual_seed(0), {}
 
     def race(batch: int, count: int) -> tuple[float, float]:

@@ -1,5 +1,7 @@
 import json
 
+import pytest
+
 from tests.support.devices import needs_standin
 from tests.support.models import tiny
 from tests.support.processes import Child
@@ -12,13 +14,14 @@ def run_check(*arguments):
 
 
 def check(device_type, *flags, env=None):
-    flags = (tiny("llama")[0], "--dtype=float32", "--port=1", "--enforce-eager", "--max-model-len=400", *flags)
+    flags = (tiny("llama")[0], "--dtype=float32", "--port=1", "--max-model-len=400", *flags)
     with Child(device_type, run_check, *flags, env=env) as child:
         return child.result(), child.log
 
 
-def test_a_sound_device_passes(device_type):
-    code, log = check(device_type, "--json")
+@pytest.mark.parametrize("mode", ["--enforce-eager", pytest.param("--no-enforce-eager", marks=pytest.mark.slow)])
+def test_a_sound_device_passes(device_type, mode):
+    code, log = check(device_type, "--json", mode)
     report, _ = json.JSONDecoder().raw_decode(log[log.index('{\n  "ok"') :])
     statuses = {each["name"]: each["status"] for each in report["checks"]}
     assert (code, report["ok"]) == (0, True), report
@@ -29,7 +32,8 @@ def test_a_sound_device_passes(device_type):
 
 @needs_standin
 def test_a_broken_kernel_is_named_with_its_switch_and_the_first_wrong_token():
-    code, log = check("hpu", env={"STANDIN_BREAK": "rotary", "STANDIN_FALLBACKS": "cumsum", "VLLM_SKIP_WARMUP": "1"})
+    env = {"STANDIN_BREAK": "rotary", "STANDIN_FALLBACKS": "cumsum", "VLLM_SKIP_WARMUP": "1"}
+    code, log = check("hpu", "--enforce-eager", env=env)
     rows = {line[:24].strip(): line[24:] for line in log.splitlines()}
     assert code == 1
     assert rows["fused rotary"].startswith("FAIL") and rows["FusedSDPA"].startswith("ok")

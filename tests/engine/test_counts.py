@@ -23,10 +23,10 @@ def test_compiles_launches_and_copies():
     assert (step["launches"], step["uploads"], step["reads"], step["stalls"]) == (7, 1, 1, 0)
 
 
-def test_production_limits_need_few_shapes_and_little_padding():
-    buckets = Buckets(Limits(8192, 256, 32768, 128, gather_blocks=6144))
+def test_production_limits_need_few_shapes_and_little_padding_on_a_card_of_any_size():
+    buckets = Buckets(Limits(8192, 256, 32768, 128, gather_blocks=10**9))
     parts = set().union(*(shape.parts() for steps in every_step(buckets) for shape in steps))
     recipes = {"mixed step": 4, "sampler": 5 + 2}  # with the two graphs around a decode step's layers
-    assert sum(recipes.get(part[0], 1) for part in parts) <= 450  # loading and measuring add about 40
+    assert sum(recipes.get(part[0], 1) for part in parts) <= 460  # loading and measuring add about 30
     sizes = np.arange(128, 8193)
     assert sum(round_up(buckets.tokens, size) for size in sizes) / sizes.sum() < 1.09

@@ -34,6 +34,21 @@ def test_every_model_compiled(device_type, name):
     assert after == before
 
 
+@pytest.mark.slow
+def test_the_text_half_of_a_multimodal_model(device_type, tmp_path):
+    from transformers import Gemma3Config, Gemma3ForConditionalGeneration
+
+    text = tiny("gemma3")[1].model
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    model = Gemma3ForConditionalGeneration(Gemma3Config(text_config=text.config.to_dict(), vision_config=vision))
+    model.model.language_model.load_state_dict(text.model.state_dict())
+    model.save_pretrained(tmp_path)
+    options = {"language_model_only": True, "skip_tokenizer_init": True}
+    answers, before, after = isolated(device_type, answer_in_batches, str(tmp_path), **options)
+    assert_answers(tiny("gemma3")[1], answers)
+    assert after == before
+
+
 def graphs_after_one_request(folder):
     llm = open_llm(folder)
     generate(llm, [[1, 2, 3]], max_tokens=2)

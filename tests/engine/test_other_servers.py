@@ -51,6 +51,16 @@ def test_more_block_references_than_blocks_at_block_size_128(device_type):
         server.assert_nothing_compiled()
 
 
+def test_the_longest_context_that_fits_is_found_and_served(device_type):
+    flags = f"--enforce-eager --max-model-len auto --kv-cache-memory-bytes {20 * 16 * 1024}"  # 20 blocks
+    with Server(device_type, flags) as server:
+        length = server.http.get("/v1/models").json()["data"][0]["max_model_len"]
+        assert 19 * 16 <= length <= 20 * 16
+        server.assert_right([(prompt(length - 20), 4), (prompt(9), 4)])
+        assert server.post(prompt(length), 1).status_code == 400
+        server.assert_nothing_compiled()
+
+
 ALWAYS = {(64, 1, True), (129, 3, True)}
 
 

@@ -17,9 +17,9 @@ from tests.support.server import Server, prompt, run_vllm, until
 from vllm_gaudi.errors import StartupError
 
 
-def refusal(flags, env=None, device_type=DEVICES[0], command="serve"):
+def refusal(flags, env=None, device_type=DEVICES[0], command="serve", folder=None):
     """The last line that a failing command prints."""
-    with Child(device_type, run_vllm, *command.split(), tiny("llama")[0], *flags.split(), env=env) as child:
+    with Child(device_type, run_vllm, *command.split(), folder or tiny("llama")[0], *flags.split(), env=env) as child:
         child.process.join(200)
         assert child.process.exitcode == 1
         assert "Loading weights" not in child.log
@@ -43,6 +43,25 @@ def refusal(flags, env=None, device_type=DEVICES[0], command="serve"):
 def test_unsupported_features_are_refused_by_name(flags, named):
     line, _ = refusal(flags)
     assert all(name in line for name in ["vllm_gaudi does not support", *named])
+
+
+@pytest.mark.slow  # vLLM inspects each new architecture in a process of its own
+@pytest.mark.parametrize(
+    ("kind", "architecture", "named"),
+    [
+        ("mamba", "MambaForCausalLM", "Mamba"),
+        ("jamba", "JambaForCausalLM", "Mamba"),
+        ("llava", "LlavaForConditionalGeneration", "multimodal input"),
+        ("whisper", "WhisperForConditionalGeneration", "encoder-decoder"),
+        ("bloom", "BloomForCausalLM", "ALiBi"),
+    ],
+)
+def test_unsupported_models_are_refused_by_name(tmp_path, kind, architecture, named):
+    from transformers import AutoConfig
+
+    AutoConfig.for_model(kind, architectures=[architecture]).save_pretrained(tmp_path)
+    _, log = refusal("--skip-tokenizer-init", folder=str(tmp_path))
+    assert re.search(f"vllm_gaudi does not support .*{named}", log)
 
 
 @pytest.mark.parametrize("env", [{"VLLM_SKIP_WARMUP": "perhaps"}, {"VLLM_BUCKETING_FROM_FILE": "/no/such/file"}])

@@ -97,7 +97,7 @@ def test_grammars_bind_only_their_own_requests(server):
 
 
 def test_a_named_tool_gets_valid_arguments(server):
-    tool = {"type": "function", "function": {"name": "weather", "parameters": SCHEMA}}
+    tool = {"type": "function", "function": {"name": "weather", "parameters": SCHEMA, "strict": True}}
     body = {"messages": [{"role": "user", "content": "Hi"}], "tools": [tool], "temperature": 0, "max_tokens": 200}
     choice = {"type": "function", "function": {"name": "weather"}}
     answer = server.http.post("/v1/chat/completions", json={**body, "tool_choice": choice, **NO_SPACES}).json()
