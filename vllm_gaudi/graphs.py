@@ -78,7 +78,9 @@ class Region:
         self.replays: dict[tuple[Any, ...], Replay | None] = {}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        live = (*args, *kwargs.values(), *self.state())
+        live: list[Any] = []
+        for value in (*args, *kwargs.values(), *self.state()):
+            live += value if type(value) is tuple else (value,)  # such as a rotary layer's cosines and sines
         key = (*[x.shape if isinstance(x, Tensor) else x if isinstance(x, _PLAIN) else ... for x in live], *kwargs)
         known = self.replays.get(key)
         if known and known.confirmed:

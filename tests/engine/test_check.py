@@ -1,8 +1,9 @@
 import json
 
 import pytest
+import torch
 
-from tests.support.devices import needs_standin
+from tests.support.devices import REAL_CARD, needs_standin
 from tests.support.models import tiny
 from tests.support.processes import Child
 
@@ -24,7 +25,10 @@ def test_a_sound_device_passes(device_type, mode):
     code, log = check(device_type, "--json", mode)
     report, _ = json.JSONDecoder().raw_decode(log[log.index('{\n  "ok"') :])
     statuses = {each["name"]: each["status"] for each in report["checks"]}
-    assert (code, report["ok"]) == (0, True), report
+    # The stand-in poses as a bridge for torch 2.11, so beside another torch that one check must fail.
+    misfit = device_type == "hpu" and not REAL_CARD and not torch.__version__.startswith("2.11.")
+    assert [name for name, status in statuses.items() if status == "FAIL"] == ["torch"] * misfit, report
+    assert (code, report["ok"]) == (int(misfit), not misfit)
     for name in ("prefix hits", "chunked prefill", "preemption", "sampling options", "compiles after warm-up"):
         assert statuses[name] == "ok"
     assert statuses["FusedSDPA"] == ("ok" if device_type == "hpu" else "skip")
@@ -32,12 +36,12 @@ def test_a_sound_device_passes(device_type, mode):
 
 @needs_standin
 def test_a_broken_kernel_is_named_with_its_switch_and_the_first_wrong_token():
-    env = {"STANDIN_BREAK": "rotary", "STANDIN_FALLBACKS": "cumsum", "VLLM_SKIP_WARMUP": "1"}
+    env = {"STANDIN_BREAK": "sdpa", "STANDIN_FALLBACKS": "cumsum", "VLLM_SKIP_WARMUP": "1"}
     code, log = check("hpu", "--enforce-eager", env=env)
     rows = {line[:24].strip(): line[24:] for line in log.splitlines()}
     assert code == 1
-    assert rows["fused rotary"].startswith("FAIL") and rows["FusedSDPA"].startswith("ok")
-    assert "Set VLLM_GAUDI_FUSED_ROTARY=0" in log
+    assert rows["FusedSDPA"].startswith("FAIL") and rows["fused rotary"].startswith("ok")
+    assert "Set VLLM_GAUDI_FUSED_SDPA=0" in log
     assert "but the reference picks" in rows["mixed batch"]
     assert rows["compiles after warm-up"].startswith("FAIL")
     assert rows["CPU fallbacks"].split() == ["warn", "cumsum"]

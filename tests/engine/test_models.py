@@ -34,6 +34,21 @@ def test_every_model_compiled(device_type, name):
     assert after == before
 
 
+def test_a_model_in_transformers_own_code(device_type):
+    """Gemma 3 has a scale of its own, and two kinds of layer and of rotary table."""
+    folder, judge = tiny("gemma3")
+    options = {"model_impl": "transformers", "enforce_eager": True, "env": {"VLLM_SKIP_WARMUP": "1"}}
+    assert_answers(judge, isolated(device_type, answer_in_batches, folder, **options)[0])
+
+
+@needs_standin
+def test_layers_of_transformers_own_code_share_their_graphs():
+    folder, judge = tiny("llama", num_hidden_layers=4)
+    answers, before, after = isolated("hpu", answer_in_batches, folder, model_impl="transformers")
+    assert_answers(judge, answers)
+    assert after == before and before[0]["graphs"] <= 15
+
+
 @pytest.mark.slow
 def test_the_text_half_of_a_multimodal_model(device_type, tmp_path):
     from transformers import Gemma3Config, Gemma3ForConditionalGeneration

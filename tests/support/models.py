@@ -85,10 +85,9 @@ def tiny(name, **changes):
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **config), attn_implementation="eager").eval()
     for key, value in model.state_dict().items():
+        # Norms and biases start as ones or zeros, which would hide their misuse.
         # vLLM's Phi-MoE class ignores the bias of its head, on every platform.
-        if (
-            value.dim() == 1 and key != "lm_head.bias"
-        ):  # norms and biases start as ones or zeros, which would hide their misuse
+        if value.dim() == 1 and key != "lm_head.bias":
             value += 0.1 * torch.randn_like(value)
         elif key.endswith(("gate.weight", "router.weight")):
             value.normal_(std=0.2)

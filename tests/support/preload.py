@@ -6,7 +6,7 @@ import os
 from tests.support.devices import DEVICES, REAL_CARD, load_bridge
 
 ARCHITECTURES = (
-    *("Llama", "Qwen3", "Gemma2", "Gemma3", "Phi3"),
+    *("Llama", "Qwen3", "Gemma2", "Gemma3", "Phi3", "Transformers"),
     *("Mixtral", "Qwen3Moe", "Llama4", "PhiMoE", "DeepseekV3"),
 )
 

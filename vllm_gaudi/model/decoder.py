@@ -41,7 +41,7 @@ class Decoder:
         self._capacity = max(buckets.tokens[-1], buckets.rows[-1])
         self._outputs: dict[int, Tensor] = {}
         self._zeros: Tensor | None = None
-        self._normed: Tensor | None = None
+        self._normed = False  # whether this step's final norm has run
         self._keep = compiler.compile(_keep)
 
         opaque: dict[AttentionSpec, OpaqueAttention] = {}
@@ -62,13 +62,13 @@ class Decoder:
 
     def __call__(self, embeddings: Tensor, positions: Tensor, zeros: Tensor) -> Tensor:
         """The final hidden states, in the top rows of a buffer of fixed size that the next call overwrites."""
-        self._zeros, self._normed = zeros, None
+        self._zeros, self._normed = zeros, False
         with self.context():
             hidden = self.model(
                 input_ids=None, positions=positions, intermediate_tensors=None, inputs_embeds=embeddings
             )
         output = self._output_like(hidden)
-        if hidden is not self._normed:
+        if not _is_top_of(output, hidden):
             self._keep(output, self.step.tokens, hidden.clone())  # it may be a view of the buffer
         return output
 
@@ -79,7 +79,7 @@ class Decoder:
         return zeros if zeros is not None and fits else torch.zeros_like(hidden)
 
     def _compile_stacks(self, owner: nn.Module) -> None:
-        """A stack is a list of modules that hold attention. A norm may follow it."""
+        """A stack is a list of modules that hold attention. A norm may follow it, and tables may stand beside it."""
         children = list(owner.children())
         for index, child in enumerate(children):
             if not (isinstance(child, nn.ModuleList) and attention_layers(child)):
@@ -88,9 +88,19 @@ class Decoder:
             for layer in child:
                 layer.forward = self.compiler.compile(layer.forward, self.step.traced)
             self.first_layers.append(child[0])
+            for table in filter(_is_table, children):
+                self._compile_table(table)
             norms = [module for module in children[index + 1 :] if _is_norm(module)]
             if norms:
                 self._compile_final_norm(norms[-1])
+
+    def _compile_table(self, table: nn.Module) -> None:
+        plain, compiled = table.forward, self.compiler.compile(table.forward)
+
+        def forward(*args: Any, **kwargs: Any) -> Any:  # a layer may call it too, from within its own graph
+            return (plain if torch.compiler.is_compiling() else compiled)(*args, **kwargs)
+
+        table.forward = forward
 
     def _compile_final_norm(self, norm: nn.Module) -> None:
         """Have the norm's graph store its result straight in the output buffer."""
@@ -104,12 +114,12 @@ class Decoder:
         compiled = self.compiler.compile(norm_into)
 
         def forward(*args: Any, **kwargs: Any) -> Any:
-            if kwargs or self._normed is not None or args[0].dim() != 2:
+            if kwargs or self._normed or args[0].shape[:-2] not in ((), (1,)):
                 return plain(*args, **kwargs)
             output = self._output_like(args[0])
             rest = compiled(output, self.step.tokens, *args)
-            self._normed = output[: args[0].shape[0]]
-            return self._normed if rest is None else (self._normed, *rest)
+            self._normed, normed = True, output[: args[0].shape[-2]].view(args[0].shape)
+            return normed if rest is None else (normed, *rest)
 
         norm.forward = forward
 
@@ -125,5 +135,14 @@ def _is_norm(module: nn.Module) -> bool:
     return isinstance(weight, Tensor) and weight.dim() == 1
 
 
+def _is_top_of(buffer: Tensor, rows: Tensor) -> bool:
+    return rows.untyped_storage() is buffer.untyped_storage() and rows.is_contiguous() and not rows.storage_offset()
+
+
+def _is_table(module: nn.Module) -> bool:
+    """It computes from buffers alone, as a rotary layer does that serves the whole stack."""
+    return any(True for _ in module.buffers()) and not any(True for _ in module.parameters())
+
+
 def _keep(output: Tensor, tokens: Tensor, hidden: Tensor) -> None:
-    output.index_copy_(0, tokens, hidden.to(output.dtype))
+    output.index_copy_(0, tokens, hidden.flatten(0, -2).to(output.dtype))

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from vllm_gaudi.board import read
 from vllm_gaudi.buckets import Buckets
-from vllm_gaudi.graphs import Compiler
+from vllm_gaudi.graphs import Compiler, mark_bucketed
 from vllm_gaudi.model.opaque import OpaqueAttention
 from vllm_gaudi.model.step import AttentionSpec, StepView
 from vllm_gaudi.ops import BlockList, KVCache, paged_attention, prefill_attention
@@ -23,6 +23,7 @@ class TiledAttention(OpaqueAttention):
         size = (buckets.tokens[-1] + 1, spec.heads, spec.head_size)
         self.queries = torch.zeros(size, dtype=spec.dtype, device=compiler.device.type)
         self.results = torch.zeros(size, dtype=spec.dtype, device=compiler.device.type)
+        mark_bucketed((self.queries,))  # as the first tile would, after which newer torch traces the layers again
         self._group, self._tile = compiler.compile(self._attend_group), compiler.compile(self._attend_tile)
 
     def attend(self, queries: Tensor, cache: KVCache) -> Tensor:

@@ -10,7 +10,9 @@ from vllm.v1.attention.backend import AttentionBackend, AttentionImpl, Attention
 from vllm_gaudi.model.attention import LayerAttention
 from vllm_gaudi.model.step import AttentionSpec
 from vllm_gaudi.ops import AttentionRule
+from vllm_gaudi.plugin import compat
 from vllm_gaudi.plugin.refusals import refuse_any, unsupported
+from vllm_gaudi.plugin.transformers_backend import attach_attention
 
 
 class GaudiAttentionBackend(AttentionBackend):
@@ -75,6 +77,8 @@ class PagedAttention(Attention):
 
 def adopt_attention(model: nn.Module) -> dict[str, Attention]:
     """Attention is not a pluggable layer, so each instance changes class. Returns them by name."""
+    if compat.KEEPS_ATTENTION_APART:
+        attach_attention(model)
     layers = {}
     for layer in model.modules():
         if not isinstance(layer, AttentionLayerBase):
@@ -91,4 +95,6 @@ def adopt_attention(model: nn.Module) -> dict[str, Attention]:
             AttentionSpec(layer.num_heads, layer.num_kv_heads, layer.head_size, layer.dtype, rule)
         )
         layers[layer.layer_name] = layer
+    if not layers:
+        raise unsupported("models without attention layers of vLLM's")
     return layers

@@ -15,6 +15,7 @@ _OLD = VERSION == "0.26.0"
 # 0.26.0 has two formats for the scheduler's output and picks one by model; the newer one needs Triton there.
 REQUIRED_ENVIRONMENT = {"VLLM_USE_V2_MODEL_RUNNER": "0"} if _OLD else {}
 HAS_COMPILED_RANK_COUNT = _OLD
+KEEPS_ATTENTION_APART = _OLD  # see `transformers_backend`
 
 # Fields of SamplingParams that only one version has; see `request_options`.
 FRONT_END_FIELDS = () if _OLD else ("stream_interval",)

@@ -67,9 +67,11 @@ def _plan(tokens: Sequence[int], count: int, options: Options) -> StepPlan:
 
 
 def warm_up(runner: Runner, show_progress: bool = True) -> None:
-    """A card runs every shape. The CPU compiles nothing per shape, so it leaves a list once a step traces nothing."""
+    """A card runs every shape. The CPU compiles nothing per shape, so it leaves a list once a size traces nothing."""
     device, started = runner.compiler.device, time.perf_counter()
     lists, ran = every_step(runner.buckets), 0
+    if not device.compiles_per_shape:  # there, no graph sees the sizes of attention
+        lists = [list({(shape.tokens, shape.samples): shape for shape in steps}.values()) for steps in lists]
     with tqdm(total=sum(map(len, lists)), desc="Warming up", unit="step", disable=not show_progress) as progress:
         for steps in lists:
             for index, shape in enumerate(steps):

@@ -1,0 +1,40 @@
+"""Models that vLLM runs through transformers' own code, in the versions that keep their attention layers apart.
+
+There, a dict beside the model holds those layers, and each is looked up by its index and told its scale at every call.
+That hides them from the runner, and would give each decoder layer a graph of its own.
+"""
+
+from typing import Any
+
+from torch import Tensor
+
+from vllm_gaudi.plugin.refusals import unsupported
+
+
+def attach_attention(model: Any) -> None:
+    """Make each attention layer a child of the module that calls it."""
+    layers = getattr(model, "attention_instances", None)
+    if not layers:
+        return
+    from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+    callers = [module for module in model.modules() if hasattr(module, "is_causal") and hasattr(module, "layer_idx")]
+    if [caller.layer_idx for caller in callers] != list(layers):
+        raise unsupported("the attention layers of this model under --model-impl transformers")
+    for caller in callers:
+        caller.vllm_attention = layer = layers[caller.layer_idx]
+        layer.impl.scale = getattr(caller, "scaling", None) or layer.impl.scale
+    model.attention_instances = None
+    ALL_ATTENTION_FUNCTIONS["vllm"] = _attend
+
+
+def _attend(
+    caller: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any
+) -> tuple[Tensor, None]:
+    """Each tensor is [1, heads, tokens, head_size]."""
+    paged = caller.vllm_attention.paged
+    if options.get("s_aux") is not None:
+        raise unsupported("attention with sinks")
+    if options.get("scaling") not in (None, paged.spec.rule.scale):
+        raise unsupported("attention whose scale is known only when it runs")
+    return paged(query[0].transpose(0, 1), key[0].transpose(0, 1), value[0].transpose(0, 1)), None
