@@ -26,10 +26,11 @@ def traffic(model: str, seed: int = 0, thin: bool = False) -> dict[str, Any]:
         arrivals.append(engine.step()["launches"])
         engine.step()
     engine.drain()
-    gflop = round(since(engine.at_ready)["flops"] / 1e9, 1)
+    done, useful = since(engine.at_ready)["flops"], engine.useful_flops()
+    work = {"gflop": round(done / 1e9, 1), "useful_gflop": round(useful / 1e9, 1)}
     decode = engine.decode_cost([engine.tokens(140) for _ in range(32)])
     mixed = {"median": statistics.median(arrivals), "most": max(arrivals)}
-    return {**engine.compiles(), "gflop": gflop, "mixed_step_launches": mixed, "decode_step": decode}
+    return {**engine.compiles(), **work, "mixed_step_launches": mixed, "decode_step": decode}
 
 
 def one_decode(model: str) -> dict[str, Any]:
@@ -48,7 +49,7 @@ def production() -> dict[str, Any]:
         for number in range(requests):
             engine.add(prefix + engine.tokens(1), 3, **OPTIONS[number % len(OPTIONS)])
         engine.drain()
-    return {**engine.compiles(), "peak_share_of_memory": round(hpu.max_memory_allocated() / hpu.mem_get_info()[1], 3)}
+    return {**engine.compiles(), "peak_share_of_memory": round(hpu.max_memory_allocated() / hpu.mem_get_info()[1], 4)}
 
 
 def scaling() -> dict[str, Any]:

@@ -43,6 +43,8 @@ class Engine:
             self.engine = LLM(folder, load_format="dummy", skip_tokenizer_init=True, **{**LIMITS, **limits}).llm_engine
         self.at_ready = snapshot()
         self.random, self.sent, self._vllm_seconds = random.Random(seed), 0, 0.0
+        self.config = config
+        self.finished: list[Any] = []
         scheduler, outputs = self.engine.engine_core.engine_core.scheduler, self.engine.output_processor
         for owner, name in ((scheduler, "schedule"), (scheduler, "update_from_output"), (outputs, "process_outputs")):
             setattr(owner, name, self._clocked(getattr(owner, name)))
@@ -67,8 +69,9 @@ class Engine:
     def step(self) -> dict[str, float]:
         """The plugin's host time is the step's, less the graphs' and vLLM's scheduling and output processing."""
         before, self._vllm_seconds, started = snapshot(), 0.0, time.perf_counter()
-        self.engine.step()
+        outputs = self.engine.step()
         seconds, used = time.perf_counter() - started, since(before)
+        self.finished += [output for output in outputs if output.finished]
         return {
             "launches": used["graph_calls"] + used["eager_ops"],
             "uploads": used["copies_to_device"],
@@ -80,7 +83,19 @@ class Engine:
 
     def drain(self) -> None:
         while self.engine.has_unfinished_requests():
-            self.engine.step()
+            self.step()
+
+    def useful_flops(self) -> int:
+        """The matrix products that the finished requests needed: no padding, no masked score, no cached token."""
+        config, total = self.config, 0
+        width, inner = config["hidden_size"], config["intermediate_size"] * config.get("num_experts_per_tok", 1)
+        queries, keys = (config[heads] * config["head_dim"] for heads in ("num_attention_heads", "num_key_value_heads"))
+        for request in self.finished:
+            sampled = len(request.outputs[0].token_ids)
+            contexts = range(request.num_cached_tokens + 1, len(request.prompt_token_ids) + sampled)
+            layer = len(contexts) * width * (2 * queries + 2 * keys + 3 * inner) + sum(contexts) * 2 * queries
+            total += 2 * (config["num_hidden_layers"] * layer + sampled * width * VOCABULARY)
+        return total
 
     def decode_cost(self, prompts: list[list[int]], settle: int = 12, steps: int = 40) -> dict[str, float]:
         """Medians over steps in which all `prompts` decode greedily."""

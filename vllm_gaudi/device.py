@@ -1,8 +1,6 @@
 """A Gaudi card or the CPU, behind the few things that the runner needs from either."""
 
 import importlib
-import importlib.metadata
-import importlib.util
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
@@ -12,13 +10,11 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule
 
+from vllm_gaudi.bridge import bridge_version, choose_device
 from vllm_gaudi.config.settings import Settings
-from vllm_gaudi.errors import StartupError
 from vllm_gaudi.host import host_memory, keep_freed_memory
 from vllm_gaudi.ops import Kernels, kernels_for
 from vllm_gaudi.ops.cpu import FASTER
-
-_USE_CPU = "To serve on the CPU instead, pass --device cpu or set VLLM_GAUDI_DEVICE=cpu."
 
 
 @dataclass(frozen=True)
@@ -131,45 +127,6 @@ class Card(Device):
         work()
         self.synchronize()
         return self.hpu.max_memory_allocated() - self.hpu.memory_allocated()
-
-
-def bridge_installed() -> bool:
-    return importlib.util.find_spec("habana_frameworks") is not None
-
-
-def bridge_version() -> str | None:
-    try:
-        return importlib.metadata.version("habana-torch-plugin")
-    except importlib.metadata.PackageNotFoundError:
-        return None
-
-
-def choose_device(settings: Settings) -> str:
-    """Answer "hpu" or "cpu", without claiming a card. A machine meant to have one never falls back silently."""
-    if settings.device == "cpu" or (settings.device == "auto" and not bridge_installed()):
-        return "cpu"
-    if not bridge_installed():
-        raise StartupError(
-            "The device hpu needs a Gaudi card and Intel's habana-torch-plugin, which is not installed. "
-            f"Install the Gaudi software or use Intel's Gaudi container. {_USE_CPU}"
-        )
-    try:
-        bridge = importlib.import_module("habana_frameworks.torch")
-        available = bridge.hpu.is_available()
-        lazy = importlib.import_module("habana_frameworks.torch.utils.internal").is_lazy()
-    except Exception as error:
-        raise StartupError(
-            f"habana-torch-plugin is installed but does not load ({type(error).__name__}: {error}). "
-            f"It must match the installed torch {torch.__version__} and the driver; reinstall it. {_USE_CPU}"
-        ) from None
-    if lazy or settings.lazy_mode:
-        raise StartupError("Lazy mode is not supported. Set PT_HPU_LAZY_MODE=0.")
-    if not available:
-        raise StartupError(
-            "habana-torch-plugin finds no Gaudi card. Check that hl-smi lists one, and that a container runs with "
-            f"--runtime=habana. {_USE_CPU}"
-        )
-    return "hpu"
 
 
 def open_device(settings: Settings) -> Device:

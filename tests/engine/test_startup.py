@@ -86,7 +86,7 @@ def test_a_missing_card_never_falls_back_to_the_cpu(command, flags, env, message
 @pytest.mark.skipif(REAL_CARD, reason="needs a machine without the bridge")
 def test_a_missing_or_broken_bridge_says_what_to_do(tmp_path):
     def choose(device):
-        script = "from vllm_gaudi.device import *; print(choose_device(Settings(VLLM_GAUDI_DEVICE=%r)))"
+        script = "from vllm_gaudi.bridge import *; print(choose_device(Settings(VLLM_GAUDI_DEVICE=%r)))"
         done = subprocess.run([sys.executable, "-c", script % device], cwd=tmp_path, capture_output=True, text=True)
         return done.stdout + done.stderr
 
@@ -120,13 +120,16 @@ def test_it_steps_aside_for_another_accelerator_and_refuses_an_untested_vllm():
 def recipe_caches_and_cards(folder):
     from vllm import EngineArgs
 
-    from vllm_gaudi.plugin.environment import RECIPE_CACHE, assign_card
+    from vllm_gaudi.plugin.environment import assign_card
+    from vllm_gaudi.plugin.recipe_cache import RECIPE_CACHE
 
     def cache(**options):
         EngineArgs(model=folder, **options).create_engine_config()
         return os.environ[RECIPE_CACHE]
 
     caches = [cache(dtype="float32"), cache(dtype="bfloat16"), cache(tensor_parallel_size=2), cache(dtype="float32")]
+    os.environ["PT_HPU_WEIGHT_SHARING"] = "1"
+    caches.append(cache(dtype="float32"))
     os.environ.update({RECIPE_CACHE: "/mine,true,1", "HABANA_VISIBLE_MODULES": "6,4"})
     assign_card(EngineArgs(model=folder, tensor_parallel_size=2).create_engine_config(), 1)
     return caches, os.environ["VLLM_CACHE_ROOT"], cache(), os.environ["HLS_MODULE_ID"]
@@ -136,7 +139,7 @@ def recipe_caches_and_cards(folder):
 def test_the_recipe_cache_is_on_and_keyed_and_ranks_get_their_cards():
     caches, root, users, module = isolated("hpu", recipe_caches_and_cards, tiny("llama")[0])
     assert all(cache.startswith(root) and ",false," in cache for cache in caches)
-    assert (len(set(caches)), caches[3], users, module) == (3, caches[0], "/mine,true,1", "4")
+    assert (len(set(caches)), caches[3], users, module) == (4, caches[0], "/mine,true,1", "4")
 
 
 def worst_case_memory(folder):
@@ -155,7 +158,7 @@ def worst_case_memory(folder):
 def test_the_cache_leaves_room_for_the_largest_step():
     folder = tiny("llama", vocab_size=150_000, hidden_size=32)[0]
     used, blocks = isolated("hpu", worst_case_memory, folder, env={"STANDIN_MEMORY_GIB": "3", "VLLM_SKIP_WARMUP": "1"})
-    assert 0.85 < used <= 0.901
+    assert 0.85 < used <= 0.9
     assert blocks > 1000
 
 

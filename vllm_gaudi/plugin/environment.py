@@ -1,18 +1,15 @@
 """The variables that the plugin sets for vLLM and for the bridge. A value set by the user wins where it can."""
 
-import hashlib
 import os
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING
 
-import torch
 import vllm.envs
 
+from vllm_gaudi.bridge import bridge_installed
 from vllm_gaudi.config.bucket_file import read_bucket_file
 from vllm_gaudi.config.ignored import IGNORED, ignored_warning
 from vllm_gaudi.config.settings import Settings, current_settings
-from vllm_gaudi.device import bridge_installed, bridge_version
 from vllm_gaudi.errors import StartupError
 from vllm_gaudi.host import make_fork_safe
 from vllm_gaudi.log import logger
@@ -21,8 +18,6 @@ if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
 BRIDGE_DEFAULTS = {"PT_HPU_LAZY_MODE": "0", "PT_HPU_WEIGHT_SHARING": "0"}
-RECIPE_CACHE = "PT_HPU_RECIPE_CACHE_CONFIG"
-RECIPE_CACHE_MB = 8192
 
 
 def prepare_bridge() -> None:
@@ -52,34 +47,6 @@ def prepare_vllm(device: str) -> None:
     if device == "cpu":
         why = "as asked" if current_settings().device == "cpu" else "because there is no Gaudi card or bridge here"
         logger.info("vllm_gaudi serves on the CPU, %s.", why)
-
-
-def enable_recipe_cache(config: "VllmConfig") -> None:
-    """Keep compiled recipes between runs, in a folder named after all that invalidates them."""
-    root = Path(vllm.envs.VLLM_CACHE_ROOT) / "gaudi_recipes"
-    ours = f"{root}{os.sep}"  # an earlier engine of this process may have set it, for another model
-    if not os.environ.get(RECIPE_CACHE, ours).startswith(ours):
-        return
-    model, parallel = config.model_config, config.parallel_config
-    cards = sorted({path.read_text() for path in Path("/sys/class/accel").glob("*/device/device_type")})
-    factors = (
-        bridge_version(),
-        torch.__version__,
-        cards,
-        model.dtype,
-        model.hf_text_config.to_json_string(),
-        parallel.tensor_parallel_size,
-        parallel.enable_expert_parallel,
-    )
-    folder = root / hashlib.sha256(repr(factors).encode()).hexdigest()[:16]
-    try:
-        if "," in str(folder):
-            raise OSError("the bridge cannot take a path with a comma")
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        logger.warning("No recipe cache in %s (%s); every start will compile afresh.", folder, error)
-        return
-    os.environ[RECIPE_CACHE] = f"{folder},false,{RECIPE_CACHE_MB}"
 
 
 def assign_card(config: "VllmConfig", local_rank: int) -> None:

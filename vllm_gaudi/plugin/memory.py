@@ -12,7 +12,7 @@ from vllm_gaudi.log import logger
 from vllm_gaudi.model.attention import LayerAttention
 from vllm_gaudi.plugin import compat
 from vllm_gaudi.runner.runner import Runner
-from vllm_gaudi.runner.warmup import largest_steps, run_step
+from vllm_gaudi.runner.warmup import largest_steps, run_step, upload_constants
 
 GIB = 1 << 30
 GATHER_SHARE = 32  # one decode launch may gather a copy of this fraction of the device's memory
@@ -56,6 +56,7 @@ def _on_card(card: Card, runner: Runner, utilization: float, reserved: float) ->
             run_step(runner, shape)
 
     with out_of_memory("running the largest step", STEP_FLAGS):
+        upload_constants(runner)
         step = card.peak_memory(run_largest)
     free, total = card.memory()
     size = int((total * utilization - (total - free) - step) * (1 - reserved))

@@ -8,11 +8,13 @@ from typing import TYPE_CHECKING, Any
 import torch
 from vllm.platforms.interface import Platform, PlatformEnum
 
+from vllm_gaudi.bridge import choose_device
 from vllm_gaudi.config.settings import current_settings
-from vllm_gaudi.device import Card, Cpu, choose_device
+from vllm_gaudi.device import Card, Cpu
 from vllm_gaudi.errors import StartupError
 from vllm_gaudi.host import has_bfloat16
 from vllm_gaudi.plugin import environment
+from vllm_gaudi.plugin.recipe_cache import RECIPE_CACHE, enable_recipe_cache
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -29,7 +31,7 @@ class GaudiPlatform(Platform):
     ray_device_key = "HPU"
     device_control_env_var = "HABANA_VISIBLE_MODULES"
     ray_noset_device_env_vars = ["RAY_EXPERIMENTAL_NOSET_HABANA_VISIBLE_MODULES"]  # noqa: RUF012
-    additional_env_vars = [*environment.BRIDGE_DEFAULTS, environment.RECIPE_CACHE]  # noqa: RUF012
+    additional_env_vars = [*environment.BRIDGE_DEFAULTS, RECIPE_CACHE]  # noqa: RUF012
 
     def __init__(self) -> None:
         with contextlib.suppress(StartupError):  # --help must work, and --device is yet to come; raised again later
@@ -74,7 +76,7 @@ class GaudiPlatform(Platform):
         if vllm_config.model_config is not None:
             refuse_unsupported(vllm_config)
             if cls.device_type == "hpu":
-                environment.enable_recipe_cache(vllm_config)
+                enable_recipe_cache(vllm_config)
 
     @classmethod
     def update_block_size_for_backend(cls, vllm_config: "VllmConfig") -> None:

@@ -89,13 +89,19 @@ class Sample:
             return self._report(*step, logits if self.config.processed else raw, tokens)
         return tokens
 
+    def open_mask(self, rows: int) -> Tensor:
+        """A bitmask that allows every token."""
+        if rows not in self._open_masks:
+            self._open_masks[rows] = self.device.upload(self._open_bits(rows))
+        return self._open_masks[rows]
+
+    def _open_bits(self, rows: int) -> np.ndarray:
+        return np.full((rows, cdiv(self.config.vocabulary, 32)), -1, np.int32)
+
     def _bitmask(self, batch: Batch, grammar: GrammarMask | None) -> Tensor:
-        size = batch.shape.samples
-        if grammar is None and size in self._open_masks:
-            return self._open_masks[size]
-        bits = np.full((size, cdiv(self.config.vocabulary, 32)), -1, np.int32)
         if grammar is None:
-            return self._open_masks.setdefault(size, self.device.upload(bits))
+            return self.open_mask(batch.shape.samples)
+        bits = self._open_bits(batch.shape.samples)
         places = {request.id: place for place, request in enumerate(batch.sampling)}
         for name, mask in zip(grammar.ids, grammar.bits[:, : bits.shape[1]], strict=False):
             if name in places:

@@ -4,6 +4,7 @@ import time
 from collections.abc import Sequence
 
 import numpy as np
+import torch
 from torch import Tensor
 from tqdm import tqdm
 
@@ -38,6 +39,23 @@ def largest_steps(buckets: Buckets) -> list[Shape]:
     longest = max(tiles, key=lambda tile: tile[::-1])
     rows, blocks = buckets.rows[-1], buckets.blocks[-1]
     return [Shape(buckets.tokens[-1], rows, 0, (blocks,), (widest, longest)), Shape(rows, blocks=blocks)]
+
+
+@torch.inference_mode()
+def upload_constants(runner: Runner) -> None:
+    """What each bucket keeps on the device from its first step on, so that it can be counted before then."""
+    buckets = runner.buckets
+    axes = {
+        "tokens": buckets.tokens + buckets.rows,
+        "blocks": buckets.blocks + buckets.context,
+        "queries": buckets.queries,
+        "samples": buckets.rows,
+    }
+    for axis, sizes in axes.items():
+        for size in sizes:
+            runner.compiler.ruler(size, axis)
+    for rows in buckets.rows:
+        runner.sample.open_mask(rows)
 
 
 def run_step(runner: Runner, shape: Shape) -> None:
