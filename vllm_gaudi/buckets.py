@@ -66,6 +66,10 @@ class Buckets:
         longest = min(limits.max_tokens, limits.max_length, max(256, limits.max_tokens // 4))
         self.queries = _ladder(64, longest, 1, longest)
 
+    def __str__(self) -> str:
+        axes = {"step tokens": self.tokens, "decode rows": self.rows, "decode blocks": self.blocks}
+        return "; ".join(f"{name} {list(sizes)}" for name, sizes in {**axes, "context blocks": self.context}.items())
+
     def shorten(self, max_length: int) -> None:
         """Drop the block buckets that requests of at most `max_length` tokens cannot reach."""
         self.limits = limits = replace(self.limits, max_length=max_length)

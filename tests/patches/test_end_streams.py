@@ -23,8 +23,8 @@ def scenario():
     del AsyncLLM.shutdown
     with pytest.raises(KeyError):
         end_streams.apply()
-    return [type(error).__name__ for error in errors]
+    return [f"{type(error).__name__}: {error}" for error in errors]
 
 
 def test_open_requests_get_one_error(in_vllm):
-    assert in_vllm(scenario) == ["EngineDeadError"]
+    assert in_vllm(scenario) == ["EngineDeadError: The server is shutting down."]

@@ -4,6 +4,7 @@ import pytest
 
 from vllm_gaudi.buckets import Buckets, Limits
 from vllm_gaudi.config.bucket_file import read_bucket_file
+from vllm_gaudi.config.review import review
 from vllm_gaudi.config.settings import Settings
 from vllm_gaudi.config.user_buckets import user_ladders
 from vllm_gaudi.errors import StartupError
@@ -31,9 +32,16 @@ def test_strategies():
     assert buckets(DECODE_BLOCK_BUCKET_MIN=256, DECODE_BLOCK_BUCKET_MAX=10**15).blocks == (256, 384, 512)
 
 
-def test_exp_says_that_it_ignores_ranges(caplog):
+def test_overridden_variables_are_named(tmp_path):
     assert rows("exp", MAX=8) == Buckets(LIMITS).rows
-    assert "VLLM_DECODE_BS_BUCKET_MAX" in caplog.text
+    (tmp_path / "buckets").write_text(CLEAN)
+    environ = {"VLLM_DECODE_BS_BUCKET_MAX": "8"}
+    assert review(Settings.read(environ)) == []
+    environ["VLLM_BUCKETING_STRATEGY"] = "exp"
+    assert review(Settings.read(environ)) == ["The exp strategy ignores VLLM_DECODE_BS_BUCKET_MAX; choose lin or pad."]
+    environ["VLLM_BUCKETING_FROM_FILE"] = str(tmp_path / "buckets")
+    (warning,) = review(Settings.read(environ))
+    assert all(name in warning for name in environ)
 
 
 def test_a_file_that_leaves_steps_uncovered_is_completed(tmp_path, caplog):

@@ -8,7 +8,7 @@ import os
 import sys
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
-from typing import Any
+from importlib import metadata
 
 from vllm_gaudi.check.results import HEADER, Result, failure
 
@@ -17,6 +17,7 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="vllm-gaudi")
+    parser.add_argument("--version", action="version", version=f"%(prog)s {metadata.version('vllm-gaudi')}")
     check = parser.add_subparsers(dest="command", required=True).add_parser(
         "check",
         usage="vllm-gaudi check [MODEL] [--json] [flags of vllm serve]",
@@ -57,8 +58,19 @@ def _checks(serve_flags: list[str]) -> Iterator[Result]:
         if any(result.name == "vllm" and result.status == "FAIL" for result in versions):
             return
 
+        stage = "settings"
+        from vllm_gaudi.config.review import review
+        from vllm_gaudi.config.settings import current_settings
+
+        warnings = review(current_settings())
+        yield Result(stage, "warn" if warnings else "ok", " ".join(warnings) or "all are valid, and none is ignored")
+
+        stage = "flags"
+        from vllm_gaudi.check.arguments import read_serve_flags
+
+        engine_args = read_serve_flags(serve_flags, DEFAULT_MODEL)
+
         stage = "device"
-        engine_args = _engine_args(serve_flags)
         _progress("Running the kernels")
         # In a process of its own, which frees the card again for the engine.
         method = os.environ.get("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
@@ -82,21 +94,6 @@ def _checks(serve_flags: list[str]) -> Iterator[Result]:
             serving.close()
     except Exception as error:
         yield failure(stage, error)
-    except SystemExit:  # from vLLM's parser, which has said why
-        yield Result(stage, "FAIL", "the flags were refused; the reason is on standard error")
-
-
-def _engine_args(serve_flags: list[str]) -> Any:
-    """Takes the whole command line of `vllm serve`; flags of the HTTP server have nothing to act on."""
-    from vllm.engine.arg_utils import AsyncEngineArgs
-    from vllm.utils.argparse_utils import FlexibleArgumentParser
-
-    from vllm_gaudi.plugin.compat import add_serve_flags
-
-    args = add_serve_flags(FlexibleArgumentParser(prog="vllm-gaudi check")).parse_args(serve_flags)
-    named = any(flag.partition("=")[0] in ("--model", "--config") for flag in serve_flags)
-    args.model = args.model_tag or (args.model if named else DEFAULT_MODEL)
-    return AsyncEngineArgs.from_cli_args(args)
 
 
 def _device_checks() -> list[Result]:

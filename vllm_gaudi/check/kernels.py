@@ -8,6 +8,7 @@ from torch import Tensor
 
 from vllm_gaudi import ops
 from vllm_gaudi.check.results import Result, failure
+from vllm_gaudi.config.settings import current_settings
 from vllm_gaudi.device import Device
 from vllm_gaudi.graphs import Compiler
 from vllm_gaudi.ops.sampling import gumbel_noise
@@ -75,7 +76,8 @@ def check_kernels(device: Device) -> Iterator[Result]:
     for case in _cases():
         switch = f"VLLM_GAUDI_FUSED_{case.kernel.upper()}" if case.kernel else None
         if case.kernel and not getattr(device.kernels, case.kernel):
-            yield Result(case.name, "skip", f"not in use on this {device.type}")
+            wanted = getattr(current_settings(), f"fused_{case.kernel}")
+            yield Result(case.name, "skip", f"not offered on this {device.type}" if wanted else f"{switch} is off")
             continue
         advice = f"Set {switch}=0 to use plain torch instead." if switch else "Please report this, with --json."
         inputs = [(x.bfloat16() if x.is_floating_point() else x).to(device.type) for x in case.inputs]

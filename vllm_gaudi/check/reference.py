@@ -28,7 +28,7 @@ class Reference:
             floor = scores.topk(params.top_k if params.temperature else 1).values[-1]
             if not scores[token] >= floor - self.tolerance:
                 gap = float(floor - scores[token])
-                return f"token {place} is {token}, but the reference picks {int(scores.argmax())} (by {gap:.3f})"
+                return f"token {place} is {token}, but the reference picks {int(scores.argmax())} ({gap:.3f} logits up)"
             if completion.logprobs:
                 actual, expected = completion.logprobs[place][token].logprob, float(raw.log_softmax(-1)[token])
                 if not abs(actual - expected) <= self.tolerance:

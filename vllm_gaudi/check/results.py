@@ -3,6 +3,10 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from pydantic import ValidationError
+
+from vllm_gaudi.errors import StartupError
+
 Status = Literal["ok", "warn", "FAIL", "skip"]
 
 
@@ -18,8 +22,12 @@ class Result:
         return f"{line}\n{'':<30}{self.advice}" if self.advice else line
 
 
-HEADER = f"{'CHECK':<24}{'':<6}DETAIL"
+HEADER = f"{'CHECK':<24}{'STATE':<6}DETAIL"
 
 
 def failure(name: str, error: BaseException, advice: str = "") -> Result:
-    return Result(name, "FAIL", f"{type(error).__name__}: {' '.join(str(error).split())[:600]}", advice)
+    if isinstance(error, ValidationError):  # its text would quote the whole of vLLM's config
+        detail = "; ".join(problem["msg"].removeprefix("Value error, ") for problem in error.errors())
+    else:
+        detail = str(error) if isinstance(error, StartupError) else f"{type(error).__name__}: {error}"
+    return Result(name, "FAIL", " ".join(detail.split())[:600], advice)

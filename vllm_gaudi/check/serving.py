@@ -110,5 +110,5 @@ class ServingCheck:
     def _judge(self, name: str, jobs: Sequence[Job], outputs: list[Any] | None = None) -> Result:
         for (prompt, params), output in zip(jobs, outputs or self._generate(jobs), strict=True):
             if difference := self.reference.first_difference(prompt, params, output.outputs[0]):
-                return Result(name, "FAIL", f"after a prompt of {len(prompt)} tokens, {difference}")
+                return Result(name, "FAIL", f"after a {len(prompt)}-token prompt, {difference}")
         return Result(name, "ok", f"{len(jobs) * OUTPUT_TOKENS} tokens agree with transformers")

@@ -39,4 +39,4 @@ IGNORED = {name: reason for reason, names in _BY_REASON.items() for name in name
 def ignored_warning(environ: Mapping[str, str]) -> str | None:
     """One message for all such variables that are set."""
     found = [f"{name} ({reason})" for name, reason in IGNORED.items() if environ.get(name, "").strip()]
-    return "These variables of Intel's plugin have no effect here: " + "; ".join(found) if found else None
+    return f"These variables of Intel's plugin have no effect here: {'; '.join(found)}." if found else None

@@ -13,6 +13,7 @@ from vllm_gaudi.errors import StartupError
 AXES = ("PROMPT_BS", "PROMPT_QUERY", "PROMPT_SEQ", "PROMPT_CTX", "DECODE_BS", "DECODE_BLOCK")
 BOUNDS = ("MIN", "STEP", "MAX", "PAD_MAX", "PAD_PERCENT")
 RANGE_VARIABLES = tuple(f"VLLM_{axis}_BUCKET_{bound}" for axis in AXES for bound in BOUNDS)
+_NOT_A_SWITCH = "write true or false, yes or no, on or off, 1 or 0"
 QUOTES = ("''", '""', "“”", "‘’")
 
 
@@ -74,6 +75,10 @@ class Settings(BaseModel):
                 raise ValueError(f"{name} is the old name of {new_name}, and the two differ; unset one")
         return self
 
+    @property
+    def bucket_strategy(self) -> str | None:
+        return self.strategy if self.exponential is None else "exp" if self.exponential else "lin"
+
     @classmethod
     def variables(cls) -> tuple[str, ...]:
         return (*(field.alias for field in cls.model_fields.values() if field.alias), *RANGE_VARIABLES)
@@ -90,7 +95,8 @@ class Settings(BaseModel):
             problems = []
             for detail in error.errors():
                 where = "".join(f"{name}={values[name]!r}: " for name in detail["loc"] if name in values)
-                problems.append(where + detail["msg"].removeprefix("Value error, "))
+                problem = _NOT_A_SWITCH if detail["type"] == "bool_parsing" else detail["msg"]
+                problems.append(where + problem.removeprefix("Value error, "))
             raise StartupError("Bad setting. " + "; ".join(problems)) from None
 
 

@@ -6,17 +6,14 @@ from itertools import pairwise
 from vllm_gaudi.buckets import Ladders, Limits, cdiv
 from vllm_gaudi.config.bucket_file import read_bucket_file
 from vllm_gaudi.config.settings import BOUNDS, Settings
-from vllm_gaudi.log import logger
 
 
 def user_ladders(settings: Settings, limits: Limits) -> Ladders:
     """The sizes that the operator asked for. An axis left empty keeps its default."""
     if settings.bucket_file:
         return _from_triples(read_bucket_file(settings.bucket_file), limits.block_size)
-    strategy = settings.strategy if settings.exponential is None else "exp" if settings.exponential else "lin"
+    strategy = settings.bucket_strategy
     if strategy == "exp":
-        if settings.ranges:
-            logger.warning("The exp strategy ignores %s; choose lin or pad.", ", ".join(settings.ranges))
         return Ladders()
 
     ranges = {name.replace("PROMPT_SEQ", "PROMPT_QUERY"): value for name, value in settings.ranges.items()}

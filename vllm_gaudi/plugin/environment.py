@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 import vllm.envs
 
 from vllm_gaudi.bridge import bridge_installed
-from vllm_gaudi.config.bucket_file import read_bucket_file
-from vllm_gaudi.config.ignored import IGNORED, ignored_warning
+from vllm_gaudi.config.ignored import IGNORED
+from vllm_gaudi.config.review import review
 from vllm_gaudi.config.settings import Settings, current_settings
 from vllm_gaudi.errors import StartupError
 from vllm_gaudi.host import make_fork_safe
@@ -40,9 +40,7 @@ def prepare_vllm(device: str) -> None:
         if name.startswith("VLLM_"):
             vllm.envs.environment_variables.setdefault(name, partial(os.getenv, name))
 
-    if path := current_settings().bucket_file:
-        read_bucket_file(path)
-    if warning := ignored_warning(os.environ):
+    for warning in review(current_settings()):
         logger.warning(warning)
     if device == "cpu":
         why = "as asked" if current_settings().device == "cpu" else "because there is no Gaudi card or bridge here"

@@ -55,7 +55,8 @@ class GaudiWorker(compat.VersionedWorker, WorkerBase):
         self.attention = adopt_attention(self.model)
         self.runner = loading.build_runner(self.model, self.vllm_config, self.hardware, self.settings)
         self.read_plan = PlanReader(self.model_config.get_vocab_size())
-        logger.info("Running on %s with %s.", self.hardware.type, self.hardware.kernels)
+        fused = [name for name, used in vars(self.hardware.kernels).items() if used is True]
+        logger.info("Running on %s; fused kernels: %s.", self.hardware.type, ", ".join(fused) or "none")
 
     def describe_caches(self) -> dict[str, Any]:
         return {name: compat.cache_description(layer, self.vllm_config) for name, layer in self.attention.items()}
@@ -78,6 +79,7 @@ class GaudiWorker(compat.VersionedWorker, WorkerBase):
 
     def compile_or_warm_up_model(self) -> CompilationTimes:
         started = time.perf_counter()
+        logger.info("Buckets: %s.", self.runner.buckets)
         self.runner.monitor.shapes.clear()  # what ran so far had another cache, so it has other recipes
         if self.settings.skip_warmup:
             logger.warning("VLLM_SKIP_WARMUP is set, so requests will wait for compiles.")

@@ -23,7 +23,9 @@ def apply() -> None:
         handler = getattr(self, "output_handler", None)
         original(self, *args, **kwargs)
         if handler is not None and not handler.get_loop().is_closed():  # the server calls this on another thread
-            handler.get_loop().call_soon_threadsafe(self.output_processor.propagate_error, EngineDeadError())
+            error = EngineDeadError()
+            error.args = ("The server is shutting down.",)  # its own text speaks of a crash
+            handler.get_loop().call_soon_threadsafe(self.output_processor.propagate_error, error)
 
     shutdown.gaudi_patch = True  # type: ignore[attr-defined]
     AsyncLLM.shutdown = shutdown

@@ -13,7 +13,7 @@ from ._compile import counts
 
 
 def _result(kernel, value):
-    return 2 * value if kernel in os.environ.get("STANDIN_BREAK", "").split() else value
+    return 2 * value if kernel in os.environ.get("STANDIN_BREAK", "").replace(",", " ").split() else value
 
 
 class FusedRMSNorm:

@@ -1,0 +1,29 @@
+"""Reads the command line of `vllm serve`. Flags of its HTTP server are accepted, and have nothing to act on."""
+
+from pathlib import Path
+from typing import Any, NoReturn
+
+from vllm.engine.arg_utils import AsyncEngineArgs
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+from vllm_gaudi.errors import StartupError
+from vllm_gaudi.plugin.compat import add_serve_flags
+
+
+class _Parser(FlexibleArgumentParser):
+    """Raises where argparse would print pages of usage and exit, so that the reason gets into the report."""
+
+    def error(self, message: str) -> NoReturn:
+        raise StartupError(message)
+
+    def exit(self, status: int = 0, message: str | None = None) -> NoReturn:
+        raise StartupError((message or "").removeprefix(f"{self.prog}: error: "))
+
+
+def read_serve_flags(flags: list[str], default_model: str) -> Any:
+    args = add_serve_flags(_Parser(prog="vllm-gaudi check")).parse_args(flags)
+    named = any(flag.partition("=")[0] in ("--model", "--config") for flag in flags)
+    args.model = args.model_tag or (args.model if named else default_model)
+    if args.model.startswith(("/", "./", "../")) and not Path(args.model).exists():
+        raise StartupError(f"There is no model at {args.model}.")
+    return AsyncEngineArgs.from_cli_args(args)
