@@ -8,6 +8,7 @@ from torch import nn
 from vllm.distributed import get_tp_group
 from vllm.forward_context import create_forward_context, override_forward_context
 from vllm.model_executor.model_loader import get_model
+from vllm.model_executor.parameter import BasevLLMParameter
 
 from vllm_gaudi.buckets import SMALLEST, Buckets, Limits
 from vllm_gaudi.config.settings import Settings
@@ -29,6 +30,9 @@ def load_weights(config: Any, device: Device) -> nn.Module:
     register_moe()
     with out_of_memory("loading the weights", "Raise --tensor-parallel-size, or use a smaller model or --dtype"):
         model = get_model(vllm_config=config).requires_grad_(False)
+        for weight in model.parameters():
+            if isinstance(weight, BasevLLMParameter):  # needed only to load, it runs Python on every touch of a launch
+                weight.__class__ = nn.Parameter
         adopt_layers(model, device)
         adopt_experts(model, device.kernels)
     if isinstance(device, Cpu) and not config.model_config.enforce_eager:

@@ -11,7 +11,7 @@ from vllm_gaudi.runner.types import Logprobs, Sampled, StepResult
 def callback(sampled: Sampled) -> Callable[[], StepResult]:
     """Does now, while the device is busy, all that needs no new token. The returned function waits and finishes."""
     requests, top = sampled.requests, sampled.top
-    ids = [*(request.id for request in requests), *sampled.waiting]
+    ids = [request.id for request in requests] + list(sampled.waiting)
     no_tokens: list[list[int]] = [[] for _ in sampled.waiting]
     wanted, own_ids = 0, []
     if top is not None:

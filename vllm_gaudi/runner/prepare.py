@@ -30,7 +30,8 @@ class Prepare:
         if not plan.ids:
             return None
         steps = np.array(([table.rows[name] for name in plan.ids], plan.starts, plan.counts))
-        if steps[2].max() > 1:
+        singles, tokens = plan.counts.count(1), sum(plan.counts)
+        if singles < len(plan.ids):
             steps = steps[:, np.argsort(steps[2] > 1, kind="stable")]  # single tokens first
         rows, starts, counts = steps
         ends, lasts = counts.cumsum(), starts + counts - 1
@@ -43,34 +44,34 @@ class Prepare:
             Run(int(rows[i]), int(ends[i] - counts[i]), int(starts[i]), int(counts[i]))
             for i in (starts < known).nonzero()[0]
         ]
-        singles = int(np.count_nonzero(counts == 1))
-        listed = lasts[:singles] // self.block_size + 1
-        inline = singles == len(rows) and listed.sum() <= self.buckets.blocks[-1] and (not shape or shape.blocks > 0)
-        groups = [] if inline else decode_groups(listed, self.buckets.blocks[-1])
-        tiles = prefill_tiles((run for run in runs if run.length > 1), self.buckets)
-        shape = shape or self._shape(int(ends[-1]), len(sampling_rows), listed, inline, groups, tiles)
+        buckets, listed = self.buckets, lasts[:singles] // self.block_size + 1
+        sampled, blocks = len(sampling_rows) and round_up(buckets.rows, len(sampling_rows)), sum(listed.tolist())
+        if singles == len(rows) and blocks <= buckets.blocks[-1] and (not shape or shape.blocks):
+            shape = shape or Shape(round_up(buckets.rows, tokens), sampled, round_up(buckets.blocks, blocks))
+            attention = [self._blocks(shape.blocks, rows, listed)]
+        else:
+            groups = decode_groups(listed, buckets.blocks[-1])
+            tiles = prefill_tiles((run for run in runs if run.length > 1), buckets)
+            shape = shape or self._mixed_shape(tokens, sampled, listed, groups, tiles)
+            attention = []
+            # A shape from warm-up may have more groups and tiles than the step fills.
+            for size, group in zip(shape.groups, chain(groups, repeat(slice(0, 0))), strict=False):
+                attention += self._group(size, group.start, rows[group], lasts[group])
+            for (queries, size), tile in zip(shape.tiles, chain(tiles, repeat([])), strict=False):
+                attention += self._tile(queries, size, tile)
 
-        sections = [
-            _records(self.buckets.rows[-1], self._no_sample, ends[samples] - 1, sampling_rows, lasts[samples]),
+        sections = (
+            _records(buckets.rows[-1], self._no_sample, ends[samples] - 1, sampling_rows, lasts[samples]),
             self._tokens(shape.tokens, rows[:singles], starts[:singles], runs),
-        ]
-        if inline:
-            sections.append(self._blocks(shape.blocks, rows, listed))
-        # A shape from warm-up may have more groups and tiles than the step fills.
-        for size, group in zip(shape.groups, chain(groups, repeat(slice(0, 0))), strict=False):
-            tokens = np.arange(group.start, group.stop)
-            sections.append(_records(self.buckets.rows[-1], self._no_query, tokens, tokens - group.start, lasts[group]))
-            sections.append(self._blocks(size, rows[group], listed[group]))
-        for (queries, blocks), tile in zip(shape.tiles, chain(tiles, repeat([])), strict=False):
-            sections += self._tile(queries, blocks, tile)
-
+            *attention,
+        )
         return Batch(
             shape=shape,
             board=self.device.upload_padded(np.concatenate(sections), self.capacity),
-            real_tokens=int(ends[-1]),
+            real_tokens=tokens,
             sampling=[table.requests[row] for row in sampling_rows.tolist()],
             sampling_rows=sampling_rows,
-            waiting=[table.requests[row].id for row in rows[~samples].tolist()],
+            waiting=[table.requests[row].id for row in rows[~samples].tolist()] if runs else [],
             needs=int(np.bitwise_or.reduce(table.needs[sampling_rows])),
             admitted=admitted,
             prompt_spans=[
@@ -80,13 +81,10 @@ class Prepare:
             ],
         )
 
-    def _shape(
-        self, tokens: int, samples: int, listed: np.ndarray, inline: bool, groups: list[slice], tiles: list[list[Run]]
+    def _mixed_shape(
+        self, tokens: int, samples: int, listed: np.ndarray, groups: list[slice], tiles: list[list[Run]]
     ) -> Shape:
         buckets = self.buckets
-        samples = samples and round_up(buckets.rows, samples)
-        if inline:
-            return Shape(round_up(buckets.rows, tokens), samples, round_up(buckets.blocks, int(listed.sum())))
         return Shape(
             round_up(buckets.tokens, tokens),
             samples,
@@ -118,6 +116,13 @@ class Prepare:
         owners, places = _spread(counts)
         return _records(size, PADDING_BLOCK, self.table.blocks[rows[owners], places], owners, places * self.block_size)
 
+    def _group(self, blocks: int, first: int, rows: np.ndarray, positions: np.ndarray) -> list[np.ndarray]:
+        owners = np.arange(len(rows))
+        return [
+            _records(self.buckets.rows[-1], self._no_query, first + owners, owners, positions),
+            self._blocks(blocks, rows, positions // self.block_size + 1),
+        ]
+
     def _tile(self, queries: int, blocks: int, runs: list[Run]) -> list[np.ndarray]:
         rows, indexes, starts, counts = np.array(runs, np.int64).reshape(-1, 4).T
         owners, places = _spread(counts)
@@ -127,9 +132,10 @@ class Prepare:
         ]
 
 
-def _records(size: int, padding: tuple[int, int, int], first: np.ndarray, *others: np.ndarray | int) -> np.ndarray:
+def _records(size: int, padding: tuple[int, int, int], first: np.ndarray, *others: np.ndarray) -> np.ndarray:
     records, count = np.empty((size, 3), np.int32), len(first)
-    records[count:] = padding
+    if count < size:
+        records[count:] = padding
     records[:count, 0], records[:count, 1], records[:count, 2] = first, *others
     return records
 
