@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from matplotlib import rc_context
 from matplotlib.figure import Figure
 
 # Intel's plugin 0.26.0, on the same model and traffic, on an earlier form of the stand-in.
@@ -28,4 +29,5 @@ def draw(result: dict[str, Any], path: Path) -> None:
     axes.set(xlim=(0, 118), xlabel="% of Intel's plugin 0.26.0, counted on the stand-in (less is better)")
     axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)
-    figure.savefig(path, metadata={"Date": None})
+    with rc_context({"svg.fonttype": "none", "svg.hashsalt": ""}):  # text as text, and the same file each time
+        figure.savefig(path, metadata={"Date": None})
