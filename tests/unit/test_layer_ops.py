@@ -53,6 +53,9 @@ def test_a_halved_weight_keeps_every_bit(published, scale):
     assert halve(weight)
     weight.zero_()  # so that only the copy can give the answer
     assert torch.equal(cpu_linear(torch.eye(24), weight), expected.t())
+    assert torch.equal(
+        cpu_linear(torch.eye(24)[None], weight), expected.t()[None]
+    )  # transformers' code has a batch axis
     x = torch.randn(3, 50)[:, 3:27]
     torch.testing.assert_close(
         cpu_linear(x, weight, bias), F.linear(x, expected, bias), atol=1e-5 + 1e-5 * scale, rtol=0

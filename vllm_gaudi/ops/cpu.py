@@ -9,11 +9,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-_onednn = torch.ops.mkldnn._linear_pointwise.default if torch.backends.mkldnn.is_available() else None
+_onednn: Any = torch.ops.mkldnn._linear_pointwise.default if torch.backends.mkldnn.is_available() else None
 _HAS_FBGEMM = torch.backends.quantized.engine in ("x86", "fbgemm") and hasattr(
     torch.ops.quantized, "linear_prepack_fp16"
 )
 _PANEL = 64  # rows of a weight, few enough to stay in a core's cache
+_WEIGHT_FIRST_ROWS = 64  # up to here, repacking the weight costs more than turning the result
 _FEW_ROWS = 128  # up to here, a product's time goes to reading the weight
 _halves: dict[int, tuple[Any, Tensor]] = {}  # by a weight's id: its packed copy, and the factor that undoes the scaling
 
@@ -39,26 +40,28 @@ def halve(weight: Tensor) -> bool:
 
 def cpu_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear`."""
-    if _onednn is None or x.dim() != 2 or x.dtype != torch.float32:
+    if _onednn is None or x.dim() < 2 or x.dtype != torch.float32:
         return F.linear(x, weight, bias)
+    if x.dim() > 2:
+        return cpu_linear(x.flatten(0, -2), weight, bias).unflatten(0, x.shape[:-1])
     half = _halves.get(id(weight))
     if half and len(x) <= _FEW_ROWS:
         output = torch.ops.quantized.linear_dynamic_fp16.default(x, half[0]).mul_(half[1])
-    elif len(x) <= _PANEL:
-        output = _weight_first(x.contiguous(), weight, _onednn)
+    elif len(x) <= _WEIGHT_FIRST_ROWS:
+        output = _weight_first(x.contiguous(), weight)
     else:
         return _onednn(x, weight, bias, "none", [], "")
     return output if bias is None else output.add_(bias)
 
 
-def _weight_first(x: Tensor, weight: Tensor, onednn: Any) -> Tensor:
+def _weight_first(x: Tensor, weight: Tensor) -> Tensor:
     """BLAS and oneDNN repack their right operand on each call, so with few rows the weight goes left."""
     (rows, inner), outer = x.shape, weight.shape[0]
     if rows <= 8 and outer % _PANEL == 0:
         panels = weight.reshape(-1, _PANEL, inner)
         turned = torch.bmm(panels, x.as_strided((outer // _PANEL, inner, rows), (0, 1, inner)))
     else:
-        turned = torch.mm(weight, x.t()) if rows <= 4 else onednn(weight, x, None, "none", [], "")
+        turned = torch.mm(weight, x.t()) if rows <= 4 else _onednn(weight, x, None, "none", [], "")
     return turned.as_strided((rows, outer), (1, rows)).contiguous()
 
 
