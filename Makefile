@@ -11,6 +11,7 @@ INSTALLED := $(VENV)/installed
 PYTEST := TEST_DEVICES=$(DEVICE) $(BIN)/python -m pytest
 # A card takes one process at a time.
 PARALLEL := $(if $(filter hpu,$(DEVICE)),,-n 2 --dist loadgroup)
+WITHOUT_VLLM := --ignore tests/cli --ignore tests/plugin --ignore tests/end_to_end --ignore tests/test_backport.py
 
 .PHONY: install serve test test-quick test-slow lint bench backport
 
@@ -28,7 +29,7 @@ test: $(INSTALLED)
 	$(PYTEST) $(PARALLEL) $(ARGS)
 
 test-quick: $(INSTALLED)
-	$(PYTEST) $(PARALLEL) tests/unit $(ARGS)
+	$(PYTEST) $(PARALLEL) $(WITHOUT_VLLM) $(ARGS)
 
 test-slow: $(INSTALLED)
 	$(PYTEST) -m slow -s $(ARGS)

@@ -21,6 +21,6 @@ setup(
     entry_points={
         "vllm.platform_plugins": ["gaudi = vllm_gaudi:register_platform"],
         "vllm.general_plugins": ["gaudi = vllm_gaudi:register_layers"],
-        "console_scripts": ["vllm-gaudi = vllm_gaudi.check.cli:main"],
+        "console_scripts": ["vllm-gaudi = vllm_gaudi.cli.main:main"],
     },
 )

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support.devices import DEVICES, isolate
+from tests.support.devices import DEVICES, isolate, open_device
 
 isolate()
 
@@ -9,6 +9,21 @@ isolate()
 def device_type(request):
     """ "cpu", or "hpu": the stand-in, unless `make test DEVICE=hpu` asked for a real card."""
     return request.param
+
+
+@pytest.fixture(scope="session")
+def device(device_type):
+    return open_device(device_type)
+
+
+@pytest.fixture(scope="session")
+def cpu():
+    return open_device("cpu")
+
+
+@pytest.fixture(scope="session")
+def card():
+    return open_device("hpu")
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -3,14 +3,14 @@
 
 def register_platform() -> str | None:
     """Name the platform class, or None to leave the machine to vLLM's own accelerator."""
-    from vllm_gaudi.plugin.detect import should_serve
+    from vllm_gaudi.plugin.platform.detect import should_serve
 
-    return "vllm_gaudi.plugin.platform.GaudiPlatform" if should_serve() else None
+    return "vllm_gaudi.plugin.platform.platform.GaudiPlatform" if should_serve() else None
 
 
 def register_layers() -> None:
     """Runs in every vLLM process, once the platform has been chosen."""
-    from vllm_gaudi.plugin.detect import is_serving
+    from vllm_gaudi.plugin.platform.detect import is_serving
 
     if is_serving():
         from vllm_gaudi.plugin.patches import apply_patches

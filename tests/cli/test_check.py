@@ -9,7 +9,7 @@ from tests.support.processes import Child
 
 
 def run_check(*arguments):
-    from vllm_gaudi.check.cli import main
+    from vllm_gaudi.cli.main import main
 
     return main(["check", *arguments])
 

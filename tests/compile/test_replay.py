@@ -5,7 +5,7 @@ import types
 import pytest
 import torch
 
-from vllm_gaudi.graphs import Compiler
+from vllm_gaudi.compile.compiler import Compiler
 
 
 @pytest.fixture

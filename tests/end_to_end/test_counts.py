@@ -4,8 +4,8 @@ import numpy as np
 
 from tests.support.devices import needs_standin
 from tests.support.processes import isolated
-from vllm_gaudi.buckets import Buckets, Limits, round_up
 from vllm_gaudi.runner.warmup import every_step
+from vllm_gaudi.step.buckets import Buckets, Limits, round_up
 
 
 def traffic():

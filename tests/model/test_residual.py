@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from tests.support.toy import Layer, Toy, toy_runner
-from vllm_gaudi.graphs import traces
+from vllm_gaudi.compile.compiler import traces
 from vllm_gaudi.model.residual import ZeroResidual, install_zero_residual
 from vllm_gaudi.runner.warmup import probe
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from tests.support.toy import plain_attention
-from vllm_gaudi.model import exact_attention
+from vllm_gaudi.cache import exact as exact_attention
 from vllm_gaudi.ops import AttentionRule, BlockList, KVCache, paged_attention, prefill_attention
 
 

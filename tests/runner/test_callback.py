@@ -2,10 +2,10 @@ import numpy as np
 import torch
 
 from tests.support.toy import request
-from vllm_gaudi.device import Download
+from vllm_gaudi.device.base import Download
 from vllm_gaudi.runner.callback import callback
-from vllm_gaudi.runner.report import write_report
-from vllm_gaudi.runner.types import Sampled
+from vllm_gaudi.sampling.logprobs import write_report
+from vllm_gaudi.step.types import Sampled
 
 LOGITS = torch.tensor([[0.0, 3.0, 2.0, 1.0], [5.0, 6.0, 7.0, 8.0], [9.0, 9.0, 9.0, 9.0]])
 

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from tests.support.toy import LIMITS, plan, request
-from vllm_gaudi.buckets import TILE_AREA, Buckets, Ladders, Limits, cdiv
 from vllm_gaudi.runner.prepare import Prepare
-from vllm_gaudi.runner.types import Request, StepPlan
 from vllm_gaudi.runner.warmup import every_step
+from vllm_gaudi.step.buckets import TILE_AREA, Buckets, Ladders, Limits, cdiv
+from vllm_gaudi.step.types import Request, StepPlan
 
 
 @pytest.fixture

@@ -9,10 +9,10 @@ import torch
 
 from tests.support.devices import load_bridge, needs_standin
 from tests.support.toy import CACHE_BLOCKS, LIMITS, VOCABULARY, Toy, plan, request, toy_runner
-from vllm_gaudi.buckets import cdiv
-from vllm_gaudi.device import Cpu
-from vllm_gaudi.graphs import traces
+from vllm_gaudi.compile.compiler import traces
+from vllm_gaudi.device.base import Cpu
 from vllm_gaudi.runner.warmup import warm_up
+from vllm_gaudi.step.buckets import cdiv
 
 OPTIONS = [
     {},

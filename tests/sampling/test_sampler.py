@@ -7,7 +7,7 @@ from tests.support.devices import load_bridge, needs_standin
 from tests.support.sampling import Bench
 from tests.support.toy import request
 from vllm_gaudi.ops.sampling import gumbel_noise
-from vllm_gaudi.runner.types import GrammarMask
+from vllm_gaudi.step.types import GrammarMask
 
 FALLING = np.array([3.0, 2.0, 1.0, 0.0, -1.0, -2.0])
 

@@ -2,12 +2,12 @@ import logging
 
 import pytest
 
-from vllm_gaudi.buckets import Buckets, Limits
 from vllm_gaudi.config.bucket_file import read_bucket_file
 from vllm_gaudi.config.review import review
 from vllm_gaudi.config.settings import Settings
-from vllm_gaudi.config.user_buckets import user_ladders
 from vllm_gaudi.errors import StartupError
+from vllm_gaudi.step.buckets import Buckets, Limits
+from vllm_gaudi.step.user_buckets import user_ladders
 
 LIMITS = Limits(max_tokens=1024, max_rows=128, max_length=2048, block_size=128, gather_blocks=512)
 CLEAN = "(1, [128, 256], 0)\n(range(2, 7, 4), 1, 64)\n"

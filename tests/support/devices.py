@@ -39,7 +39,7 @@ def load_bridge():
 
 def open_device(device_type):
     from vllm_gaudi.config.settings import Settings
-    from vllm_gaudi.device import Card, Cpu
+    from vllm_gaudi.device.base import Card, Cpu
 
     if device_type == "cpu":
         return Cpu()

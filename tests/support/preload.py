@@ -17,7 +17,7 @@ os.environ["VLLM_GAUDI_DEVICE"] = DEVICES[-1]
 for module in ("vllm.entrypoints.cli.main", "vllm.entrypoints.cli.serve", "vllm.entrypoints.llm"):
     importlib.import_module(module)
 if not REAL_CARD:
-    importlib.import_module("vllm_gaudi.plugin.worker")
+    importlib.import_module("vllm_gaudi.plugin.worker.worker")
     # vLLM would inspect each architecture in a fresh process of its own, which takes half a minute.
     registry = importlib.import_module("vllm").ModelRegistry
     for name in (*(f"{family}ForCausalLM" for family in ARCHITECTURES), "GPT2LMHeadModel"):

@@ -5,7 +5,7 @@ import gc
 import psutil
 
 from tests.support.devices import REAL_CARD, load_bridge
-from vllm_gaudi.graphs import traces
+from vllm_gaudi.compile.compiler import traces
 
 PROBE = "tests.support.probe.Probe"
 

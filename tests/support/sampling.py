@@ -3,11 +3,11 @@
 import numpy as np
 import torch
 
-from vllm_gaudi.board import Shape
-from vllm_gaudi.graphs import Compiler
+from vllm_gaudi.compile.compiler import Compiler
 from vllm_gaudi.runner.callback import callback
-from vllm_gaudi.runner.sample import Sample, SamplerConfig
-from vllm_gaudi.runner.types import Batch, Hidden
+from vllm_gaudi.sampling.sampler import Sample, SamplerConfig
+from vllm_gaudi.step.layout import Shape
+from vllm_gaudi.step.types import Batch, Hidden
 
 
 class Bench:

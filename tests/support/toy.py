@@ -4,15 +4,15 @@ import numpy as np
 import torch
 from torch import nn
 
-from vllm_gaudi.buckets import Buckets, Limits
-from vllm_gaudi.graphs import Compiler
-from vllm_gaudi.model.attention import LayerAttention
-from vllm_gaudi.model.decoder import Decoder
-from vllm_gaudi.model.step import AttentionSpec
+from vllm_gaudi.cache.paged import LayerAttention
+from vllm_gaudi.compile.compiler import Compiler
+from vllm_gaudi.model.regions import Decoder
 from vllm_gaudi.ops import AttentionRule
 from vllm_gaudi.runner.runner import Runner
-from vllm_gaudi.runner.sample import SamplerConfig
-from vllm_gaudi.runner.types import Options, Request, StepPlan
+from vllm_gaudi.sampling.sampler import SamplerConfig
+from vllm_gaudi.step.buckets import Buckets, Limits
+from vllm_gaudi.step.context import AttentionSpec
+from vllm_gaudi.step.types import Options, Request, StepPlan
 
 VOCABULARY, HEADS, KV_HEADS, HEAD_SIZE = 50, 4, 2, 8
 WIDTH = HEADS * HEAD_SIZE

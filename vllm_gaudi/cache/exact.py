@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vllm_gaudi.model.opaque import OpaqueAttention
+from vllm_gaudi.cache.opaque import OpaqueAttention
 from vllm_gaudi.ops import AttentionRule
 from vllm_gaudi.ops.prefill_attention import masked_attention
 

@@ -7,9 +7,9 @@ from collections.abc import MutableMapping
 import torch
 from torch import Tensor
 
-from vllm_gaudi.buckets import Buckets
-from vllm_gaudi.model.step import AttentionSpec, StepView
 from vllm_gaudi.ops import KVCache
+from vllm_gaudi.step.buckets import Buckets
+from vllm_gaudi.step.context import AttentionSpec, StepView
 
 _handles = itertools.count()
 _live: MutableMapping[int, "OpaqueAttention"] = weakref.WeakValueDictionary()

@@ -6,11 +6,11 @@ behind one opaque op. The CPU, where a launch costs nothing, takes the opaque op
 
 from torch import Tensor
 
-from vllm_gaudi.board import read
-from vllm_gaudi.graphs import mark_bucketed
-from vllm_gaudi.model.opaque import OpaqueAttention
-from vllm_gaudi.model.step import AttentionSpec, StepView
+from vllm_gaudi.cache.opaque import OpaqueAttention
+from vllm_gaudi.compile.compiler import mark_bucketed
 from vllm_gaudi.ops import BlockList, KVCache, paged_attention
+from vllm_gaudi.step.context import AttentionSpec, StepView
+from vllm_gaudi.step.layout import read
 
 
 class LayerAttention:

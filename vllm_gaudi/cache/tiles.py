@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor
 
-from vllm_gaudi.board import read
-from vllm_gaudi.buckets import Buckets
-from vllm_gaudi.graphs import Compiler, mark_bucketed
-from vllm_gaudi.model.opaque import OpaqueAttention
-from vllm_gaudi.model.step import AttentionSpec, StepView
+from vllm_gaudi.cache.opaque import OpaqueAttention
+from vllm_gaudi.compile.compiler import Compiler, mark_bucketed
 from vllm_gaudi.ops import BlockList, KVCache, paged_attention, prefill_attention
+from vllm_gaudi.step.buckets import Buckets
+from vllm_gaudi.step.context import AttentionSpec, StepView
+from vllm_gaudi.step.layout import read
 
 
 class TiledAttention(OpaqueAttention):

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from vllm_gaudi.buckets import Buckets, cdiv
+from vllm_gaudi.step.buckets import Buckets, cdiv
 
 SHARED_TILE_AREA = 1 << 20  # up to this many query-key pairs, sharing a tile is taken to be cheaper than a launch
 

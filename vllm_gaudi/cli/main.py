@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from importlib import metadata
 
-from vllm_gaudi.check.results import HEADER, Result, failure
+from vllm_gaudi.cli.check.results import HEADER, Result, failure
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -51,7 +51,7 @@ def main(argv: list[str] | None = None) -> int:
 def _checks(serve_flags: list[str]) -> Iterator[Result]:
     stage = "versions"
     try:
-        from vllm_gaudi.check.versions import check_versions
+        from vllm_gaudi.cli.check.versions import check_versions
 
         versions = list(check_versions())
         yield from versions
@@ -66,7 +66,7 @@ def _checks(serve_flags: list[str]) -> Iterator[Result]:
         yield Result(stage, "warn" if warnings else "ok", " ".join(warnings) or "all are valid, and none is ignored")
 
         stage = "flags"
-        from vllm_gaudi.check.arguments import read_serve_flags
+        from vllm_gaudi.cli.check.arguments import read_serve_flags
 
         engine_args = read_serve_flags(serve_flags, DEFAULT_MODEL)
 
@@ -78,7 +78,7 @@ def _checks(serve_flags: list[str]) -> Iterator[Result]:
             yield from pool.submit(_device_checks).result()
 
         stage = "model"
-        from vllm_gaudi.check.serving import ServingCheck
+        from vllm_gaudi.cli.check.serving import ServingCheck
 
         _progress(f"Loading and warming up {engine_args.model}")
         serving = ServingCheck(engine_args)
@@ -97,9 +97,9 @@ def _checks(serve_flags: list[str]) -> Iterator[Result]:
 
 
 def _device_checks() -> list[Result]:
-    from vllm_gaudi.check.kernels import check_kernels
+    from vllm_gaudi.cli.check.kernels import check_kernels
     from vllm_gaudi.config.settings import current_settings
-    from vllm_gaudi.device import Card, open_device
+    from vllm_gaudi.device.base import Card, open_device
 
     device = open_device(current_settings())
     name = device.generation if isinstance(device, Card) else "the CPU"

@@ -8,8 +8,8 @@ import torch
 import torch._dynamo
 from torch import Tensor
 
-from vllm_gaudi.device import Device
-from vllm_gaudi.replay import Launch, Replay
+from vllm_gaudi.compile.replay import Launch, Replay
+from vllm_gaudi.device.base import Device
 
 _TRACE_LIMIT = 1 << 14  # past Dynamo's default limit a function would silently run eagerly
 _PLAIN = (type(None), bool, int, float, str)

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule
 
-from vllm_gaudi.bridge import bridge_version, choose_device
 from vllm_gaudi.config.settings import Settings
-from vllm_gaudi.host import host_memory, keep_freed_memory
+from vllm_gaudi.device.bridge import bridge_version, choose_device
+from vllm_gaudi.device.host import host_memory, keep_freed_memory
 from vllm_gaudi.ops import Kernels, kernels_for
 from vllm_gaudi.ops.cpu import FASTER
 

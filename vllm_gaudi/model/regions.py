@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from vllm_gaudi.buckets import Buckets
-from vllm_gaudi.graphs import Compiler
-from vllm_gaudi.model.attention import LayerAttention
-from vllm_gaudi.model.exact_attention import ExactAttention
-from vllm_gaudi.model.opaque import OpaqueAttention
-from vllm_gaudi.model.step import AttentionSpec, StepView
-from vllm_gaudi.model.tiled_attention import TiledAttention
+from vllm_gaudi.cache.exact import ExactAttention
+from vllm_gaudi.cache.opaque import OpaqueAttention
+from vllm_gaudi.cache.paged import LayerAttention
+from vllm_gaudi.cache.tiles import TiledAttention
+from vllm_gaudi.compile.compiler import Compiler
+from vllm_gaudi.step.buckets import Buckets
+from vllm_gaudi.step.context import AttentionSpec, StepView
 
 
 def attention_layers(module: nn.Module) -> list[LayerAttention]:

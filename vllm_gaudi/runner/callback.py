@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from vllm_gaudi.runner.report import read_report
-from vllm_gaudi.runner.types import Logprobs, Sampled, StepResult
+from vllm_gaudi.sampling.logprobs import read_report
+from vllm_gaudi.step.types import Logprobs, Sampled, StepResult
 
 
 def callback(sampled: Sampled) -> Callable[[], StepResult]:

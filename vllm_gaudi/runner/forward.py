@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from vllm_gaudi.board import read
-from vllm_gaudi.graphs import Compiler
-from vllm_gaudi.model.decoder import Decoder
-from vllm_gaudi.runner.types import Batch, Hidden
+from vllm_gaudi.compile.compiler import Compiler
+from vllm_gaudi.model.regions import Decoder
+from vllm_gaudi.step.layout import read
+from vllm_gaudi.step.types import Batch, Hidden
 
 
 class Forward:

@@ -6,9 +6,9 @@ from typing import Any, TypeVar
 
 import torch
 
-from vllm_gaudi.board import Shape
-from vllm_gaudi.graphs import traces
+from vllm_gaudi.compile.compiler import traces
 from vllm_gaudi.log import logger
+from vllm_gaudi.step.layout import Shape
 
 STAGES = ("prepare", "forward", "sample", "callback")
 T = TypeVar("T")

@@ -4,17 +4,17 @@ from itertools import chain, repeat
 
 import numpy as np
 
-from vllm_gaudi.board import Shape
-from vllm_gaudi.buckets import Buckets, cdiv, round_up
-from vllm_gaudi.device import Device
+from vllm_gaudi.cache.tiling import Run, decode_groups, prefill_tiles
+from vllm_gaudi.device.base import Device
 from vllm_gaudi.ops.cache import PADDING_BLOCK
-from vllm_gaudi.runner.requests import RequestTable
-from vllm_gaudi.runner.tiling import Run, decode_groups, prefill_tiles
-from vllm_gaudi.runner.types import Batch, PromptSpan, StepPlan
+from vllm_gaudi.runner.rows import RequestTable
+from vllm_gaudi.step.buckets import Buckets, cdiv, round_up
+from vllm_gaudi.step.layout import Shape
+from vllm_gaudi.step.types import Batch, PromptSpan, StepPlan
 
 
 class Prepare:
-    """The only writer of the request table. The board's layout is described in `vllm_gaudi.board`."""
+    """The only writer of the request table. The board's layout is described in `vllm_gaudi.step.layout`."""
 
     def __init__(self, buckets: Buckets, device: Device) -> None:
         self.buckets, self.device = buckets, device

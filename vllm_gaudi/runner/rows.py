@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from vllm_gaudi.buckets import Limits
-from vllm_gaudi.runner.types import Request, StepPlan
+from vllm_gaudi.step.buckets import Limits
+from vllm_gaudi.step.types import Request, StepPlan
 
 
 class RequestTable:

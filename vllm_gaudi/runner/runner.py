@@ -6,15 +6,15 @@ from functools import partial
 import numpy as np
 import torch
 
-from vllm_gaudi.board import Shape
-from vllm_gaudi.buckets import Buckets
-from vllm_gaudi.model.decoder import Decoder
+from vllm_gaudi.model.regions import Decoder
 from vllm_gaudi.runner.callback import callback
 from vllm_gaudi.runner.forward import Forward
 from vllm_gaudi.runner.monitor import Monitor
 from vllm_gaudi.runner.prepare import Prepare
-from vllm_gaudi.runner.sample import Sample, SamplerConfig
-from vllm_gaudi.runner.types import GrammarMask, Hidden, StepPlan, StepResult
+from vllm_gaudi.sampling.sampler import Sample, SamplerConfig
+from vllm_gaudi.step.buckets import Buckets
+from vllm_gaudi.step.layout import Shape
+from vllm_gaudi.step.types import GrammarMask, Hidden, StepPlan, StepResult
 
 
 class Runner:

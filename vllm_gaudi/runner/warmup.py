@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from vllm_gaudi.board import Shape
-from vllm_gaudi.buckets import Buckets
-from vllm_gaudi.graphs import traces
+from vllm_gaudi.compile.compiler import traces
 from vllm_gaudi.log import logger
 from vllm_gaudi.runner.runner import Runner
-from vllm_gaudi.runner.types import Options, Request, StepPlan
+from vllm_gaudi.step.buckets import Buckets
+from vllm_gaudi.step.layout import Shape
+from vllm_gaudi.step.types import Options, Request, StepPlan
 
 _NAME = "warm-up"
 _EVERY_GRAPH = Options(temperature=1.0, top_p=0.9, seed=0, presence_penalty=0.1, logprobs=0, prompt_logprobs=0)

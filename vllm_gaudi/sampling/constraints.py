@@ -4,10 +4,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vllm_gaudi.graphs import Compiler
+from vllm_gaudi.compile.compiler import Compiler
 from vllm_gaudi.ops.sampling import apply_penalties
-from vllm_gaudi.runner.option_table import Column, column
-from vllm_gaudi.runner.types import MAX_BAD_WORD_TOKENS, Request
+from vllm_gaudi.sampling.options import Column, column
+from vllm_gaudi.step.types import MAX_BAD_WORD_TOKENS, Request
 
 _LARGEST = 1e30  # leaves room to divide by a small temperature
 

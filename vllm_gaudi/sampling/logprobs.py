@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from vllm_gaudi.ops.sampling import batched_count_greater_than
-from vllm_gaudi.runner.types import Logprobs
+from vllm_gaudi.step.types import Logprobs
 
 
 def write_report(logits: Tensor, tokens: Tensor, top: int, normalize: bool, own_ids: Tensor | None = None) -> Tensor:

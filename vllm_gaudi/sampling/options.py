@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vllm_gaudi.device import Device
-from vllm_gaudi.runner.types import MAX_LOGPROB_TOKEN_IDS, Request
+from vllm_gaudi.device.base import Device
+from vllm_gaudi.step.types import MAX_LOGPROB_TOKEN_IDS, Request
 
 
 class Column(enum.IntEnum):

@@ -7,15 +7,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vllm_gaudi.board import read
-from vllm_gaudi.buckets import cdiv
-from vllm_gaudi.device import Download
-from vllm_gaudi.graphs import Compiler
+from vllm_gaudi.compile.compiler import Compiler
+from vllm_gaudi.device.base import Download
 from vllm_gaudi.ops.sampling import apply_bitmask, candidates, gumbel_noise
-from vllm_gaudi.runner.constraints import Constraints
-from vllm_gaudi.runner.option_table import Column, OptionTable, column, noise_keys
-from vllm_gaudi.runner.report import write_report
-from vllm_gaudi.runner.types import Batch, GrammarMask, Hidden, Needs, PromptSpan, Sampled
+from vllm_gaudi.sampling.constraints import Constraints
+from vllm_gaudi.sampling.logprobs import write_report
+from vllm_gaudi.sampling.options import Column, OptionTable, column, noise_keys
+from vllm_gaudi.step.buckets import cdiv
+from vllm_gaudi.step.layout import read
+from vllm_gaudi.step.types import Batch, GrammarMask, Hidden, Needs, PromptSpan, Sampled
 
 PROMPT_ROWS = 128  # prompt positions scored in one launch, which bounds the logits' memory
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from vllm_gaudi.board import Shape
 from vllm_gaudi.ops import AttentionRule
+from vllm_gaudi.step.layout import Shape
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from vllm_gaudi.board import Shape
-from vllm_gaudi.device import Download
+from vllm_gaudi.device.base import Download
+from vllm_gaudi.step.layout import Shape
 
 MAX_BAD_WORD_TOKENS = 2048  # in all of a request's bad words that are longer than one token
 MAX_LOGPROB_TOKEN_IDS = 256

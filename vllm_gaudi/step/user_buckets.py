@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from itertools import pairwise
 
-from vllm_gaudi.buckets import Ladders, Limits, cdiv
 from vllm_gaudi.config.bucket_file import read_bucket_file
 from vllm_gaudi.config.settings import BOUNDS, Settings
+from vllm_gaudi.step.buckets import Ladders, Limits, cdiv
 
 
 def user_ladders(settings: Settings, limits: Limits) -> Ladders:

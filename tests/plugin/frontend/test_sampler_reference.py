@@ -104,7 +104,7 @@ def test_the_filtered_distribution_equals_vllms(device_type):
 def fields():
     from vllm import SamplingParams
 
-    from vllm_gaudi.plugin import request_options as ours
+    from vllm_gaudi.plugin.frontend import request_options as ours
 
     classed = [*ours.RUNNER_FIELDS, *ours.FRONT_END_FIELDS, *ours.REFUSED_FIELDS]
     return classed, [name for name in SamplingParams.__struct_fields__ if not name.startswith("_")]

@@ -7,7 +7,7 @@ def scenario():
     from prometheus_client import REGISTRY
     from vllm.v1.metrics.loggers import PrometheusStatLogger
 
-    from vllm_gaudi.plugin.metrics import StepStats
+    from vllm_gaudi.plugin.frontend.metrics import StepStats
     from vllm_gaudi.plugin.patches import step_metrics
     from vllm_gaudi.runner.monitor import Monitor
 

@@ -86,7 +86,7 @@ def test_a_missing_card_never_falls_back_to_the_cpu(command, flags, env, message
 @pytest.mark.skipif(REAL_CARD, reason="needs a machine without the bridge")
 def test_a_missing_or_broken_bridge_says_what_to_do(tmp_path):
     def choose(device):
-        script = "from vllm_gaudi.bridge import *; print(choose_device(Settings(VLLM_GAUDI_DEVICE=%r)))"
+        script = "from vllm_gaudi.device.bridge import *; print(choose_device(Settings(VLLM_GAUDI_DEVICE=%r)))"
         done = subprocess.run([sys.executable, "-c", script % device], cwd=tmp_path, capture_output=True, text=True)
         return done.stdout + done.stderr
 
@@ -120,8 +120,8 @@ def test_it_steps_aside_for_another_accelerator_and_refuses_an_untested_vllm():
 def recipe_caches_and_cards(folder):
     from vllm import EngineArgs
 
-    from vllm_gaudi.plugin.environment import assign_card
-    from vllm_gaudi.plugin.recipe_cache import RECIPE_CACHE
+    from vllm_gaudi.plugin.platform.environment import assign_card
+    from vllm_gaudi.plugin.platform.recipe_cache import RECIPE_CACHE
 
     def cache(**options):
         EngineArgs(model=folder, **options).create_engine_config()

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from vllm_gaudi import ops
-from vllm_gaudi.check.results import Result, failure
+from vllm_gaudi.cli.check.results import Result, failure
+from vllm_gaudi.compile.compiler import Compiler
 from vllm_gaudi.config.settings import current_settings
-from vllm_gaudi.device import Device
-from vllm_gaudi.graphs import Compiler
+from vllm_gaudi.device.base import Device
 from vllm_gaudi.ops.sampling import gumbel_noise
 
 TOLERANCE = 0.03  # of the largest value; bfloat16 rounds to 0.004

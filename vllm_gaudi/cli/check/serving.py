@@ -8,8 +8,8 @@ import torch
 from transformers import AutoModelForCausalLM
 from vllm import LLMEngine, SamplingParams
 
-from vllm_gaudi.check.reference import Reference
-from vllm_gaudi.check.results import Result
+from vllm_gaudi.cli.check.reference import Reference
+from vllm_gaudi.cli.check.results import Result
 
 OUTPUT_TOKENS = 12
 TEXT = (
@@ -26,7 +26,7 @@ class ServingCheck:
         engine_args.max_num_batched_tokens = engine_args.max_num_batched_tokens or max(256, engine_args.max_num_seqs)
         if engine_args.max_model_len is None:
             engine_args.max_model_len = min(1024, engine_args.create_model_config().max_model_len)
-        engine_args.worker_extension_cls = "vllm_gaudi.check.watch.WatchedWorker"
+        engine_args.worker_extension_cls = "vllm_gaudi.cli.check.watch.WatchedWorker"
         engine_args.disable_log_stats = False
         self.engine = LLMEngine.from_engine_args(engine_args)
         self.config = self.engine.vllm_config

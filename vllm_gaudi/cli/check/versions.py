@@ -6,8 +6,8 @@ from importlib import metadata
 
 import torch
 
-from vllm_gaudi.bridge import bridge_version
-from vllm_gaudi.check.results import Result
+from vllm_gaudi.cli.check.results import Result
+from vllm_gaudi.device.bridge import bridge_version
 from vllm_gaudi.errors import StartupError
 from vllm_gaudi.ops.kernels import torch_for
 

@@ -7,12 +7,12 @@ from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.v1.attention.backend import AttentionBackend, AttentionImpl, AttentionMetadataBuilder, AttentionType
 
-from vllm_gaudi.model.attention import LayerAttention
-from vllm_gaudi.model.step import AttentionSpec
+from vllm_gaudi.cache.paged import LayerAttention
 from vllm_gaudi.ops import AttentionRule
 from vllm_gaudi.plugin import compat
-from vllm_gaudi.plugin.refusals import refuse_any, unsupported
-from vllm_gaudi.plugin.transformers_backend import attach_attention
+from vllm_gaudi.plugin.adopt.transformers_backend import attach_attention
+from vllm_gaudi.plugin.platform.refusals import refuse_any, unsupported
+from vllm_gaudi.step.context import AttentionSpec
 
 
 class GaudiAttentionBackend(AttentionBackend):

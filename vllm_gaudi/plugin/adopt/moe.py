@@ -11,7 +11,7 @@ from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm_gaudi.log import logger
 from vllm_gaudi.ops import Experts, Gating, Kernels, Routing, mixture_of_experts, select_gating
 from vllm_gaudi.ops.moe import ACTIVATIONS
-from vllm_gaudi.plugin.refusals import refuse_any, unsupported
+from vllm_gaudi.plugin.platform.refusals import refuse_any, unsupported
 
 _KNOWN_ROUTERS = ("FusedTopKRouter", "FusedTopKBiasRouter", "GroupedTopKRouter", "CustomRoutingRouter")
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from vllm.model_executor.layers.layernorm import GemmaRMSNorm, RMSNorm
 from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
 
-from vllm_gaudi.device import Device
+from vllm_gaudi.device.base import Device
 from vllm_gaudi.ops import rms_norm, rotary
 
 

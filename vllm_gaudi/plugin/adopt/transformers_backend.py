@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from vllm_gaudi.plugin.refusals import unsupported
+from vllm_gaudi.plugin.platform.refusals import unsupported
 
 
 def attach_attention(model: Any) -> None:

@@ -9,7 +9,7 @@ from vllm.exceptions import VLLMValidationError
 from vllm.sampling_params import SamplingParams, SamplingType
 
 from vllm_gaudi.plugin import compat
-from vllm_gaudi.runner.types import MAX_BAD_WORD_TOKENS, MAX_LOGPROB_TOKEN_IDS, Options
+from vllm_gaudi.step.types import MAX_BAD_WORD_TOKENS, MAX_LOGPROB_TOKEN_IDS, Options
 
 RUNNER_FIELDS = (
     *("temperature", "top_k", "top_p", "min_p", "seed"),

@@ -1,7 +1,7 @@
 """Changes to vLLM itself. Each module here is one patch that stands alone, so adding or dropping one touches no list.
 
 A patch's docstring states its target, reason, vLLM versions and removal condition. Its `apply` may run twice, and
-raises if the target has moved. Its test is tests/patches/test_<module>.py.
+raises if the target has moved. Its test is tests/plugin/patches/test_<module>.py.
 """
 
 import importlib

@@ -11,7 +11,7 @@ from typing import Any
 
 from vllm.engine.arg_utils import EngineArgs
 
-from vllm_gaudi.plugin.platform import add_device_flag
+from vllm_gaudi.plugin.platform.platform import add_device_flag
 
 
 def apply() -> None:

@@ -13,7 +13,7 @@ from typing import Any
 from vllm.exceptions import VLLMValidationError
 from vllm.v1.engine.input_processor import InputProcessor
 
-from vllm_gaudi.plugin.request_options import validate, validate_text
+from vllm_gaudi.plugin.frontend.request_options import validate, validate_text
 
 
 def apply() -> None:

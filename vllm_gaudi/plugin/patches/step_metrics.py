@@ -11,7 +11,7 @@ from typing import Any
 
 from vllm.v1.metrics.loggers import PrometheusStatLogger
 
-from vllm_gaudi.plugin.metrics import EngineCounters
+from vllm_gaudi.plugin.frontend.metrics import EngineCounters
 
 
 def apply() -> None:

@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING
 
 import vllm.envs
 
-from vllm_gaudi.bridge import bridge_installed
 from vllm_gaudi.config.ignored import IGNORED
 from vllm_gaudi.config.review import review
 from vllm_gaudi.config.settings import Settings, current_settings
+from vllm_gaudi.device.bridge import bridge_installed
+from vllm_gaudi.device.host import make_fork_safe
 from vllm_gaudi.errors import StartupError
-from vllm_gaudi.host import make_fork_safe
 from vllm_gaudi.log import logger
 
 if TYPE_CHECKING:

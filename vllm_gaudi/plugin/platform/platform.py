@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any
 import torch
 from vllm.platforms.interface import Platform, PlatformEnum
 
-from vllm_gaudi.bridge import choose_device
 from vllm_gaudi.config.settings import current_settings
-from vllm_gaudi.device import Card, Cpu
+from vllm_gaudi.device.base import Card, Cpu
+from vllm_gaudi.device.bridge import choose_device
+from vllm_gaudi.device.host import has_bfloat16
 from vllm_gaudi.errors import StartupError
-from vllm_gaudi.host import has_bfloat16
-from vllm_gaudi.plugin import environment
-from vllm_gaudi.plugin.recipe_cache import RECIPE_CACHE, enable_recipe_cache
+from vllm_gaudi.plugin.platform import environment
+from vllm_gaudi.plugin.platform.recipe_cache import RECIPE_CACHE, enable_recipe_cache
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -65,10 +65,10 @@ class GaudiPlatform(Platform):
 
     @classmethod
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
-        from vllm_gaudi.plugin.refusals import refuse_unsupported
+        from vllm_gaudi.plugin.platform.refusals import refuse_unsupported
 
         if vllm_config.parallel_config.worker_cls == "auto":
-            vllm_config.parallel_config.worker_cls = "vllm_gaudi.plugin.worker.GaudiWorker"
+            vllm_config.parallel_config.worker_cls = "vllm_gaudi.plugin.worker.worker.GaudiWorker"
         if not vllm_config.cache_config.user_specified_block_size:
             vllm_config.cache_config.block_size = BLOCK_SIZE
         if not current_settings().delayed_sampling:
@@ -93,7 +93,7 @@ class GaudiPlatform(Platform):
 
     @classmethod
     def get_attn_backend_cls(cls, *args: Any, **kwargs: Any) -> str:
-        return "vllm_gaudi.plugin.attention.GaudiAttentionBackend"
+        return "vllm_gaudi.plugin.adopt.attention.GaudiAttentionBackend"
 
     @classmethod
     def get_device_name(cls, device_id: int = 0) -> str:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import torch
 import vllm.envs
 
-from vllm_gaudi.bridge import bridge_version
+from vllm_gaudi.device.bridge import bridge_version
 from vllm_gaudi.log import logger
 
 if TYPE_CHECKING:

@@ -10,20 +10,20 @@ from vllm.forward_context import create_forward_context, override_forward_contex
 from vllm.model_executor.model_loader import get_model
 from vllm.model_executor.parameter import BasevLLMParameter
 
-from vllm_gaudi.buckets import SMALLEST, Buckets, Limits
+from vllm_gaudi.compile.compiler import Compiler
 from vllm_gaudi.config.settings import Settings
-from vllm_gaudi.config.user_buckets import user_ladders
-from vllm_gaudi.device import Cpu, Device
-from vllm_gaudi.graphs import Compiler
-from vllm_gaudi.model.decoder import Decoder, attention_layers
+from vllm_gaudi.device.base import Cpu, Device
+from vllm_gaudi.model.regions import Decoder, attention_layers
 from vllm_gaudi.model.residual import install_zero_residual
-from vllm_gaudi.plugin.cpu_weights import halve_weights
-from vllm_gaudi.plugin.layers import adopt_layers
-from vllm_gaudi.plugin.memory import STEP_FLAGS, free_host_share, gather_blocks, out_of_memory
-from vllm_gaudi.plugin.moe import adopt_experts, register_moe
+from vllm_gaudi.plugin.adopt.moe import adopt_experts, register_moe
+from vllm_gaudi.plugin.adopt.norm_and_rotary import adopt_layers
+from vllm_gaudi.plugin.worker.cpu_weights import halve_weights
+from vllm_gaudi.plugin.worker.memory import STEP_FLAGS, free_host_share, gather_blocks, out_of_memory
 from vllm_gaudi.runner.runner import Runner
-from vllm_gaudi.runner.sample import SamplerConfig
 from vllm_gaudi.runner.warmup import probe
+from vllm_gaudi.sampling.sampler import SamplerConfig
+from vllm_gaudi.step.buckets import SMALLEST, Buckets, Limits
+from vllm_gaudi.step.user_buckets import user_ladders
 
 
 def load_weights(config: Any, device: Device) -> nn.Module:

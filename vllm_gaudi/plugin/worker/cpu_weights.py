@@ -8,8 +8,8 @@ from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, 
 
 from vllm_gaudi.log import logger
 from vllm_gaudi.ops.cpu import halve
-from vllm_gaudi.plugin.memory import GIB
-from vllm_gaudi.plugin.moe import GaudiMoERunner
+from vllm_gaudi.plugin.adopt.moe import GaudiMoERunner
+from vllm_gaudi.plugin.worker.memory import GIB
 
 
 def halve_weights(model: nn.Module, room: int) -> None:

@@ -4,15 +4,15 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from vllm_gaudi.buckets import Limits
+from vllm_gaudi.cache.paged import LayerAttention
 from vllm_gaudi.config.settings import Settings
-from vllm_gaudi.device import Card, Device
+from vllm_gaudi.device.base import Card, Device
 from vllm_gaudi.errors import StartupError
 from vllm_gaudi.log import logger
-from vllm_gaudi.model.attention import LayerAttention
 from vllm_gaudi.plugin import compat
 from vllm_gaudi.runner.runner import Runner
 from vllm_gaudi.runner.warmup import largest_steps, run_step, upload_constants
+from vllm_gaudi.step.buckets import Limits
 
 GIB = 1 << 30
 GATHER_SHARE = 32  # one decode launch may gather a copy of this fraction of the device's memory

@@ -9,8 +9,8 @@ import torch
 from vllm.v1.outputs import AsyncModelRunnerOutput, LogprobsLists, LogprobsTensors, ModelRunnerOutput
 
 from vllm_gaudi.plugin import compat
-from vllm_gaudi.plugin.request_options import to_options
-from vllm_gaudi.runner.types import Request, StepPlan, StepResult
+from vllm_gaudi.plugin.frontend.request_options import to_options
+from vllm_gaudi.step.types import Request, StepPlan, StepResult
 
 
 class PlanReader:

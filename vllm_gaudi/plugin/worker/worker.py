@@ -14,14 +14,16 @@ from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
 from vllm_gaudi.config.settings import current_settings
-from vllm_gaudi.device import open_device
+from vllm_gaudi.device.base import open_device
 from vllm_gaudi.log import logger
-from vllm_gaudi.plugin import compat, environment, loading, memory
-from vllm_gaudi.plugin.attention import adopt_attention
-from vllm_gaudi.plugin.metrics import StepStats
-from vllm_gaudi.plugin.translate import DelayedOutput, PlanReader, to_output
-from vllm_gaudi.runner.types import GrammarMask, StepResult
+from vllm_gaudi.plugin import compat
+from vllm_gaudi.plugin.adopt.attention import adopt_attention
+from vllm_gaudi.plugin.frontend.metrics import StepStats
+from vllm_gaudi.plugin.platform import environment
+from vllm_gaudi.plugin.worker import assemble, memory
+from vllm_gaudi.plugin.worker.translate import DelayedOutput, PlanReader, to_output
 from vllm_gaudi.runner.warmup import warm_up
+from vllm_gaudi.step.types import GrammarMask, StepResult
 
 
 class GaudiWorker(compat.VersionedWorker, WorkerBase):
@@ -51,9 +53,9 @@ class GaudiWorker(compat.VersionedWorker, WorkerBase):
 
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
         with set_current_vllm_config(self.vllm_config):
-            self.model = loading.load_weights(self.vllm_config, self.hardware)
+            self.model = assemble.load_weights(self.vllm_config, self.hardware)
         self.attention = adopt_attention(self.model)
-        self.runner = loading.build_runner(self.model, self.vllm_config, self.hardware, self.settings)
+        self.runner = assemble.build_runner(self.model, self.vllm_config, self.hardware, self.settings)
         self.read_plan = PlanReader(self.model_config.get_vocab_size())
         fused = [name for name, used in vars(self.hardware.kernels).items() if used is True]
         logger.info("Running on %s; fused kernels: %s.", self.hardware.type, ", ".join(fused) or "none")

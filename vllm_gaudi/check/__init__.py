@@ -1,0 +1,1 @@
+"""Only the former home of the `vllm-gaudi` command; see `cli`."""

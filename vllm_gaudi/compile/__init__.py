@@ -1,0 +1,1 @@
+"""Compiling functions once for all buckets, and launching them with little host time."""

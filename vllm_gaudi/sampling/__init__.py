@@ -1,0 +1,1 @@
+"""From hidden states to tokens, with the state that each request option needs."""
