@@ -9,9 +9,9 @@ import torch
 
 from tests.support.devices import load_bridge, needs_standin
 from tests.support.toy import CACHE_BLOCKS, LIMITS, VOCABULARY, Toy, plan, request, toy_runner
-from vllm_gaudi.compile.compiler import traces
-from vllm_gaudi.device.base import Cpu
-from vllm_gaudi.runner.warmup import warm_up
+from vllm_gaudi.compile.compiler import count_traces
+from vllm_gaudi.device.cpu import Cpu
+from vllm_gaudi.runner.warmup import every_shape, warm_up
 from vllm_gaudi.step.buckets import cdiv
 
 OPTIONS = [
@@ -83,7 +83,7 @@ class Scheduler:
         return plan(requests, blocks, released, **steps)
 
     def take(self, result):
-        for row, (name, tokens) in enumerate(zip(result.ids, result.tokens, strict=True)):
+        for row, (name, tokens) in enumerate(zip(result.request_ids, result.token_ids, strict=True)):
             job = self.jobs[name]
             job.output += tokens
             job.in_flight -= len(tokens)
@@ -97,8 +97,7 @@ class Scheduler:
 def serve(runner, seed, delayed=True):
     scheduler, pending = Scheduler(seed), []
     while scheduler.waiting or scheduler.running or pending:
-        runner.execute_model(scheduler.plan())
-        launched = [runner.sample_tokens()] if runner.pending else []
+        launched = [runner.sample_tokens()] if runner.execute_model(scheduler.plan()) else []
         for finish in pending if delayed else launched:
             scheduler.take(finish())
         pending = launched if delayed else []
@@ -129,13 +128,13 @@ def test_random_schedules(device, seed, delayed):
 
 def test_after_warm_up_random_schedules_compile_nothing(device):
     runner = toy_runner(device, compiled=True)
-    warm_up(runner, show_progress=False)
+    warm_up(runner, every_shape(runner), show_progress=False)
     runner.monitor.start(strict=True)
-    before = traces()
+    before = count_traces()
     for seed in range(10, 16):
         assert_right(serve(runner, seed))
-    assert traces() == before
-    assert runner.monitor.real_tokens > 1000
+    assert count_traces() == before
+    assert runner.monitor.totals.real_tokens > 1000
 
 
 class Functionalized(Cpu):
@@ -158,9 +157,9 @@ def test_a_shape_that_was_not_warmed_is_counted_and_logged_once(card, caplog):
     for _ in range(2):
         runner.execute_model(plan([request("a", [1, 2])], {"a": [1]}, a=(0, 2)))
         runner.sample_tokens()()
-    assert runner.monitor.compiles == 3
+    assert runner.monitor.late_compiles == 3
     assert caplog.text.count("Compiled after warm-up") == 1
-    assert "('mixed step', 32)" in caplog.text
+    assert "mixed step [32]" in caplog.text
 
     runner.monitor.start(strict=True)
     runner.execute_model(plan(a=(2, 1)))

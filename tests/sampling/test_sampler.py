@@ -6,7 +6,7 @@ from scipy.stats import chisquare
 from tests.support.devices import load_bridge, needs_standin
 from tests.support.sampling import Bench
 from tests.support.toy import request
-from vllm_gaudi.ops.sampling import gumbel_noise
+from vllm_gaudi.ops.sampling import draw
 from vllm_gaudi.step.types import GrammarMask
 
 FALLING = np.array([3.0, 2.0, 1.0, 0.0, -1.0, -2.0])
@@ -70,9 +70,7 @@ def test_a_long_tail_of_unlikely_tokens_gets_its_share():
     keys = torch.randint(-(2**31), 2**31, (600, 2), generator=torch.Generator().manual_seed(0)).int()
     logits = torch.zeros(20_001)
     logits[0] = np.log(20_000)  # as likely as all the others together
-    wins = sum(
-        int(((logits + gumbel_noise(part, torch.zeros(100), 20_001)).argmax(-1) == 0).sum()) for part in keys.split(100)
-    )
+    wins = sum(int((draw(logits.expand(100, -1), part, torch.zeros(100)) == 0).sum()) for part in keys.split(100))
     assert abs(wins - 300) < 40
 
 

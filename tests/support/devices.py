@@ -39,7 +39,8 @@ def load_bridge():
 
 def open_device(device_type):
     from vllm_gaudi.config.settings import Settings
-    from vllm_gaudi.device.base import Card, Cpu
+    from vllm_gaudi.device.card import Card
+    from vllm_gaudi.device.cpu import Cpu
 
     if device_type == "cpu":
         return Cpu()

@@ -5,7 +5,9 @@ import gc
 import psutil
 
 from tests.support.devices import REAL_CARD, load_bridge
-from vllm_gaudi.compile.compiler import traces
+from vllm_gaudi.compile.compiler import count_traces
+from vllm_gaudi.compile.region import Region
+from vllm_gaudi.model.residual import ZeroResidual
 
 PROBE = "tests.support.probe.Probe"
 
@@ -14,11 +16,18 @@ class Probe:
     def compiled(self):
         """Dynamo's traces and, on the stand-in, what a card would have compiled. Not the plugin's own count."""
         if self.hardware.type == "cpu" or REAL_CARD:
-            return {"graphs": traces()}
+            return {"graphs": count_traces()}
         counts = load_bridge()._compile.snapshot()
-        return {"graphs": traces(), "shapes": counts["recipes"] + counts["eager_recipes"]}
+        return {"graphs": count_traces(), "shapes": counts["recipes"] + counts["eager_recipes"]}
+
+    def regions(self):
+        """How often each layer's launch was replayed, and how many stand behind the zero-residual wrapper."""
+        forwards = [vars(module).get("forward") for module in self.model.modules()]
+        wrapped = [forward.inner for forward in forwards if isinstance(forward, ZeroResidual)]
+        layers = [forward for forward in (*wrapped, *forwards) if isinstance(forward, Region)]
+        return {"replayed": [layer.replayed_calls for layer in layers], "wrapped": len(wrapped)}
 
     def memory_in_use(self):
         gc.collect()
         device = 0 if self.hardware.type == "cpu" else self.hardware.hpu.memory_allocated()
-        return {"device": device, "host": psutil.Process().memory_info().rss, "requests": len(self.read_plan.requests)}
+        return {"device": device, "host": psutil.Process().memory_info().rss, "requests": len(self.runner.rows.requests)}

@@ -24,6 +24,7 @@ def environment(device_type, scratch):
     return {
         "PYTHONPATH": os.pathsep.join(map(str, paths)),
         "VLLM_GAUDI_DEVICE": device_type,
+        "VLLM_GAUDI_VERIFY_REPLAY": "1",
         "VLLM_CACHE_ROOT": str(scratch),
         "VLLM_WORKER_MULTIPROC_METHOD": "spawn" if REAL_CARD else "fork",
     }

@@ -5,33 +5,37 @@ import torch
 
 from vllm_gaudi.compile.compiler import Compiler
 from vllm_gaudi.runner.callback import callback
-from vllm_gaudi.sampling.sampler import Sample, SamplerConfig
-from vllm_gaudi.step.layout import Shape
+from vllm_gaudi.runner.sample import Sample
+from vllm_gaudi.sampling.config import SamplerConfig
+from vllm_gaudi.step.buckets import Buckets, Limits
+from vllm_gaudi.step.layout import Layout, Samples, Tokens
+from vllm_gaudi.step.progress import LastTokens
+from vllm_gaudi.step.shapes import DecodeShape
 from vllm_gaudi.step.types import Batch, Hidden
 
 
 class Bench:
+    """Request i has row i. One row of padding follows them."""
+
     def __init__(self, device, vocabulary, requests, **config):
-        self.device, self.requests, self.steps = device, requests, 0
-        feed = device.upload(np.zeros(len(requests) + 1, np.int32))
-        config = SamplerConfig(vocabulary, **{"top_logprobs": vocabulary, **config})
-        self.sample = Sample(lambda states: states, config, Compiler(device, enabled=False), feed)
+        self.device = device
+        self.requests = requests
+        self.steps = 0
+        self.buckets = Buckets(Limits(max_tokens=2, max_rows=len(requests) + 1, max_length=2, block_size=2, gather_blocks=2))
+        config = SamplerConfig(vocabulary, **{"max_logprobs": vocabulary, **config})
+        last_tokens = LastTokens(self.buckets, device)
+        self.sample = Sample(lambda states: states, last_tokens, self.buckets, config, Compiler(device, enabled=False))
+        for part in self.sample.parts:
+            for row, request in enumerate(requests):
+                part.admit(row, request)
 
     def launch(self, logits, grammar=None):
-        """Each call is the requests' next position. One row of padding follows them."""
-        count = len(self.requests)
-        records = [(row, row, len(request.tokens) - 1 + self.steps) for row, request in enumerate(self.requests)]
-        batch = Batch(
-            shape=Shape(count, count + 1),
-            board=self.device.upload(np.array([*records, (0, count, 0)], np.int32)),
-            real_tokens=count,
-            sampling=self.requests,
-            sampling_rows=np.arange(count),
-            waiting=(),
-            needs=int(np.bitwise_or.reduce([request.options.needs for request in self.requests])),
-            admitted=() if self.steps else list(enumerate(self.requests)),
-            prompt_spans=(),
-        )
+        """Each call is the requests' next position."""
+        rows = np.arange(len(self.requests))
+        positions = [len(request.token_ids) - 1 + self.steps for request in self.requests]
+        shape = DecodeShape(len(rows), self.buckets.rows[-1])
+        records = Layout(self.buckets, []).pack(shape, Samples(rows, rows, positions), Tokens([], [], []), ())
+        batch = Batch(shape, self.device.upload(records), [], len(rows), self.requests, rows, (), ())
         self.steps += 1
         return self.sample(Hidden(batch, torch.from_numpy(np.array(logits)).float().to(self.device.type)), grammar)
 
@@ -39,4 +43,4 @@ class Bench:
         return callback(self.launch(logits, grammar))()
 
     def tokens(self, logits, grammar=None):
-        return [token for (token,) in self.step(logits, grammar).tokens]
+        return [token for (token,) in self.step(logits, grammar).token_ids]

@@ -4,15 +4,18 @@ import numpy as np
 import torch
 from torch import nn
 
-from vllm_gaudi.cache.paged import LayerAttention
+from vllm_gaudi.cache.card import CardCache
+from vllm_gaudi.cache.exact import ExactCache
+from vllm_gaudi.cache.layer import LayerAttention, attention_layers
+from vllm_gaudi.cache.opaque import AttentionSpec
 from vllm_gaudi.compile.compiler import Compiler
-from vllm_gaudi.model.regions import Decoder
+from vllm_gaudi.model.regions import compile_regions
 from vllm_gaudi.ops import AttentionRule
 from vllm_gaudi.runner.runner import Runner
-from vllm_gaudi.sampling.sampler import SamplerConfig
+from vllm_gaudi.sampling.config import SamplerConfig
 from vllm_gaudi.step.buckets import Buckets, Limits
-from vllm_gaudi.step.context import AttentionSpec
-from vllm_gaudi.step.types import Options, Request, StepPlan
+from vllm_gaudi.step.options import Options
+from vllm_gaudi.step.types import Request, StepPlan
 
 VOCABULARY, HEADS, KV_HEADS, HEAD_SIZE = 50, 4, 2, 8
 WIDTH = HEADS * HEAD_SIZE
@@ -51,11 +54,12 @@ class Layer(nn.Module):
 
 
 class Toy(nn.Module):
-    def __init__(self, depth=2, layer=Layer, rule=RULE):
+    def __init__(self, depth=2, layer=Layer, rules=(RULE,), length=LIMITS.max_length):
+        """The layers take the `rules` in turn."""
         super().__init__()
         torch.manual_seed(0)
-        self.embed, self.places = nn.Embedding(VOCABULARY, WIDTH), nn.Embedding(LIMITS.max_length, WIDTH)
-        self.layers = nn.ModuleList(layer(rule) for _ in range(depth))
+        self.embed, self.places = nn.Embedding(VOCABULARY, WIDTH), nn.Embedding(length, WIDTH)
+        self.layers = nn.ModuleList(layer(rules[index % len(rules)]) for index in range(depth))
         self.norm, self.head = nn.LayerNorm(WIDTH), nn.Linear(WIDTH, VOCABULARY)
         self.requires_grad_(False)
 
@@ -80,11 +84,24 @@ class Toy(nn.Module):
 
 
 @torch.inference_mode()
-def toy_runner(device, compiled=False, model=None, limits=LIMITS):
+def toy_runner(device, compiled=False, model=None, limits=LIMITS, blocks=CACHE_BLOCKS, max_logprobs=5):
+    model = (model or Toy()).to(device.type)
     buckets = Buckets(limits)
-    decoder = Decoder((model or Toy()).to(device.type), buckets, Compiler(device, compiled))
-    decoder.allocate_cache(CACHE_BLOCKS)
-    return Runner(decoder, buckets, SamplerConfig(VOCABULARY, top_logprobs=5))
+    compiler = Compiler(device, compiled, verify_replay=True)
+    if device.compiles_per_shape:
+        cache = CardCache(attention_layers(model), buckets, compiler)
+    else:
+        cache = ExactCache(attention_layers(model), buckets, device)
+    cache.allocate(blocks)
+    regions = compile_regions(model, compiler, attention_layers, buckets.most_tokens)
+    return Runner(regions, cache, SamplerConfig(VOCABULARY, max_logprobs), compiler)
+
+
+@torch.inference_mode()
+def forward_logits(runner, model, step):
+    """Of each token of a step that is not sampled."""
+    batch = runner.prepare(step)
+    return model.compute_logits(runner.forward(batch).states[: batch.num_tokens]).float().cpu()
 
 
 def request(name, tokens, prompt_length=None, **options):

@@ -1,115 +1,132 @@
-"""Attention on the CPU, where shapes are free and small ops are not. It leaves out the board's padding."""
+"""The cache on the CPU, where shapes are free and small ops are not: attention works at exact sizes."""
 
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from vllm_gaudi.cache.block_table import BlockTable
+from vllm_gaudi.cache.layer import LayerAttention
 from vllm_gaudi.cache.opaque import OpaqueAttention
+from vllm_gaudi.cache.paged import AttentionPlan, PagedCache
+from vllm_gaudi.device.base import Device
 from vllm_gaudi.ops import AttentionRule
 from vllm_gaudi.ops.prefill_attention import masked_attention
+from vllm_gaudi.step.buckets import Buckets, round_up
+from vllm_gaudi.step.context import current_step
+from vllm_gaudi.step.layout import Layout
+from vllm_gaudi.step.shapes import DecodeShape, MixedShape, Shape
+from vllm_gaudi.step.types import FlatBatch, Run
 
-SHARED_KEYS = 8192  # in a rectangle of several sequences, so that the gathered copy stays in the processor's cache
+MOST_QUERIES = 512  # of one run, so that little of the causal mask's upper half is computed
+MOST_PAIRS = 1 << 23  # of one run's queries and keys, which bounds its mask and scores
+SHARED_KEYS = 8192  # in a rectangle of several runs, so that the gathered copy stays in the processor's cache
 KEPT_MASK = 1 << 20  # entries. A larger mask is made anew for each layer, or a long prompt's would fill the memory.
 
 
-class Span(NamedTuple):
-    """Consecutive queries of one sequence."""
-
-    first: int  # the first query's index in the flat batch
-    length: int
-    end: int  # the position after the last query
-    blocks: np.ndarray
-
-    def reach(self, rule: AttentionRule) -> int:
-        """How many keys before `end` its queries may see."""
-        return min(self.end, self.length - 1 + min(rule.window or self.end, rule.chunk or self.end))
-
-
 class Rectangle:
-    """Neighbouring spans of one length, each with as many of its last keys: two gathers and one kernel a layer."""
+    """Neighbouring runs of one length, each with as many of its last keys: two gathers and one kernel a layer."""
 
-    def __init__(self, spans: list[Span], rule: AttentionRule, block_size: int) -> None:
-        self.rule, self.rows, self.length = rule, len(spans), spans[0].length
-        self.tokens = slice(spans[0].first, spans[0].first + self.rows * self.length)
-        width = max(span.reach(rule) for span in spans)
-        positions = np.array([span.end for span in spans])[:, None] + np.arange(-width, 0)  # below 0 is padding
-        places, offsets = np.divmod(positions.clip(0), block_size)
-        blocks = np.stack([span.blocks[row] for span, row in zip(spans, places, strict=True)])
-        self.slots = torch.from_numpy(blocks * block_size + offsets).flatten()
+    def __init__(self, runs: list[Run], rule: AttentionRule, block_table: BlockTable) -> None:
+        self.rule = rule
+        self.count = len(runs)
+        self.length = runs[0].length
+        self.tokens = slice(runs[0].first_token, runs[-1].first_token + self.length)
+        width = max(_keys_seen(run, rule) for run in runs)
+        rows = np.array([[run.row] for run in runs])
+        positions = np.array([[run.end] for run in runs]) + np.arange(-width, 0)  # below 0 is padding
+        self.slots = torch.from_numpy(block_table.slot_mapping(rows, positions.clip(0))).flatten()
         self.positions = torch.from_numpy(positions)[:, None, None]
-        self._kept: Tensor | None = None
+        self._kept_mask: Tensor | None = None
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, results: Tensor) -> None:
-        _, kv_heads, head_size = keys.shape
-        gathered = (self.rows, -1, kv_heads, head_size)
-        keys, values = (part.index_select(0, self.slots).view(gathered).transpose(1, 2) for part in (keys, values))
-        query, result = (self._by_head(part[self.tokens], kv_heads) for part in (queries, results))
-        result.copy_(masked_attention(query, keys, values, self._mask(queries.dtype), self.rule))
+        kv_heads = keys.shape[1]
+        query = self._by_head(queries[self.tokens], kv_heads)
+        output = masked_attention(query, self._gather(keys), self._gather(values), self._mask(query.dtype), self.rule)
+        self._by_head(results[self.tokens], kv_heads).copy_(output)
+
+    def _gather(self, cached: Tensor) -> Tensor:
+        return cached.index_select(0, self.slots).unflatten(0, (self.count, -1)).transpose(1, 2)
 
     def _by_head(self, tokens: Tensor, kv_heads: int) -> Tensor:
         if self.length == 1:  # a group's heads act as the queries of its key head
             return tokens.unflatten(1, (kv_heads, -1))
-        return tokens.unflatten(0, (self.rows, -1)).transpose(1, 2)
+        return tokens.unflatten(0, (self.count, -1)).transpose(1, 2)
 
     def _mask(self, dtype: torch.dtype) -> Tensor:
-        if self._kept is not None:
-            return self._kept
-        seen = self.rule.visible(self.positions[..., -self.length :].mT, self.positions) & (self.positions >= 0)
+        if self._kept_mask is not None:
+            return self._kept_mask
+        query_positions = self.positions[..., -self.length :].mT
+        seen = self.rule.visible(query_positions, self.positions) & (self.positions >= 0)
         mask = torch.where(seen, 0.0, -torch.inf).to(dtype)
         if mask.numel() <= KEPT_MASK:
-            self._kept = mask
+            self._kept_mask = mask
         return mask
 
 
-def rectangles(spans: list[Span], rule: AttentionRule, block_size: int) -> list[Rectangle]:
-    """A span joins the one before it while the rectangle stays small and at least half real."""
-    stacks: list[list[Span]] = []
-    real = width = 0
-    for span in spans:
-        reach = span.reach(rule)
-        real, width = real + reach, max(width, reach)
+def rectangles(runs: Sequence[Run], rule: AttentionRule, block_table: BlockTable) -> list[Rectangle]:
+    """A run joins the one before it while the rectangle stays small and at least half real."""
+    stacks: list[list[Run]] = []
+    real_keys = width = 0
+    for run in runs:
+        own_keys = _keys_seen(run, rule)
+        real_keys += own_keys
+        width = max(width, own_keys)
         last = stacks[-1] if stacks else None
-        if last and span.length == last[0].length and (len(last) + 1) * width <= min(2 * real, SHARED_KEYS):
-            last.append(span)
+        if last and run.length == last[0].length and (len(last) + 1) * width <= min(2 * real_keys, SHARED_KEYS):
+            last.append(run)
         else:
-            stacks.append([span])
-            real = width = reach
-    return [Rectangle(stack, rule, block_size) for stack in stacks]
+            stacks.append([run])
+            real_keys = width = own_keys
+    return [Rectangle(stack, rule, block_table) for stack in stacks]
+
+
+def _keys_seen(run: Run, rule: AttentionRule) -> int:
+    """How many keys before its end the run's queries may see."""
+    return min(run.end, run.length - 1 + min(rule.window or run.end, rule.chunk or run.end))
+
+
+def _bounded_runs(batch: FlatBatch) -> Iterator[Run]:
+    """They cover the step's real tokens, in order and without a gap."""
+    for index, (row, position) in enumerate(
+        zip(batch.single_rows.tolist(), batch.single_positions.tolist(), strict=True)
+    ):
+        yield Run(row, index, position, 1)
+    for chunk in batch.chunks:
+        length = max(1, min(MOST_QUERIES, MOST_PAIRS // chunk.end))
+        for done in range(0, chunk.length, length):
+            yield chunk.part(done, length)
 
 
 class ExactAttention(OpaqueAttention):
-    """Lays each step out once, for all layers."""
-
-    _board: Tensor | None = None
-    _rectangles: list[Rectangle]
-
     def run(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        if self._board is not self.step.board:
-            self._rectangles = rectangles(list(self._spans()), self.rule, self.block_size)
-            self._board = self.step.board
         results = queries.new_zeros(queries.shape)
-        for rectangle in self._rectangles:
+        for rectangle in current_step().host_attention[self.kind]:
             rectangle.attend(queries, keys, values, results)
         return results
 
-    def _spans(self) -> Iterator[Span]:
-        """They cover the step's real tokens, in order and without a gap."""
-        shape, records = self.step.shape, self.step.board.numpy()[int(self.step.cursor) :]
-        if shape.blocks:
-            rows = np.arange(shape.tokens)
-            yield from _spans_of(np.stack((rows, rows, self.step.positions.numpy()), axis=1), records[: shape.blocks])
-        for count, listed in (*((self.rows, blocks) for blocks in shape.groups), *shape.tiles):
-            queries, blocks, records = np.split(records, (count, count + listed))
-            yield from _spans_of(queries, blocks)
 
+class ExactCache(PagedCache):
+    """It puts nothing in the step buffer: the rectangles are laid out once, on the host, for all layers."""
 
-def _spans_of(queries: np.ndarray, blocks: np.ndarray) -> Iterator[Span]:
-    """From the board's records of one group or tile. Each sequence's blocks are listed from its position 0."""
-    tables = np.split(blocks[:, 0], (blocks[:, 2] == 0).nonzero()[0])[1:]
-    first = 0
-    for table, length in zip(tables, np.bincount(queries[queries[:, 1] >= 0, 1]).tolist(), strict=False):
-        yield Span(int(queries[first, 0]), length, int(queries[first, 2]) + length, table)
-        first += length
+    def __init__(self, layers: Sequence[LayerAttention], buckets: Buckets, device: Device) -> None:
+        super().__init__(layers, buckets, device)
+        self.layout = Layout(buckets, [])
+        self._connect([ExactAttention(kind) for kind in range(len(self.specs))])
+
+    def plan(self, batch: FlatBatch) -> AttentionPlan:
+        samples = self.buckets.for_samples(batch.num_samples)
+        shape: Shape
+        if batch.chunks:
+            shape = MixedShape(round_up(self.buckets.tokens, batch.num_tokens), samples)
+        else:
+            shape = DecodeShape(round_up(self.buckets.rows, batch.num_tokens), samples)
+        runs = list(_bounded_runs(batch))
+        return AttentionPlan(shape, [], [rectangles(runs, spec.rule, self.block_table) for spec in self.specs])
+
+    def shapes(self) -> list[list[Shape]]:
+        return [
+            [MixedShape(tokens) for tokens in self.buckets.tokens],
+            [DecodeShape(rows) for rows in self.buckets.rows],
+        ]

@@ -1,38 +1,47 @@
-"""Attention as a decoder layer sees it. Nothing here depends on which layer calls, so like layers share a graph.
+"""The paged KV cache as the runner sees it. A card and the CPU each have their own way to attend over it."""
 
-In a decode step on a card, attention is traced into the layer's graph: one launch a layer. In a mixed step it hides
-behind one opaque op. The CPU, where a launch costs nothing, takes the opaque op in every step.
-"""
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
-from torch import Tensor
-
+from vllm_gaudi.cache.block_table import BlockTable
+from vllm_gaudi.cache.layer import LayerAttention
 from vllm_gaudi.cache.opaque import OpaqueAttention
-from vllm_gaudi.compile.compiler import mark_bucketed
-from vllm_gaudi.ops import BlockList, KVCache, paged_attention
-from vllm_gaudi.step.context import AttentionSpec, StepView
-from vllm_gaudi.step.layout import read
+from vllm_gaudi.device.base import Device
+from vllm_gaudi.step.buckets import Buckets
+from vllm_gaudi.step.layout import Layout
+from vllm_gaudi.step.shapes import Shape
+from vllm_gaudi.step.types import FlatBatch
 
 
-class LayerAttention:
-    """One layer's attention and its cache. A module takes part by holding one as its attribute `paged`."""
+class AttentionPlan(NamedTuple):
+    shape: Shape  # the smallest that holds the step
+    records: Sequence[tuple[Any, ...]]  # for the attention's sections of the step buffer, in order
+    on_host: list[Any]
 
-    cache: KVCache
-    step: StepView
-    opaque: OpaqueAttention
 
-    def __init__(self, spec: AttentionSpec) -> None:
-        self.spec = spec
+class PagedCache:
+    """Owns the block table and every layer's keys and values."""
 
-    def allocate(self, blocks: int, block_size: int, device: str) -> None:
-        self.cache = KVCache.zeros(blocks, block_size, self.spec.kv_heads, self.spec.head_size, self.spec.dtype, device)
-        mark_bucketed((self.cache.keys, self.cache.values))  # the small cache of start-up shares the real one's traces
+    layout: Layout
 
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        """Each is [tokens, heads * head_size] or [tokens, heads, head_size]; the result is the former."""
-        spec, step, cache = self.spec, self.step, self.cache
-        query = query.reshape(-1, spec.heads, spec.head_size)
-        cache.write(step.slots, *(x.reshape(-1, spec.kv_heads, spec.head_size) for x in (key, value)))
-        if step.blocks is not None:
-            listed = BlockList(*read(step.board, step.cursor, step.blocks))
-            return paged_attention(query, step.positions, cache, listed, spec.rule).flatten(1)
-        return self.opaque.attend(query, cache).flatten(1)
+    def __init__(self, layers: Sequence[LayerAttention], buckets: Buckets, device: Device) -> None:
+        self.layers = layers
+        self.buckets = buckets
+        self.device = device
+        self.block_table = BlockTable(buckets.limits)
+        self.specs = list(dict.fromkeys(layer.spec for layer in layers))  # by kind
+
+    def _connect(self, by_kind: Sequence[OpaqueAttention]) -> None:
+        for layer in self.layers:
+            layer.opaque = by_kind[self.specs.index(layer.spec)]
+
+    def allocate(self, blocks: int) -> None:
+        for layer in self.layers:
+            layer.allocate(blocks, self.block_table.block_size, self.device.type)
+
+    def plan(self, batch: FlatBatch) -> AttentionPlan:
+        raise NotImplementedError
+
+    def shapes(self) -> list[list[Shape]]:
+        """Shapes that between them hold every recipe of the model's graphs: a list for each family, smallest first."""
+        raise NotImplementedError

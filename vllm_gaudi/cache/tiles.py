@@ -1,67 +1,86 @@
-"""A mixed step's attention on a card: each decode group and each prefill tile is a small graph of its own."""
+"""Cuts prompt chunks into tiles: some queries with all the keys that they see, under a mask of bounded size."""
 
-import torch
-from torch import Tensor
+from collections.abc import Iterable, Iterator
 
-from vllm_gaudi.cache.opaque import OpaqueAttention
-from vllm_gaudi.compile.compiler import Compiler, mark_bucketed
-from vllm_gaudi.ops import BlockList, KVCache, paged_attention, prefill_attention
-from vllm_gaudi.step.buckets import Buckets
-from vllm_gaudi.step.context import AttentionSpec, StepView
-from vllm_gaudi.step.layout import read
+import numpy as np
+
+from vllm_gaudi.cache.reach import FilledPiece, Reach, spread
+from vllm_gaudi.step.buckets import make_ladder, round_up, up_to, with_least_sizes
+from vllm_gaudi.step.layout import Queries, count_records, piece_sections
+from vllm_gaudi.step.shapes import Piece, PieceKind
+from vllm_gaudi.step.types import Run
+
+TILE_AREA = 1 << 23  # query-key pairs in one tile, which bounds its mask and scores
+SHARED_TILE_AREA = 1 << 20  # up to this many, sharing a tile is taken to be cheaper than a launch
+FEWEST_QUERIES = 64  # these go in one tile, whatever its area
 
 
-class TiledAttention(OpaqueAttention):
-    """Queries and results pass through buffers of fixed size, which keeps the token count out of the graphs' shapes.
+class PrefillTiles:
+    def __init__(self, reach: Reach, most_queries: int) -> None:
+        self.reach = reach
+        self.buckets = reach.buckets
+        limits = self.buckets.limits
+        # A tile computes its whole rectangle, so about four to a full step skip most of the causal mask's upper half.
+        quarter_step = max(256, limits.max_tokens // 4)
+        self.queries = make_ladder(FEWEST_QUERIES, min(most_queries, limits.longest_chunk, quarter_step))
 
-    The buffers' last row takes the padding.
-    """
+    def cut(self, chunks: Iterable[Run]) -> list[FilledPiece]:
+        """Long chunks are cut along their queries, and short ones share a tile."""
+        tiles: list[list[Run]] = []
+        queries = blocks = 0
+        for run in (run for chunk in chunks for run in self._cut_chunk(chunk)):
+            own_blocks = self._count_blocks(run)
+            if not tiles or not self._fits(queries + run.length, blocks + own_blocks, SHARED_TILE_AREA):
+                tiles.append([])
+                queries = blocks = 0
+            tiles[-1].append(run)
+            queries += run.length
+            blocks += own_blocks
+        return [self._tile(runs) for runs in tiles]
 
-    def __init__(self, spec: AttentionSpec, step: StepView, buckets: Buckets, compiler: Compiler) -> None:
-        super().__init__(spec, step, buckets)
-        self.compiler, self.fused = compiler, compiler.device.kernels.sdpa
-        size = (buckets.tokens[-1] + 1, spec.heads, spec.head_size)
-        self.queries = torch.zeros(size, dtype=spec.dtype, device=compiler.device.type)
-        self.results = torch.zeros(size, dtype=spec.dtype, device=compiler.device.type)
-        mark_bucketed((self.queries,))  # as the first tile would, after which newer torch traces the layers again
-        self._group, self._tile = compiler.compile(self._attend_group), compiler.compile(self._attend_tile)
+    def _cut_chunk(self, chunk: Run) -> Iterator[Run]:
+        """The longer the context, the fewer queries go in one tile."""
+        done = 0
+        while done < chunk.length:
+            for size in reversed(self.queries):  # if none fits, the smallest is taken
+                run = chunk.part(done, size)
+                if self._fits(run.length, self._count_blocks(run), TILE_AREA):
+                    break
+            yield run
+            done += run.length
 
-    def attend(self, queries: Tensor, cache: KVCache) -> Tensor:
-        return super().attend(self.queries.index_copy_(0, self.step.tokens, queries), cache)
+    def _count_blocks(self, run: Run) -> int:
+        return self.reach.count_blocks(run.start, run.end - 1)
 
-    def run(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        step, ruler = self.step, self.compiler.ruler
-        inputs, cursor = (queries, keys, values, step.board), step.cursor
-        for blocks in step.shape.groups:
-            cursor = self._group(*inputs, cursor, ruler(blocks, "blocks"))
-        for count, blocks in step.shape.tiles:
-            cursor = self._tile(*inputs, cursor, ruler(count, "queries"), ruler(blocks, "blocks"))
-        return self.results[: step.shape.tokens]
+    def _fits(self, queries: int, blocks: int, area: int) -> bool:
+        context = self.buckets.context
+        if queries > self.queries[-1] or blocks > context[-1]:
+            return False
+        return round_up(self.queries, queries) * round_up(context, blocks) * self.reach.block_size <= area
 
-    def _attend_group(
-        self, queries: Tensor, keys: Tensor, values: Tensor, board: Tensor, cursor: Tensor, blocks: Tensor
-    ) -> Tensor:
-        cache = KVCache(keys, values, self.block_size)
-        tokens, _, positions = read(board, cursor, torch.arange(self.rows, device=board.device))
-        listed = BlockList(*read(board, cursor + self.rows, blocks))
-        output = paged_attention(queries.index_select(0, tokens), positions, cache, listed, self.rule)
-        self.results.index_copy_(0, tokens, output)
-        return cursor + (self.rows + blocks.shape[0])
+    def _tile(self, runs: list[Run]) -> FilledPiece:
+        rows, first_tokens, starts, lengths = np.array(runs).T
+        owners, token_indexes = spread(lengths, first_tokens)
+        queries = Queries(token_indexes, owners, token_indexes + (starts - first_tokens)[owners])
+        block_list = self.reach.block_list(rows, starts, starts + lengths - 1)
+        blocks = round_up(self.buckets.context, len(block_list.ids))
+        return FilledPiece(Piece(PieceKind.TILE, round_up(self.queries, len(owners)), blocks), [queries, block_list])
 
-    def _attend_tile(
-        self,
-        queries: Tensor,
-        keys: Tensor,
-        values: Tensor,
-        board: Tensor,
-        cursor: Tensor,
-        count: Tensor,
-        blocks: Tensor,
-    ) -> Tensor:
-        cache = KVCache(keys, values, self.block_size)
-        tokens, owners, positions = read(board, cursor, count)
-        listed = BlockList(*read(board, cursor + count.shape[0], blocks))
-        query = queries.index_select(0, tokens)
-        output = prefill_attention(query, positions, owners, cache, listed, self.rule, fused=self.fused)
-        self.results.index_copy_(0, tokens, output)
-        return cursor + (count.shape[0] + blocks.shape[0])
+    def pieces(self) -> list[Piece]:
+        return [
+            Piece(PieceKind.TILE, queries, blocks)
+            for fewest_queries, queries in with_least_sizes(self.queries)
+            for blocks in self.buckets.context
+            if fewest_queries <= blocks * self.reach.block_size and self._can_occur(queries, blocks)
+        ]
+
+    def _can_occur(self, queries: int, blocks: int) -> bool:
+        if self._fits(queries, blocks, SHARED_TILE_AREA):
+            return True
+        one_run_sees_them = blocks in up_to(self.buckets.context, self.reach.most_blocks(queries))
+        return one_run_sees_them and (queries == self.queries[0] or self._fits(queries, blocks, TILE_AREA))
+
+    def most_records(self) -> tuple[int, int]:
+        """For each chunk, and beyond that for cutting a step's chunks."""
+        largest = max(count_records(piece_sections(piece)) for piece in self.pieces())
+        return largest, largest * (self.buckets.limits.max_tokens // self.queries[0])

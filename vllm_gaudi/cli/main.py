@@ -99,7 +99,8 @@ def _checks(serve_flags: list[str]) -> Iterator[Result]:
 def _device_checks() -> list[Result]:
     from vllm_gaudi.cli.check.kernels import check_kernels
     from vllm_gaudi.config.settings import current_settings
-    from vllm_gaudi.device.base import Card, open_device
+    from vllm_gaudi.device.card import Card
+    from vllm_gaudi.device.choose import open_device
 
     device = open_device(current_settings())
     name = device.generation if isinstance(device, Card) else "the CPU"

@@ -1,61 +1,78 @@
-"""Launches a compiled graph again without asking Dynamo, whose guards take longer than the launch itself.
+"""Launches a compiled graph again without Dynamo, whose guards take longer than the launch itself."""
 
-A replay is trusted only after two calls of equal shapes have run the same graph on the same inputs, apart from those
-that are known to change, and have returned exactly that graph's outputs. Any other function stays with Dynamo.
-"""
-
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 from torch import Tensor
 
-
-class Launch(NamedTuple):
-    graph: Callable[..., Any]
-    inputs: Sequence[Any]
-    outputs: Sequence[Any]
+from vllm_gaudi.compile.launch import Launch
+from vllm_gaudi.compile.watch import CannotReplay, Watch, guard_tensors
 
 
-@dataclass
 class Replay:
-    graph: Callable[..., Any]
-    fixed: list[Any]  # the graph's inputs, with None where a live value goes
-    fills: list[tuple[int, int]]  # (place among the inputs, place among the live values)
-    picks: int | tuple[int | None, ...] | None  # the result, as places among the outputs
-    confirmed: bool = False
+    """One launch, to be repeated on other *live* tensors: those among the arguments and in the context."""
 
-    def __call__(self, live: Sequence[Any]) -> Any:
-        inputs = self.fixed.copy()
-        for place, source in self.fills:
-            inputs[place] = live[source]
-        outputs = self.graph(*inputs)
-        if isinstance(self.picks, tuple):
-            return tuple([None if pick is None else outputs[pick] for pick in self.picks])
-        return None if self.picks is None else outputs[self.picks]
+    def __init__(self, launch: Launch, live: Sequence[Tensor], result: Any, watch: Watch) -> None:
+        live_places = {id(tensor): place for place, tensor in enumerate(live)}
+        if len(live_places) < len(live) or not watch.tensor_ids.isdisjoint(live_places):
+            raise CannotReplay("one tensor reaches it in two ways")
+        self.watch = watch
+        self._live_match = guard_tensors(live)
+        self._graph = launch.graph
+        self._returns_tuple = type(result) is tuple
+        self._result_places = _places_among(launch.outputs, result)
 
-    @classmethod
-    def learn(cls, launch: Launch, live: Sequence[Any], result: Any, earlier: "Replay | None") -> "Replay | None":
-        sources = {id(value): place for place, value in enumerate(live) if isinstance(value, Tensor)}
-        places = {id(value): place for place, value in enumerate(launch.outputs)}
-        parts = result if type(result) is tuple else (result,)
-        # An output that is not returned was stored somewhere, and a part that is no output was made outside the graph.
-        if places.keys() != {id(part) for part in parts if part is not None}:
-            return None
-        if len(sources) != sum(isinstance(value, Tensor) for value in live):  # one tensor in two places: ambiguous
-            return None
-        picks = tuple(places.get(id(part)) for part in parts)
-        replay = cls(
-            launch.graph,
-            [None if id(value) in sources else value for value in launch.inputs],
-            [(place, sources[id(value)]) for place, value in enumerate(launch.inputs) if id(value) in sources],
-            picks if type(result) is tuple else picks[0],
-        )
-        replay.confirmed = earlier is not None and replay._repeats(earlier)
-        return replay
+        self._fixed_inputs: list[Any] = []
+        self._live_inputs: list[tuple[int, int]] = []  # a place among the inputs, and one among the live tensors
+        for place, value in enumerate(launch.inputs):
+            if id(value) in live_places:
+                self._live_inputs.append((place, live_places[id(value)]))
+                self._fixed_inputs.append(None)
+            elif id(value) in watch.tensor_ids or type(value) is int:  # an int is a size or a stride
+                self._fixed_inputs.append(value)
+            else:
+                raise CannotReplay("an input of its graph is made anew for each call")
 
-    def _repeats(self, earlier: "Replay") -> bool:
-        return (self.graph, self.fills, self.picks) == (earlier.graph, earlier.fills, earlier.picks) and all(
-            now is then or (isinstance(now, int) and now == then)
-            for now, then in zip(self.fixed, earlier.fixed, strict=True)
-        )
+    def holds(self, live: Sequence[Tensor]) -> bool:
+        """Whether Dynamo is certain to make this same launch."""
+        return self._live_match(*live) and self.watch.tensor_ids.isdisjoint(map(id, live)) and self.watch.holds()
+
+    def __call__(self, live: Sequence[Tensor]) -> Any:
+        return self._result(self._graph(*self._inputs(live)))
+
+    def difference(self, live: Sequence[Tensor], launches: Sequence[Launch], result: Any) -> str | None:
+        """How a call that went through Dynamo differs from what this replay would have done."""
+        if [launch.graph for launch in launches] != [self._graph]:
+            return "another graph"
+        if not _same(self._inputs(live), launches[0].inputs):
+            return "other inputs"
+        if not _same(_as_tuple(self._result(launches[0].outputs)), _as_tuple(result)):
+            return "another result"
+        return None
+
+    def _inputs(self, live: Sequence[Tensor]) -> list[Any]:
+        inputs = self._fixed_inputs.copy()
+        for place, live_place in self._live_inputs:
+            inputs[place] = live[live_place]
+        return inputs
+
+    def _result(self, outputs: Sequence[Any]) -> Any:
+        parts = [None if place is None else outputs[place] for place in self._result_places]
+        return tuple(parts) if self._returns_tuple else parts[0]
+
+
+def _places_among(outputs: Sequence[Any], result: Any) -> list[int | None]:
+    places = {id(output): place for place, output in enumerate(outputs)}
+    if not all(part is None or id(part) in places for part in _as_tuple(result)):
+        raise CannotReplay("part of its result is made outside its graph")
+    return [None if part is None else places[id(part)] for part in _as_tuple(result)]
+
+
+def _as_tuple(result: Any) -> tuple[Any, ...]:
+    return result if type(result) is tuple else (result,)
+
+
+def _same(ours: Sequence[Any], theirs: Sequence[Any]) -> bool:
+    return len(ours) == len(theirs) and all(
+        our is their or (type(our) is int and our == their) for our, their in zip(ours, theirs, strict=True)
+    )

@@ -45,11 +45,15 @@ class Settings(BaseModel):
     delayed_sampling: bool = Field(True, alias="VLLM_DELAYED_SAMPLING")
     zero_residual: bool = Field(True, alias="VLLM_GAUDI_ZERO_RESIDUAL")
     fused_sdpa: bool = Field(True, alias="VLLM_GAUDI_FUSED_SDPA")
+    fused_sdpa_slices: bool = Field(True, alias="VLLM_GAUDI_FUSED_SDPA_SLICES")
+    softmax: Annotated[Literal["default", "fast", "fp32"], Lowercase] = Field("default", alias="VLLM_GAUDI_SOFTMAX")
     fused_rms_norm: bool = Field(True, alias="VLLM_GAUDI_FUSED_RMS_NORM")
     fused_rotary: bool = Field(True, alias="VLLM_GAUDI_FUSED_ROTARY")
     fused_moe: bool = Field(True, alias="VLLM_GAUDI_FUSED_MOE")
     skip_warmup: bool = Field(False, alias="VLLM_SKIP_WARMUP")
     full_warmup: bool = Field(False, alias="VLLM_FULL_WARMUP")
+    quick_warmup: bool = Field(False, alias="VLLM_GAUDI_QUICK_WARMUP")
+    verify_replay: bool = Field(False, alias="VLLM_GAUDI_VERIFY_REPLAY")
     reserved_memory: float = Field(0.0, ge=0, lt=1, alias="VLLM_GRAPH_RESERVED_MEM")
     strategy: Annotated[Literal["exp", "lin", "pad"], Lowercase] | None = Field(None, alias="VLLM_BUCKETING_STRATEGY")
     exponential: bool | None = Field(None, alias="VLLM_EXPONENTIAL_BUCKETING")
@@ -64,6 +68,8 @@ class Settings(BaseModel):
     def _agree(self) -> "Settings":
         if self.skip_warmup and self.full_warmup:
             raise ValueError("VLLM_SKIP_WARMUP and VLLM_FULL_WARMUP contradict each other; unset one")
+        if self.skip_warmup and self.quick_warmup:
+            raise ValueError("VLLM_SKIP_WARMUP and VLLM_GAUDI_QUICK_WARMUP contradict each other; unset one")
         for name, value in self.ranges.items():
             if name.endswith("_STEP") and value == 0:
                 raise ValueError(f"{name} must be at least 1")

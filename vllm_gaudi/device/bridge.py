@@ -1,15 +1,7 @@
-"""Whether Intel's bridge, habana-torch-plugin, is there and usable, and so which device to take."""
+"""What Intel's bridge, habana-torch-plugin, offers on this machine."""
 
-import importlib
 import importlib.metadata
 import importlib.util
-
-import torch
-
-from vllm_gaudi.config.settings import Settings
-from vllm_gaudi.errors import StartupError
-
-_USE_CPU = "To serve on the CPU instead, pass --device cpu or set VLLM_GAUDI_DEVICE=cpu."
 
 
 def bridge_installed() -> bool:
@@ -23,29 +15,5 @@ def bridge_version() -> str | None:
         return None
 
 
-def choose_device(settings: Settings) -> str:
-    """Answer "hpu" or "cpu", without claiming a card. A machine meant to have one never falls back silently."""
-    if settings.device == "cpu" or (settings.device == "auto" and not bridge_installed()):
-        return "cpu"
-    if not bridge_installed():
-        raise StartupError(
-            "The device hpu needs a Gaudi card and Intel's habana-torch-plugin, which is not installed. "
-            f"Install the Gaudi software or use Intel's Gaudi container. {_USE_CPU}"
-        )
-    try:
-        bridge = importlib.import_module("habana_frameworks.torch")
-        available = bridge.hpu.is_available()
-        lazy = importlib.import_module("habana_frameworks.torch.utils.internal").is_lazy()
-    except Exception as error:
-        raise StartupError(
-            f"habana-torch-plugin is installed but does not load ({type(error).__name__}: {error}). "
-            f"It must match the installed torch {torch.__version__} and the driver; reinstall it. {_USE_CPU}"
-        ) from None
-    if lazy or settings.lazy_mode:
-        raise StartupError("Lazy mode is not supported. Set PT_HPU_LAZY_MODE=0.")
-    if not available:
-        raise StartupError(
-            "habana-torch-plugin finds no Gaudi card. Check that hl-smi lists one, and that a container runs with "
-            f"--runtime=habana. {_USE_CPU}"
-        )
-    return "hpu"
+def compile_options() -> dict[str, bool]:
+    return {"force_static_compile": True}

@@ -12,15 +12,27 @@ import torch
 from torch import Tensor, nn
 
 from vllm_gaudi.log import logger
+from vllm_gaudi.step.context import current_step
+
+
+def fresh_zeros_like(hidden: Tensor) -> Tensor:
+    """Layers write to their residual, so zeros are used once. The step brings the first, which saves a launch."""
+    unused = current_step().unused_zeros
+    if unused and unused[0].shape == hidden.shape and unused[0].dtype == hidden.dtype:
+        return unused.pop()
+    return torch.zeros_like(hidden)
 
 
 class ZeroResidual:
     """Stands in front of a layer's (compiled) `forward` and replaces a None residual. It touches nothing else."""
 
-    def __init__(self, layer: nn.Module, zeros_like: Callable[[Tensor], Tensor]) -> None:
+    def __init__(self, layer: nn.Module, zeros_like: Callable[[Tensor], Tensor] = fresh_zeros_like) -> None:
+        self.layer = layer
+        self.inner = layer.forward
+        self.zeros_like = zeros_like
         names = _parameters(layer)
-        self.layer, self.inner, self.zeros_like = layer, layer.forward, zeros_like
-        self.hidden_at, self.residual_at = names.index("hidden_states"), names.index("residual")
+        self.hidden_at = names.index("hidden_states")
+        self.residual_at = names.index("residual")
 
     @staticmethod
     def fits(layer: nn.Module) -> bool:
@@ -43,17 +55,14 @@ def _parameters(layer: nn.Module) -> list[str]:
 def install_zero_residual(
     first_layers: list[nn.Module],
     probe: Callable[[], Tensor],
-    zeros_like: Callable[[Tensor], Tensor] = torch.zeros_like,
     all_ranks: Callable[[bool], bool] = bool,
 ) -> int:
-    """Wrap each stack's first layer where that leaves `probe`'s result finite and bit-equal. Returns how many.
-
-    `zeros_like` must give fresh zeros each step, because layers write to their residual in place.
-    """
-    wrappers = [ZeroResidual(layer, zeros_like) for layer in first_layers if ZeroResidual.fits(layer)]
+    """Wrap each stack's first layer where that leaves `probe`'s result finite and bit-equal. Returns how many."""
+    wrappers = [ZeroResidual(layer) for layer in first_layers if ZeroResidual.fits(layer)]
     if not wrappers:
         return 0
-    expected, kept = probe(), 0
+    expected = probe()
+    kept = 0
     for wrapper in wrappers:
         wrapper.layer.forward = wrapper
         objection = _objection(probe, expected)

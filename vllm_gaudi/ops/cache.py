@@ -7,6 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from vllm_gaudi.ops.bounds import bounded
+
 PADDING_BLOCK = (0, 0, 1 << 30)  # id, owner, start: it starts after every position, so no query sees it
 
 
@@ -35,7 +37,7 @@ class BlockList(NamedTuple):
 class KVCache:
     """One layer's keys and values, each [blocks * block_size, kv_heads, head_size].
 
-    Attention multiplies unseen entries by zero, so all entries must be finite. `zeros` and `write` see to that.
+    Attention reads unseen entries too, so all must be finite and far from overflow. `zeros` and `write` see to that.
     """
 
     keys: Tensor
@@ -53,8 +55,8 @@ class KVCache:
 
     def write(self, slots: Tensor, keys: Tensor, values: Tensor) -> None:
         """Store [tokens, kv_heads, head_size] at `slots`, which are block * block_size + offset."""
-        self.keys.index_copy_(0, slots, keys.nan_to_num())
-        self.values.index_copy_(0, slots, values.nan_to_num())
+        self.keys.index_copy_(0, slots, bounded(keys))
+        self.values.index_copy_(0, slots, bounded(values))
 
     def gather(self, ids: Tensor) -> tuple[Tensor, Tensor]:
         """Keys and values of the listed blocks, each [blocks, block_size, kv_heads, head_size]."""

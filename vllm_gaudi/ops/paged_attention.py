@@ -5,10 +5,13 @@ import warnings
 import torch
 from torch import Tensor
 
+from vllm_gaudi.ops.bounds import bounded, lowest_score, widened
 from vllm_gaudi.ops.cache import BlockList, KVCache
 from vllm_gaudi.ops.rule import AttentionRule
 
 warnings.filterwarnings("ignore", message=r"index_reduce\(\) is in beta")
+
+_HIDDEN = lowest_score(torch.float32)
 
 
 def paged_attention(query: Tensor, positions: Tensor, cache: KVCache, blocks: BlockList, rule: AttentionRule) -> Tensor:
@@ -17,23 +20,28 @@ def paged_attention(query: Tensor, positions: Tensor, cache: KVCache, blocks: Bl
     `blocks.owners` index the rows. A row that sees no key gives zeros.
     """
     rows, heads, head_size = query.shape
-    keys, values = cache.gather(blocks.ids)
-    kv_heads = keys.shape[2]
     owners = blocks.owners
+    keys, values = map(widened, cache.gather(blocks.ids))
 
-    spread = query.index_select(0, owners).unflatten(1, (kv_heads, heads // kv_heads))
+    # Rows are merged by matmul, where one row's NaN would reach all others.
+    spread = widened(bounded(query)).index_select(0, owners).unflatten(1, (keys.shape[2], -1))
     scores = rule.scores(spread @ keys.permute(0, 2, 3, 1))  # [blocks, kv_heads, group, block_size]
     seen = rule.visible(positions.index_select(0, owners)[:, None], cache.key_positions(blocks))
-    scores = torch.where(seen[:, None, None], scores, -torch.inf)
+    scores = torch.where(seen[:, None, None], scores, _HIDDEN)
 
-    # One softmax per row, across all its blocks. The finite floor keeps rows without keys from computing inf - inf.
-    floor = scores.new_full((rows, *scores.shape[1:3]), torch.finfo(torch.float32).min)
-    peaks = floor.index_reduce(0, owners, scores.amax(-1), "amax")
-    # Rows are merged by matmul, where one row's NaN would reach all others.
-    weights = (scores - peaks.index_select(0, owners)[..., None]).exp().nan_to_num()
+    # Each block by itself, so that the second product need not wait for the scores of all blocks.
+    block_peaks = scores.amax(-1, keepdim=True)
+    weights = (scores - block_peaks).exp()
+    parts = weights.to(values.dtype) @ values.transpose(1, 2)  # [blocks, kv_heads, group, head_size]
+
+    # Rescale each block to its row's peak. The peaks start above _HIDDEN, so a block that is all hidden counts for 0.
+    row_peaks = block_peaks.new_full((rows, *block_peaks.shape[1:]), _HIDDEN / 2)
+    row_peaks = row_peaks.index_reduce(0, owners, block_peaks, "amax")
+    factors = (block_peaks - row_peaks.index_select(0, owners)).exp()
     owned = owners == torch.arange(rows, device=query.device)[:, None]  # [rows, blocks]
-    totals = (owned.float() @ weights.sum(-1).flatten(1)).clamp(min=1.0)  # a row's peak alone contributes 1
-    weights = weights / totals.index_select(0, owners).view(-1, kv_heads, heads // kv_heads, 1)
+    totals = owned.float() @ (factors * weights.sum(-1, keepdim=True)).flatten(1)
+    totals = totals.clamp(min=1.0)  # a row's peak alone contributes 1
+    shares = factors / totals.index_select(0, owners).view_as(factors)
 
-    parts = weights.to(query.dtype) @ values.transpose(1, 2)  # [blocks, kv_heads, group, head_size]
-    return (owned.to(query.dtype) @ parts.flatten(1)).view(rows, heads, head_size)
+    output = owned.to(parts.dtype) @ (parts * shares).to(parts.dtype).flatten(1)
+    return output.view(rows, heads, head_size).to(query.dtype)

@@ -1,11 +1,16 @@
 """Attention for a tile of prompt tokens over the cache, which already holds the tile's own keys."""
 
+from typing import Literal
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from vllm_gaudi.ops.bounds import bounded, lowest_score, widened
 from vllm_gaudi.ops.cache import BlockList, KVCache
 from vllm_gaudi.ops.rule import AttentionRule
+
+SoftmaxMode = Literal["None", "fast", "fp32"]  # as FusedSDPA spells them
 
 
 def prefill_attention(
@@ -17,21 +22,34 @@ def prefill_attention(
     rule: AttentionRule,
     *,
     fused: bool = False,
+    softmax_mode: SoftmaxMode = "None",
 ) -> Tensor:
     """Attend [queries, heads, head_size]; a query sees the blocks whose owner equals its own.
 
     Memory follows queries times listed keys, so feed a long chunk as several tiles. A query that sees no key gives
     finite garbage. FusedSDPA has no soft cap, so such layers use plain torch whatever `fused` says.
     """
-    keys, values = (part.flatten(0, 1).transpose(0, 1)[None] for part in cache.gather(blocks.ids))
+    keys, values = (widened(part).flatten(0, 1).transpose(0, 1)[None] for part in cache.gather(blocks.ids))
+    by_head = widened(bounded(query)).transpose(0, 1)[None]
     seen = rule.visible(positions[:, None, None], cache.key_positions(blocks))
-    seen = (seen & (owners[:, None] == blocks.owners)[..., None]).flatten(1)[None, None]  # [1, 1, queries, keys]
-    mask = torch.where(seen, 0.0, torch.finfo(query.dtype).min / 2).to(query.dtype)
-    return masked_attention(query.transpose(0, 1)[None], keys, values, mask, rule, fused)[0].transpose(0, 1)
+    seen = seen & (owners[:, None] == blocks.owners)[..., None]
+    mask = additive_mask(seen.flatten(1)[None, None], by_head.dtype)  # [1, 1, queries, keys]
+    output = masked_attention(by_head, keys, values, mask, rule, fused, softmax_mode)
+    return output[0].transpose(0, 1).to(query.dtype)
+
+
+def additive_mask(seen: Tensor, dtype: torch.dtype) -> Tensor:
+    return (~seen).to(dtype) * lowest_score(dtype)
 
 
 def masked_attention(
-    query: Tensor, keys: Tensor, values: Tensor, mask: Tensor, rule: AttentionRule, fused: bool = False
+    query: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    mask: Tensor,
+    rule: AttentionRule,
+    fused: bool = False,
+    softmax_mode: SoftmaxMode = "None",
 ) -> Tensor:
     """Each is [batch, heads, tokens, head_size]. `mask` is added to the scores, and already holds the rule's window."""
     if rule.soft_cap or not (fused or query.is_cpu):
@@ -39,9 +57,15 @@ def masked_attention(
     if fused:
         from habana_frameworks.torch.hpex.kernels import FusedSDPA
 
+        mode = mode_for(query.dtype, softmax_mode)
         # Positional only: mask, dropout, is_causal, scale, softmax mode, recompute.
-        return FusedSDPA.apply(query, keys, values, mask, 0.0, False, rule.scale, "None", True)
+        return FusedSDPA.apply(query, keys, values, mask, 0.0, False, rule.scale, mode, True)
     return F.scaled_dot_product_attention(query, keys, values, mask, scale=rule.scale, enable_gqa=True)
+
+
+def mode_for(dtype: torch.dtype, wanted: SoftmaxMode) -> SoftmaxMode:
+    """The kernel has its other modes for bfloat16 alone."""
+    return wanted if dtype == torch.bfloat16 else "None"
 
 
 def _by_matmul(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor, rule: AttentionRule) -> Tensor:

@@ -1,7 +1,15 @@
-"""The arithmetic of sampling, on float32 [rows, vocabulary] with one value of each option per row."""
+"""The arithmetic of sampling, on float32 [rows, vocabulary] with one value of each option per row.
+
+On a card its cost is the number of passes over such a tensor, so whatever can be is done on a few values a row.
+"""
+
+import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
+
+from vllm_gaudi.ops.noise import exponential_noise
 
 
 def batched_count_greater_than(x: Tensor, values: Tensor) -> Tensor:
@@ -9,47 +17,68 @@ def batched_count_greater_than(x: Tensor, values: Tensor) -> Tensor:
     return torch.ge(x, values).sum(dim=-1)
 
 
-def apply_bitmask(logits: Tensor, bitmask: Tensor) -> Tensor:
-    """Keep the tokens whose bit is set in `bitmask`, which packs 32 to an int32."""
-    bits = (bitmask[..., None] >> torch.arange(32, dtype=torch.int32, device=logits.device)) & 1
-    return torch.where(bits.flatten(1)[:, : logits.shape[1]] == 1, logits, -torch.inf)
+def unpack_bits(packed: Tensor, count: int) -> Tensor:
+    """int8 [rows, count] of zeros and ones, from int8 with eight to a byte, the lowest bit first."""
+    shifts = torch.arange(8, dtype=torch.int32, device=packed.device).to(torch.int8)
+    return ((packed[..., None] >> shifts) & 1).flatten(1)[:, :count]
 
 
-def apply_penalties(logits: Tensor, history: Tensor, repetition: Tensor, frequency: Tensor, presence: Tensor) -> Tensor:
-    """`history` holds each token's count in the output, plus a half if it is in the prompt."""
-    damped = torch.where(logits > 0, logits / repetition, logits * repetition)
-    counts = history.floor()
-    return torch.where(history > 0, damped, logits) - frequency * counts - presence * counts.clamp(max=1)
-
-
-def candidates(logits: Tensor, min_p: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
+def candidates(logits: Tensor, temperature: Tensor, min_p: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
     """Which tokens survive min-p, top-k and top-p, in that order. The best one always does.
 
-    As in vLLM, top-k keeps all ties at its edge and top-p cuts through them. The stable sort drops the lowest ids, so
+    As in vLLM, top-k keeps all ties at its edge and top-p cuts through them. The stable sort drops the highest ids, so
     that a seeded request does not depend on the batch's shape.
     """
-    ranked, order = logits.sort(dim=-1, stable=True)  # ascending
+    ranked, order = logits.sort(dim=-1, descending=True, stable=True)
+    floor = torch.maximum(ranked[:, :1] + temperature * min_p.log(), ranked.gather(1, top_k.long() - 1))
+    last_above_floor = (_count_leading(ranked, lambda logit: logit >= floor) - 1).clamp(min=0)
+
+    mass = (ranked / temperature).softmax(-1).cumsum(-1)
+    wanted_mass = top_p * mass.gather(1, last_above_floor)
+    last_needed = torch.minimum(_count_leading(mass, lambda so_far: so_far < wanted_mass), last_above_floor)
+    last = torch.where(top_p < 1, last_needed, last_above_floor)
+
+    edge = ranked.gather(1, last)
+    wins_tie = torch.arange(logits.shape[1], device=logits.device) <= order.gather(1, last)
+    return torch.where(wins_tie, logits >= edge, logits > edge)
+
+
+def draw(logits: Tensor, keys: Tensor, positions: Tensor) -> Tensor:
+    """int64 [rows, 1]: a token from each row's softmax. It depends only on that row, its key and its position.
+
+    A race of exponential clocks picks a group of neighbouring ids, and another a token of that group. That is as exact
+    as one race of all tokens, and needs noise for twice the square root of their number. Similar distributions that
+    share the noise mostly pick the same token.
+    """
     vocabulary = logits.shape[1]
-    floor = torch.maximum(ranked[:, -1:] + min_p.log(), ranked.gather(1, vocabulary - top_k.long()))
-    keep = ranked >= floor
-    tail = torch.where(keep, ranked, -torch.inf).softmax(-1).cumsum(-1)
-    keep = keep & ((tail > 1 - top_p) | (top_p >= 1))
-    keep = keep | (torch.arange(vocabulary, device=logits.device) == vocabulary - 1)
-    return torch.zeros_like(logits).scatter(1, order, keep.float()) > 0
+    size = _group_size(vocabulary)
+    odds = logits.softmax(-1)
+    whole = vocabulary - vocabulary % size
+    group_odds = odds[:, :whole].unflatten(1, (-1, size)).sum(-1)
+    if whole < vocabulary:
+        group_odds = torch.cat((group_odds, odds[:, whole:].sum(-1, keepdim=True)), dim=1)
+
+    clocks = exponential_noise(keys, positions, size + group_odds.shape[1])
+    group = (group_odds / clocks[:, size:]).argmax(-1, keepdim=True)
+    ids, real = _members(group, size, vocabulary)
+    winner = (odds.gather(1, ids) * real / clocks[:, :size]).argmax(-1, keepdim=True)
+    return ids.gather(1, winner)
 
 
-def gumbel_noise(keys: Tensor, positions: Tensor, vocabulary: int) -> Tensor:
-    """Noise that depends only on a row's key (int32 [rows, 2]), its position and the token id."""
-    step = _scramble(_scramble(positions.int()[:, None]) ^ keys)
-    tokens = torch.arange(vocabulary, dtype=torch.int32, device=keys.device)
-    bits = _scramble(_scramble(tokens + step[:, :1]) ^ step[:, 1:]) & 0x7FFFFFFF
-    # Floats are densest near 0, so that end is mapped to the rare large noise that lets unlikely tokens win.
-    uniform = ((bits.float() + 0.5) * 2.0**-31).clamp(max=1 - 2.0**-24)
-    return -(-(-uniform).log1p()).log()
+def _count_leading(values: Tensor, holds: Callable[[Tensor], Tensor]) -> Tensor:
+    """[rows, 1]: for how many entries `holds`, which must be a row's first. It looks at few of them."""
+    length = values.shape[1]
+    size = _group_size(length)
+    whole_groups = holds(values[:, size - 1 :: size]).sum(-1, keepdim=True)
+    places, real = _members(whole_groups, size, length)
+    return whole_groups * size + (holds(values.gather(1, places)) & real).sum(-1, keepdim=True)
 
 
-def _scramble(x: Tensor) -> Tensor:
-    """A bijection of int32 in which each input bit flips about half the output bits. Products wrap around."""
-    x = (x ^ ((x >> 16) & 0xFFFF)) * 0x21F0AAAD
-    x = (x ^ ((x >> 15) & 0x1FFFF)) * 0x735A2D97
-    return x ^ ((x >> 15) & 0x1FFFF)
+def _members(group: Tensor, size: int, length: int) -> tuple[Tensor, Tensor]:
+    """The places [rows, size] of each row's group, and which of them lie within `length`."""
+    places = group * size + torch.arange(size, device=group.device)
+    return places.clamp(max=length - 1), places < length
+
+
+def _group_size(length: int) -> int:
+    return 1 << (math.isqrt(length).bit_length() - 1)

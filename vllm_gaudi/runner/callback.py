@@ -2,36 +2,39 @@
 
 from collections.abc import Callable
 
-import numpy as np
-
-from vllm_gaudi.sampling.logprobs import read_report
-from vllm_gaudi.step.types import Logprobs, Sampled, StepResult
+from vllm_gaudi.sampling.logprobs import read_prompt_reports, read_report
+from vllm_gaudi.step.types import Logprobs, Report, Sampled, StepResult
 
 
 def callback(sampled: Sampled) -> Callable[[], StepResult]:
     """Does now, while the device is busy, all that needs no new token. The returned function waits and finishes."""
-    requests, top = sampled.requests, sampled.top
-    ids = [request.id for request in requests] + list(sampled.waiting)
-    no_tokens: list[list[int]] = [[] for _ in sampled.waiting]
-    wanted, own_ids = 0, []
-    if top is not None:
-        wanted = max(0 if r.options.logprob_token_ids else r.options.logprobs or 0 for r in requests)
-        own_ids = [request.options.logprob_token_ids for request in requests]
-    prompts = [request for request in requests if request.id in sampled.prompt_reports]
+    request_ids = [request.id for request in sampled.requests]
+    request_ids += sampled.prefilling
+    no_tokens: list[list[int]] = [[] for _ in sampled.prefilling]
 
     def finish() -> StepResult:
-        if sampled.tokens is None:
-            return StepResult(ids, no_tokens)
-        arrived = sampled.tokens.wait()[: len(requests)]
-        logprobs = None if top is None else read_report(arrived, top, wanted, own_ids)
-        tokens = arrived[:, None] if logprobs is None else logprobs.token_ids[:, :1]
-        scored = {r.id: _prompt_logprobs(sampled, r.id, r.options.prompt_logprobs or 0) for r in prompts}
-        return StepResult(ids, tokens.tolist() + no_tokens, logprobs, scored)
+        token_ids, logprobs = _wait_for_tokens(sampled)
+        return StepResult(request_ids, token_ids + no_tokens, logprobs, _wait_for_prompt_logprobs(sampled))
 
     return finish
 
 
-def _prompt_logprobs(sampled: Sampled, name: str, wanted: int) -> Logprobs:
-    nothing = np.zeros((0, 3 + 2 * sampled.prompt_top), np.float32)  # a prompt of one token has no report
-    parts = [download.wait()[:rows] for download, rows in sampled.prompt_reports[name]]
-    return read_report(np.concatenate([nothing, *parts]), sampled.prompt_top, wanted)
+def _wait_for_tokens(sampled: Sampled) -> tuple[list[list[int]], Logprobs | None]:
+    if sampled.tokens is None:
+        return [], None
+    if not isinstance(sampled.tokens, Report):
+        return sampled.tokens.wait()[: len(sampled.requests), None].tolist(), None
+    wanted = max(request.options.best_logprobs for request in sampled.requests)
+    own_ids = [request.options.logprob_token_ids for request in sampled.requests]
+    logprobs = read_report(sampled.tokens, wanted, own_ids)
+    return logprobs.token_ids[:, :1].tolist(), logprobs
+
+
+def _wait_for_prompt_logprobs(sampled: Sampled) -> dict[str, Logprobs]:
+    if not sampled.prompt_reports:
+        return {}
+    return {
+        request.id: read_prompt_reports(sampled.prompt_reports[request.id], request.options.prompt_logprobs or 0)
+        for request in sampled.requests
+        if request.id in sampled.prompt_reports
+    }

@@ -1,37 +1,69 @@
 """Stage 2: resolve the input ids on the device and run the model."""
 
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from vllm_gaudi.compile.compiler import Compiler
-from vllm_gaudi.model.regions import Decoder
-from vllm_gaudi.step.layout import read
+from vllm_gaudi.model.regions import CompiledModel
+from vllm_gaudi.step.context import StepContext, running
+from vllm_gaudi.step.layout import TOKENS, Layout
+from vllm_gaudi.step.progress import LastTokens
+from vllm_gaudi.step.shapes import DecodeShape
 from vllm_gaudi.step.types import Batch, Hidden
+
+ModelScope = Callable[[], AbstractContextManager[Any]]
 
 
 class Forward:
-    """Writes the KV cache, and reads `feed`: each row's last sampled token, which the host never sees here."""
+    """Writes the KV cache. It reads each row's last token on the device, so the host need not have seen it."""
 
-    def __init__(self, decoder: Decoder, compiler: Compiler, feed: Tensor, first_token_record: int) -> None:
-        self.decoder, self.compiler, self.feed = decoder, compiler, feed
-        self._start = first_token_record
-        self._embed_ids = decoder.model.embed_input_ids
+    def __init__(
+        self, model: CompiledModel, model_scope: ModelScope, layout: Layout, last_tokens: LastTokens, compiler: Compiler
+    ) -> None:
+        self._model = model.module
+        self._final_states = model.final_states
+        self._model_scope = model_scope
+        self._layout = layout
+        self._last_tokens = last_tokens
+        self._index_range = compiler.index_range
         self._embed = compiler.compile(self._read_and_embed)
 
     def __call__(self, batch: Batch) -> Hidden:
-        step, shape, compiler = self.decoder.step, batch.shape, self.compiler
-        step.shape, step.board = shape, batch.board
-        step.tokens = compiler.ruler(shape.tokens, "tokens")
-        inline = shape.blocks and compiler.device.compiles_per_shape
-        step.blocks = compiler.ruler(shape.blocks, "blocks") if inline else None
-        embeddings, zeros, positions, step.positions, step.slots, step.cursor = self._embed(batch.board, step.tokens)
-        return Hidden(batch, self.decoder(embeddings, positions, zeros))
+        shape = batch.shape
+        token_range = self._index_range(shape.tokens, "tokens")
+        embeddings, zeros, model_positions, positions, slot_mapping, *record_offsets = self._embed(
+            batch.buffer, token_range
+        )
+        block_lists = shape.block_lists if isinstance(shape, DecodeShape) else ()
+        step = StepContext(
+            buffer=batch.buffer,
+            token_range=token_range,
+            positions=positions,
+            slot_mapping=slot_mapping,
+            record_offsets=tuple(record_offsets),
+            block_ranges=tuple(self._index_range(size, f"blocks {kind}") for kind, size in enumerate(block_lists)),
+            shape=shape,
+            host_attention=batch.host_attention,
+            unused_zeros=[zeros],
+        )
+        with running(step), self._model_scope():
+            hidden = self._model(
+                input_ids=None, positions=model_positions, intermediate_tensors=None, inputs_embeds=embeddings
+            )
+            return Hidden(batch, self._final_states(hidden))
 
-    def _read_and_embed(self, board: Tensor, tokens: Tensor) -> tuple[Tensor, ...]:
-        ids, positions, slots = read(board, self._start, tokens)
-        fed = self.feed.index_select(0, (-1 - ids).clamp(min=0))
-        embeddings = self._embed_ids(torch.where(ids < 0, fed.long(), ids))
-        cursor = tokens[-1:] + (self._start + 1)
-        # The model gets positions of its own, because some change them in place.
-        copies = (positions.clone(), positions.clone(), slots.clone())
-        return embeddings, torch.zeros_like(embeddings), *copies, cursor
+    def _read_and_embed(self, buffer: Tensor, token_range: Tensor) -> tuple[Tensor, ...]:
+        tokens = TOKENS.read(buffer, token_range + self._layout.tokens_offset)
+        embeddings = self._model.embed_input_ids(self._last_tokens.resolve(tokens.ids))
+        return (
+            embeddings,
+            torch.zeros_like(embeddings),
+            tokens.positions.clone(),  # the model gets its own, because some change them in place
+            tokens.positions.clone(),
+            tokens.slot_mapping.clone(),
+            *self._layout.read_record_offsets(buffer),
+        )

@@ -1,159 +1,105 @@
 """Stage 1: a scheduler's plan becomes one flat token batch, padded to a bucket, in one upload."""
 
-from itertools import chain, repeat
+from collections.abc import Callable
 
 import numpy as np
 
-from vllm_gaudi.cache.tiling import Run, decode_groups, prefill_tiles
-from vllm_gaudi.device.base import Device
-from vllm_gaudi.ops.cache import PADDING_BLOCK
-from vllm_gaudi.runner.rows import RequestTable
-from vllm_gaudi.step.buckets import Buckets, cdiv, round_up
-from vllm_gaudi.step.layout import Shape
-from vllm_gaudi.step.types import Batch, PromptSpan, StepPlan
+from vllm_gaudi.cache.paged import PagedCache
+from vllm_gaudi.runner.rows import Rows
+from vllm_gaudi.step.layout import Samples, Tokens
+from vllm_gaudi.step.shapes import Shape
+from vllm_gaudi.step.types import Batch, FlatBatch, Run, StepPlan
 
 
 class Prepare:
-    """The only writer of the request table. The board's layout is described in `vllm_gaudi.step.layout`."""
+    """The only stage that admits and releases requests."""
 
-    def __init__(self, buckets: Buckets, device: Device) -> None:
-        self.buckets, self.device = buckets, device
-        self.table = RequestTable(buckets.limits)
-        self.block_size = buckets.limits.block_size
-        self.capacity = _board_capacity(buckets)
-        self._no_sample = (0, buckets.limits.max_rows, 0)  # the spare row
-        self._no_query = (buckets.tokens[-1], -1, 0)  # the spare token
+    def __init__(self, rows: Rows, cache: PagedCache) -> None:
+        self.rows = rows
+        self.cache = cache
+        self.enlarge: Callable[[Shape], Shape] | None = None  # while not every shape is compiled: gives one that is
 
-    def __call__(self, plan: StepPlan, shape: Shape | None = None) -> Batch | None:
-        """None if nothing runs. Warm-up passes `shape` to have a small step padded to it."""
-        table, admitted = self.table, self.table.apply(plan)
-        if not plan.ids:
+    def __call__(self, plan: StepPlan, warm_up_shape: Shape | None = None) -> Batch | None:
+        """None if nothing runs. A step is padded to `warm_up_shape`, and a card's attention then gets padding alone."""
+        self._apply(plan)
+        if not plan.request_ids:
             return None
-        steps = np.array(([table.rows[name] for name in plan.ids], plan.starts, plan.counts))
-        singles, tokens = plan.counts.count(1), sum(plan.counts)
-        if singles < len(plan.ids):
-            steps = steps[:, np.argsort(steps[2] > 1, kind="stable")]  # single tokens first
-        rows, starts, counts = steps
-        ends, lasts = counts.cumsum(), starts + counts - 1
-        known = table.known[rows]
-        samples = lasts >= known - 1
-        sampling_rows = rows[samples]
 
-        # Chunks, and any single token that is not the last one sampled, take their ids from the host.
-        runs = [
-            Run(int(rows[i]), int(ends[i] - counts[i]), int(starts[i]), int(counts[i]))
-            for i in (starts < known).nonzero()[0]
+        rows, starts, lengths = self._singles_first(plan)
+        num_singles = plan.num_scheduled_tokens.count(1)
+        last_tokens = lengths.cumsum() - 1
+        ends = starts + lengths
+        admitted_lengths = self.rows.admitted_length[rows]
+        from_host = ends <= admitted_lengths
+        from_device = (starts == self.rows.last_token_position[rows]) & (lengths == 1)
+        assert (from_host | from_device).all(), "the plan holds a token that neither the host nor the device has"
+
+        prompt_runs = [
+            Run(int(rows[i]), int(last_tokens[i] - lengths[i] + 1), int(starts[i]), int(lengths[i]))
+            for i in from_host.nonzero()[0]
         ]
-        buckets, listed = self.buckets, lasts[:singles] // self.block_size + 1
-        sampled, blocks = len(sampling_rows) and round_up(buckets.rows, len(sampling_rows)), sum(listed.tolist())
-        if singles == len(rows) and blocks <= buckets.blocks[-1] and (not shape or shape.blocks):
-            shape = shape or Shape(round_up(buckets.rows, tokens), sampled, round_up(buckets.blocks, blocks))
-            attention = [self._blocks(shape.blocks, rows, listed)]
-        else:
-            groups = decode_groups(listed, buckets.blocks[-1])
-            tiles = prefill_tiles((run for run in runs if run.length > 1), buckets)
-            shape = shape or self._mixed_shape(tokens, sampled, listed, groups, tiles)
-            attention = []
-            # A shape from warm-up may have more groups and tiles than the step fills.
-            for size, group in zip(shape.groups, chain(groups, repeat(slice(0, 0))), strict=False):
-                attention += self._group(size, group.start, rows[group], lasts[group])
-            for (queries, size), tile in zip(shape.tiles, chain(tiles, repeat([])), strict=False):
-                attention += self._tile(queries, size, tile)
-
-        sections = (
-            _records(buckets.rows[-1], self._no_sample, ends[samples] - 1, sampling_rows, lasts[samples]),
-            self._tokens(shape.tokens, rows[:singles], starts[:singles], runs),
-            *attention,
+        samples = ends >= admitted_lengths
+        sampling_rows = rows[samples]
+        sampled_positions = ends[samples]
+        self.rows.last_token_position[sampling_rows] = sampled_positions
+        flat = FlatBatch(
+            single_rows=rows[:num_singles],
+            single_positions=starts[:num_singles],
+            chunks=[run for run in prompt_runs if run.length > 1],
+            num_tokens=sum(plan.num_scheduled_tokens),
+            num_samples=len(sampling_rows),
         )
+
+        attention = self.cache.plan(flat)
+        shape = warm_up_shape or (self.enlarge(attention.shape) if self.enlarge else attention.shape)
+        records = self.cache.layout.pack(
+            shape,
+            Samples(last_tokens[samples], sampling_rows, sampled_positions - 1),
+            self._tokens(flat, prompt_runs),
+            () if warm_up_shape else attention.records,
+        )
+        requests = self.rows.requests
         return Batch(
             shape=shape,
-            board=self.device.upload_padded(np.concatenate(sections), self.capacity),
-            real_tokens=tokens,
-            sampling=[table.requests[row] for row in sampling_rows.tolist()],
+            buffer=self.cache.device.upload_padded(records, self.cache.layout.capacity),
+            host_attention=attention.on_host,
+            num_tokens=flat.num_tokens,
+            sampling=[requests[row] for row in sampling_rows.tolist()],
             sampling_rows=sampling_rows,
-            waiting=[table.requests[row].id for row in rows[~samples].tolist()] if runs else [],
-            needs=int(np.bitwise_or.reduce(table.needs[sampling_rows])),
-            admitted=admitted,
-            prompt_spans=[
-                PromptSpan(run.row, run.first, request.tokens[run.start + 1 : run.start + 1 + run.length])
-                for run in runs
-                if (request := table.requests[run.row]).wants_prompt_logprobs
-            ],
+            prefilling=[requests[run.row].id for run in prompt_runs if run.end < len(requests[run.row].token_ids)],
+            prompt_runs=prompt_runs,
         )
 
-    def _mixed_shape(
-        self, tokens: int, samples: int, listed: np.ndarray, groups: list[slice], tiles: list[list[Run]]
-    ) -> Shape:
-        buckets = self.buckets
-        return Shape(
-            round_up(buckets.tokens, tokens),
-            samples,
-            groups=tuple(round_up(buckets.blocks, int(listed[group].sum())) for group in groups),
-            tiles=tuple(
-                (
-                    round_up(buckets.queries, sum(run.length for run in tile)),
-                    round_up(buckets.context, sum(run.blocks(self.block_size) for run in tile)),
-                )
-                for tile in tiles
-            ),
+    def _apply(self, plan: StepPlan) -> None:
+        for request_id in plan.released:
+            self.rows.release(request_id)
+        for request in plan.admitted:
+            self.rows.admit(request)
+        for request_id, block_ids in plan.new_blocks.items():
+            self.cache.block_table.extend(self.rows.by_request_id[request_id], block_ids)
+
+    def _singles_first(self, plan: StepPlan) -> np.ndarray:
+        """[3, requests]: rows, first positions and lengths, in the order of the flat batch."""
+        rows = list(map(self.rows.by_request_id.__getitem__, plan.request_ids))
+        scheduled = np.array((rows, plan.num_computed_tokens, plan.num_scheduled_tokens))
+        assert min(plan.num_scheduled_tokens) > 0, "the plan holds a request without tokens"
+        if max(plan.num_scheduled_tokens) == 1:
+            return scheduled
+        return scheduled[:, np.argsort(scheduled[2] > 1, kind="stable")]
+
+    def _tokens(self, flat: FlatBatch, prompt_runs: list[Run]) -> Tokens:
+        """Single tokens name their row, unless they are among the `prompt_runs`, whose ids the host has."""
+        slot_mapping = self.cache.block_table.slot_mapping
+        singles = Tokens(
+            ~flat.single_rows, flat.single_positions, slot_mapping(flat.single_rows, flat.single_positions)
         )
-
-    def _tokens(self, size: int, rows: np.ndarray, positions: np.ndarray, runs: list[Run]) -> np.ndarray:
-        """Padding is token 0 at position 0, written to block 0, which no request owns."""
-        records = _records(size, (0, 0, 0), ~rows, positions, self._slots(rows, positions))
-        for row, index, start, count in runs:
-            span, positions = records[index : index + count], np.arange(start, start + count)
-            ids = self.table.requests[row].tokens[start : start + count]
-            span[: len(ids), 0], span[len(ids) :, 0] = ids, ~row
-            span[:, 1], span[:, 2] = positions, self._slots(row, positions)
-        return records
-
-    def _slots(self, rows: np.ndarray | int, positions: np.ndarray) -> np.ndarray:
-        blocks, offsets = np.divmod(positions, self.block_size)
-        return self.table.blocks[rows, blocks] * self.block_size + offsets
-
-    def _blocks(self, size: int, rows: np.ndarray, counts: np.ndarray) -> np.ndarray:
-        owners, places = _spread(counts)
-        return _records(size, PADDING_BLOCK, self.table.blocks[rows[owners], places], owners, places * self.block_size)
-
-    def _group(self, blocks: int, first: int, rows: np.ndarray, positions: np.ndarray) -> list[np.ndarray]:
-        owners = np.arange(len(rows))
-        return [
-            _records(self.buckets.rows[-1], self._no_query, first + owners, owners, positions),
-            self._blocks(blocks, rows, positions // self.block_size + 1),
-        ]
-
-    def _tile(self, queries: int, blocks: int, runs: list[Run]) -> list[np.ndarray]:
-        rows, indexes, starts, counts = np.array(runs, np.int64).reshape(-1, 4).T
-        owners, places = _spread(counts)
-        return [
-            _records(queries, self._no_query, indexes[owners] + places, owners, starts[owners] + places),
-            self._blocks(blocks, rows, (starts + counts - 1) // self.block_size + 1),
-        ]
-
-
-def _records(size: int, padding: tuple[int, int, int], first: np.ndarray, *others: np.ndarray) -> np.ndarray:
-    records, count = np.empty((size, 3), np.int32), len(first)
-    if count < size:
-        records[count:] = padding
-    records[:count, 0], records[:count, 1], records[:count, 2] = first, *others
-    return records
-
-
-def _spread(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """For counts (2, 3): the owners 0 0 1 1 1 and the places 0 1 0 1 2."""
-    owners = np.arange(len(counts)).repeat(counts)
-    return owners, np.arange(len(owners)) - (counts.cumsum() - counts)[owners]
-
-
-def _board_capacity(buckets: Buckets) -> int:
-    """An upper bound on a step's records. Only the used part is ever written or copied."""
-    limits, rows = buckets.limits, buckets.rows[-1]
-    groups = 2 * cdiv(rows * limits.blocks_per_request, buckets.blocks[-1])  # any two in a row overfill one
-    tiles = rows + cdiv(limits.max_tokens, buckets.queries[0]) + len(buckets.queries)
-    return (
-        rows
-        + max(rows, buckets.tokens[-1])
-        + groups * (rows + buckets.blocks[-1])
-        + tiles * (buckets.queries[-1] + buckets.context[-1])
-    )
+        if not prompt_runs:
+            return singles
+        columns = np.empty((3, flat.num_tokens), np.int32)
+        columns[:, : len(flat.single_rows)] = singles
+        for run in prompt_runs:
+            positions = np.arange(run.start, run.end)
+            ids = self.rows.requests[run.row].token_ids[run.start : run.end]
+            own = Tokens(ids, positions, slot_mapping(run.row, positions))
+            columns[:, run.first_token : run.first_token + run.length] = own
+        return Tokens(*columns)

@@ -1,45 +1,66 @@
 """Composes the four stages."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 
-import numpy as np
 import torch
 
-from vllm_gaudi.model.regions import Decoder
+from vllm_gaudi.cache.paged import PagedCache
+from vllm_gaudi.compile.compiler import Compiler
+from vllm_gaudi.model.regions import CompiledModel
 from vllm_gaudi.runner.callback import callback
-from vllm_gaudi.runner.forward import Forward
+from vllm_gaudi.runner.forward import Forward, ModelScope
 from vllm_gaudi.runner.monitor import Monitor
 from vllm_gaudi.runner.prepare import Prepare
-from vllm_gaudi.sampling.sampler import Sample, SamplerConfig
-from vllm_gaudi.step.buckets import Buckets
-from vllm_gaudi.step.layout import Shape
+from vllm_gaudi.runner.rows import Rows
+from vllm_gaudi.runner.sample import Sample
+from vllm_gaudi.sampling.config import SamplerConfig
+from vllm_gaudi.step.progress import LastTokens
+from vllm_gaudi.step.shapes import Shape
 from vllm_gaudi.step.types import GrammarMask, Hidden, StepPlan, StepResult
 
 
 class Runner:
-    def __init__(self, decoder: Decoder, buckets: Buckets, sampler: SamplerConfig) -> None:
-        self.decoder, self.buckets, self.compiler = decoder, buckets, decoder.compiler
-        device = self.compiler.device
-        feed = device.upload(np.zeros(buckets.limits.max_rows + 1, np.int32))  # the last row takes padding's tokens
-        self.prepare = Prepare(buckets, device)
-        self.forward = Forward(decoder, self.compiler, feed, buckets.rows[-1])
-        self.sample = Sample(decoder.model.compute_logits, sampler, self.compiler, feed)
-        self.monitor = Monitor(device.compiles_per_shape)
-        self.pending: Hidden | None = None
+    def __init__(
+        self,
+        model: CompiledModel,
+        cache: PagedCache,
+        sampler_config: SamplerConfig,
+        compiler: Compiler,
+        model_scope: ModelScope = nullcontext,
+    ) -> None:
+        self.cache = cache
+        self.buckets = cache.buckets
+        self.compiler = compiler
+        self.device = compiler.device
+        self.monitor = Monitor(self.device.compiles_per_shape)
+
+        last_tokens = LastTokens(self.buckets, self.device)
+        self.forward = Forward(model, model_scope, cache.layout, last_tokens, compiler)
+        self.sample = Sample(model.module.compute_logits, last_tokens, self.buckets, sampler_config, compiler)
+        self.rows = Rows(self.buckets.limits.max_rows, [cache.block_table, *self.sample.parts])
+        self.prepare = Prepare(self.rows, cache)
+        self._unsampled: Hidden | None = None
 
     @torch.inference_mode()
-    def execute_model(self, plan: StepPlan, shape: Shape | None = None) -> None:
-        """Launches the model. Sampling is a call of its own, because a grammar's mask is ready only later."""
-        batch = self.monitor.timed("prepare", self.prepare, plan, shape)
-        self.pending = None if batch is None else self.monitor.timed("forward", self.forward, batch)
+    def execute_model(self, plan: StepPlan, warm_up_shape: Shape | None = None) -> bool:
+        """Launches the model, and says whether anything ran. If so, `sample_tokens` must follow.
+
+        Sampling is a call of its own, because a grammar's mask is ready only later.
+        """
+        assert self._unsampled is None, "the step before has not been sampled"
+        batch = self.monitor.timed("prepare", self.prepare, plan, warm_up_shape)
+        if batch is not None:
+            self._unsampled = self.monitor.timed("forward", self.forward, batch)
+        return batch is not None
 
     @torch.inference_mode()
     def sample_tokens(self, grammar: GrammarMask | None = None) -> Callable[[], StepResult]:
         """Launches the sampler. Calling the result waits for the tokens; to delay, launch the next step first."""
-        hidden, self.pending = self.pending, None
-        if hidden is None:
-            raise RuntimeError("sample_tokens needs a step that execute_model has launched")
+        hidden = self._unsampled
+        assert hidden is not None, "execute_model has launched no step"
+        self._unsampled = None
         sampled = self.monitor.timed("sample", self.sample, hidden, grammar)
-        self.monitor.ran(hidden.batch.shape, hidden.batch.real_tokens)
+        self.monitor.ran(hidden.batch.shape, hidden.batch.num_tokens)
         return partial(self.monitor.timed, "callback", callback(sampled))

@@ -1,103 +1,121 @@
-"""Masks, bias, penalties and bad words. Their state lives on the device, so they count the token still in flight."""
+"""Masks, bias and penalties. Their state lives on the device, so they count the token still in flight."""
+
+import math
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from vllm_gaudi.compile.compiler import Compiler
-from vllm_gaudi.ops.sampling import apply_penalties
+from vllm_gaudi.sampling.bad_words import ENCODED_SHAPE, BadWords, encode_words
 from vllm_gaudi.sampling.options import Column, column
-from vllm_gaudi.step.types import MAX_BAD_WORD_TOKENS, Request
+from vllm_gaudi.step.buckets import Buckets
+from vllm_gaudi.step.types import Request
 
-_LARGEST = 1e30  # leaves room to divide by a small temperature
+_MOST_BIAS = 1e15  # leaves room for the largest repetition penalty and a small temperature
+
+# The bits of a token's marks. Each of the first four speaks against the token, and outweighs all those before it.
+_STOPS = 1
+_ENDS_BAD_WORD = 2
+_NOT_ALLOWED = 4
+_BREAKS_GRAMMAR = 8
+_SEEN = 16  # in the prompt or the output
 
 
 class Constraints:
     """One row of state per request. Rows of unconstrained requests are stale; those read the spare row instead.
 
-    A request's bad words lie end to end in `words`. `matched[j]` says that the output so far ends with j's word up to
-    and including j, which one shift and one comparison keep true from token to token.
+    The tables in which a step changes single entries are flat, since only a direct write stays in place on a card.
     """
 
-    def __init__(self, rows: int, vocabulary: int, compiler: Compiler) -> None:
-        self.spare, self.vocabulary, self.device = rows, vocabulary, compiler.device
-        on = self.device.type
-        self.bias, self.history = (torch.zeros(rows + 1, vocabulary, dtype=torch.float32, device=on) for _ in range(2))
-        self.stops = torch.zeros(rows + 1, vocabulary, dtype=torch.bool, device=on)
-        # Per row: each entry's token, whether it begins its word, and whether it ends it.
-        self.words = self.device.upload(np.zeros((rows + 1, 3, MAX_BAD_WORD_TOKENS), np.int32))
-        self.matched = self.device.upload(np.zeros((rows + 1, MAX_BAD_WORD_TOKENS), np.bool_))
+    def __init__(self, buckets: Buckets, vocabulary: int, compiler: Compiler) -> None:
+        self._spare_row = buckets.spare_row
+        self._vocabulary = vocabulary
+        self._device = compiler.device
+        rows = buckets.spare_row + 1
+        self._bias = torch.zeros(rows, vocabulary, dtype=torch.float32, device=self._device.type)
+        self._counts = self._bias.new_zeros(rows * vocabulary)  # in the output
+        self._penalties = self._bias.new_zeros(rows * vocabulary)  # for presence and frequency, from the counts
+        self._marks = self._bias.new_zeros(rows * vocabulary, dtype=torch.int8)
+        self._bad_words = BadWords(rows, vocabulary, self._device)
+        self._sections = (1, 4 * vocabulary, math.prod(ENCODED_SHAPE))  # of an admission's upload
         self._store = compiler.compile(self._store_row)
 
     def admit(self, row: int, request: Request) -> None:
-        """One upload and one launch."""
-        options, size = request.options, self.vocabulary
-        packed = np.zeros(1 + 3 * size + 4 * MAX_BAD_WORD_TOKENS, np.float32)
-        packed[0] = row
-        bias, history, stops = packed[1 : 1 + 3 * size].reshape(3, size)
-        tokens, begins, ends, matched = packed[1 + 3 * size :].reshape(4, -1)
-        output = request.tokens[request.prompt_length :]
+        """One upload and one launch, for a constrained request."""
+        options = request.options
+        if not options.constrained:
+            return
+        vocabulary = self._vocabulary
+        packed = np.zeros(sum(self._sections), np.float32)
+        row_number, tables, encoded_words = np.split(packed, np.cumsum(self._sections[:-1]))
+        bias, counts, penalties, marks = tables.reshape(4, vocabulary)
+        output = request.token_ids[request.prompt_length :]
+        words = [word for word in options.bad_words if max(word) < vocabulary]  # the model can never say the others
 
+        row_number[0] = row
+        bias[list(options.logit_bias)] = np.clip(list(options.logit_bias.values()), -_MOST_BIAS, _MOST_BIAS)
+        np.add.at(counts, output, 1)
+        penalties[output] = counts[output] * options.frequency_penalty + options.presence_penalty
         if options.allowed_token_ids:
-            bias[:] = -np.inf
-            bias[list(options.allowed_token_ids)] = 0
-        bias[list(options.logit_bias)] += np.clip(list(options.logit_bias.values()), -_LARGEST, _LARGEST)
-        history[request.tokens[: request.prompt_length]] = 0.5
-        history += np.bincount(output, minlength=size)
-        stops[[token for token in options.stop_token_ids if 0 <= token < size]] = 1
+            marks[:] = _NOT_ALLOWED
+            marks[list(options.allowed_token_ids)] = 0
+        marks[[word[0] for word in words if len(word) == 1]] = _NOT_ALLOWED
+        marks[[token for token in options.stop_token_ids if 0 <= token < vocabulary]] += _STOPS
+        marks[request.token_ids] += _SEEN  # numpy adds once to an index that repeats
+        encode_words((word for word in words if len(word) > 1), output, encoded_words.reshape(ENCODED_SHAPE))
+        self._store(self._device.upload(packed))
 
-        at = 0
-        for word in options.bad_words:
-            if max(word) >= size:  # the tokenizer knows it, but the model can never say it
-                continue
-            if len(word) == 1:
-                bias[word[0]] = -np.inf
-                continue
-            tokens[at : at + len(word)], begins[at], ends[at + len(word) - 1] = word, 1, 1
-            matched[at : at + len(word)] = [list(word[:n]) == output[-n:].tolist() for n in range(1, len(word) + 1)]
-            at += len(word)
-        self._store(self.device.upload(packed))
+    def release(self, row: int) -> None:
+        """Clearing would cost a launch. No step reads the row before a constrained request has overwritten it."""
+
+    # What follows is traced.
 
     def _store_row(self, packed: Tensor) -> None:
-        row, dense, words = packed.split((1, 3 * self.vocabulary, 4 * MAX_BAD_WORD_TOKENS))
-        row, dense, words = row.long(), dense.view(1, 3, -1), words.view(1, 4, -1)
-        self.bias.index_copy_(0, row, dense[:, 0])
-        self.history.index_copy_(0, row, dense[:, 1])
-        self.stops.index_copy_(0, row, dense[:, 2] > 0)
-        self.words.index_copy_(0, row, words[:, :3].int())
-        self.matched.index_copy_(0, row, words[:, 3] > 0)
+        row_number, tables, encoded_words = packed.split(self._sections)
+        bias, counts, penalties, marks = tables.view(4, -1).unbind()
+        row = row_number.long()
+        entries = row * self._vocabulary + torch.arange(self._vocabulary, device=row.device)
+        self._bias.index_copy_(0, row, bias[None])
+        self._counts.index_copy_(0, entries, counts)
+        self._penalties.index_copy_(0, entries, penalties)
+        self._marks.index_copy_(0, entries, marks.to(torch.int8))
+        self._bad_words.store(row, encoded_words.view(ENCODED_SHAPE))
 
-    def apply(self, logits: Tensor, rows: Tensor, positions: Tensor, previous: Tensor, options: Tensor) -> Tensor:
-        """Count each row's `previous` token, then constrain its logits. Meant to be traced."""
-        active = column(options, Column.CONSTRAINED) > 0
-        rows = torch.where(active[:, 0], rows, self.spare)
-        positions, previous = positions[:, None], previous[:, None]
-        uncounted = active & (positions >= column(options, Column.KNOWN))
+    def apply(
+        self, logits: Tensor, rows: Tensor, positions: Tensor, last_tokens: Tensor, options: Tensor, off_grammar: Tensor
+    ) -> Tensor:
+        """Count each row's last token, then constrain its logits. `off_grammar` is int8: 1 for a forbidden token."""
+        constrained = column(options, Column.CONSTRAINED) > 0
+        rows = torch.where(constrained[:, 0], rows, self._spare_row)
+        positions = positions[:, None]
+        last_tokens = last_tokens[:, None]
+        uncounted = constrained & (positions >= column(options, Column.ADMITTED_LENGTH))
+        self._count(rows[:, None] * self._vocabulary + last_tokens, uncounted, options)
+        ends_bad_word = self._bad_words.advance(rows, last_tokens, uncounted)
+        marks = self._select(self._marks, rows)
 
-        history = self.history.index_select(0, rows).scatter_add(1, previous.long(), uncounted.float())
-        self.history.index_copy_(0, rows, history)
+        logits = logits + self._bias.index_select(0, rows)
+        repetition = column(options, Column.REPETITION)
+        damping = torch.where(logits > 0, repetition.reciprocal(), repetition)
+        logits = logits * torch.where(marks >= _SEEN, damping, 1.0) - self._select(self._penalties, rows)
+
+        # The tokens with the least against them remain. That is nothing, unless the options would leave no token:
+        # vLLM fails a request that breaks its grammar, so the lesser options then give way.
         too_short = positions + 1 < column(options, Column.MIN_LENGTH)
-        # Only a grammar can make these leave no token, and vLLM fails a request that breaks its grammar.
-        logits = _unless_empty(logits + self.bias.index_select(0, rows), logits)
-        for banned in (self._word_endings(rows, previous, uncounted), self.stops.index_select(0, rows) & too_short):
-            logits = _unless_empty(torch.where(banned, -torch.inf, logits), logits)
+        against = marks & (too_short.to(torch.int8) * _STOPS + _NOT_ALLOWED)
+        against = against.add(ends_bad_word, alpha=_ENDS_BAD_WORD).add(off_grammar, alpha=_BREAKS_GRAMMAR)
+        return torch.where(against == against.amin(-1, keepdim=True), logits, -torch.inf)
 
-        penalties = (column(options, which) for which in (Column.REPETITION, Column.FREQUENCY, Column.PRESENCE))
-        return apply_penalties(logits, history, *penalties).clamp(max=_LARGEST)
+    def _count(self, entries: Tensor, uncounted: Tensor, options: Tensor) -> None:
+        """`entries` [rows, 1] are the last tokens' places in the flat tables."""
+        entries = entries.flatten()
+        counts = self._counts.index_select(0, entries)[:, None] + uncounted
+        penalties = counts * column(options, Column.FREQUENCY) + (counts > 0) * column(options, Column.PRESENCE)
+        marks = self._marks.index_select(0, entries) | uncounted.flatten().to(torch.int8) * _SEEN
+        self._counts.index_copy_(0, entries, counts.flatten())
+        self._penalties.index_copy_(0, entries, penalties.flatten())
+        self._marks.index_copy_(0, entries, marks)
 
-    def _word_endings(self, rows: Tensor, previous: Tensor, uncounted: Tensor) -> Tensor:
-        """bool [rows, vocabulary]: the tokens that would complete a bad word."""
-        tokens, begins, ends = self.words.index_select(0, rows).unbind(1)
-        matched = self.matched.index_select(0, rows)
-        matched = torch.where(uncounted, (_shifted(matched) | (begins > 0)) & (tokens == previous), matched)
-        self.matched.index_copy_(0, rows, matched)
-        completes = (_shifted(matched) & (ends > 0)).float()
-        return completes.new_zeros(rows.shape[0], self.vocabulary).scatter_add(1, tokens.long(), completes) > 0
-
-
-def _shifted(flags: Tensor) -> Tensor:
-    return torch.cat((torch.zeros_like(flags[:, :1]), flags[:, :-1]), dim=1)
-
-
-def _unless_empty(masked: Tensor, logits: Tensor) -> Tensor:
-    return torch.where(masked.amax(-1, keepdim=True) > -torch.inf, masked, logits)
+    def _select(self, table: Tensor, rows: Tensor) -> Tensor:
+        return table.view(-1, self._vocabulary).index_select(0, rows)

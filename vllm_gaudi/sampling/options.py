@@ -9,22 +9,29 @@ import torch
 from torch import Tensor
 
 from vllm_gaudi.device.base import Device
-from vllm_gaudi.step.types import MAX_LOGPROB_TOKEN_IDS, Request
+from vllm_gaudi.step.buckets import Buckets
+from vllm_gaudi.step.options import MAX_LOGPROB_TOKEN_IDS, Needs
+from vllm_gaudi.step.types import Request
+
+MOST_REPETITION = 1e18  # and its inverse the least, so that no penalised logit overflows
+
+_NO_REQUEST = Request("", np.zeros(0), 0)
 
 
 class Column(enum.IntEnum):
-    TEMPERATURE = 0
-    TOP_K = 1
-    TOP_P = 2
-    MIN_P = 3
-    PRESENCE = 4
-    FREQUENCY = 5
-    REPETITION = 6
-    CONSTRAINED = 7
-    MIN_LENGTH = 8  # stop tokens are held back while the request is shorter
-    KNOWN = 9  # tokens at admission; each later one is counted on the device
-    KEY = 10  # four 16-bit words, since float32 holds no larger integer than 2**24 exactly
-    LOGPROB_IDS = 14
+    TEMPERATURE = 0  # 1 for a greedy request
+    DRAWS = 1
+    TOP_K = 2
+    TOP_P = 3
+    MIN_P = 4
+    PRESENCE = 5
+    FREQUENCY = 6
+    REPETITION = 7
+    CONSTRAINED = 8
+    MIN_LENGTH = 9  # stop tokens are held back while the request is shorter
+    ADMITTED_LENGTH = 10  # each later token is counted on the device
+    KEY = 11  # four 16-bit words, since float32 holds no larger integer than 2**24 exactly
+    LOGPROB_IDS = 15
 
 
 def column(options: Tensor, which: Column) -> Tensor:
@@ -38,38 +45,53 @@ def noise_keys(options: Tensor) -> Tensor:
     return words[:, :2] * 65536 + words[:, 2:]
 
 
+def logprob_token_ids(options: Tensor) -> Tensor:
+    return options[:, int(Column.LOGPROB_IDS) :].long()
+
+
 class OptionTable:
-    def __init__(self, rows: int, vocabulary: int, seed: int, device: Device) -> None:
-        self.vocabulary, self.device = vocabulary, device
+    def __init__(self, buckets: Buckets, vocabulary: int, seed: int, device: Device) -> None:
+        self._vocabulary = vocabulary
+        self._device = device
         # All ranks admit the same requests in the same order, so they draw the same seeds for unseeded ones.
         self._seeds = random.Random(seed)
-        self._host = np.zeros((rows + 1, Column.LOGPROB_IDS + MAX_LOGPROB_TOKEN_IDS), np.float32)
+        rows = buckets.spare_row + 1
+        self._needs = np.zeros(rows, np.int64)
+        self._host = np.zeros((rows, Column.LOGPROB_IDS + MAX_LOGPROB_TOKEN_IDS), np.float32)
         self._uploaded: Tensor | None = None
-        for row in range(rows + 1):  # the last is the spare row, for padding
-            self.set(row, Request("", np.zeros(0), 0))
+        self.admit(buckets.spare_row, _NO_REQUEST)
 
-    def set(self, row: int, request: Request) -> None:
-        options, values = request.options, self._host[row]
-        values[: Column.KEY] = (
-            options.temperature,
-            min(options.top_k, self.vocabulary) if options.top_k > 0 else self.vocabulary,
-            options.top_p,
-            options.min_p,
-            options.presence_penalty,
-            options.frequency_penalty,
-            min(max(options.repetition_penalty, 1e-30), 1e30),  # neither 0 nor inf in float32
-            options.constrained,
-            request.prompt_length + options.min_tokens,
-            len(request.tokens),
-        )
+    def admit(self, row: int, request: Request) -> None:
+        options = request.options
+        values = self._host[row]
+        values[Column.TEMPERATURE] = options.temperature or 1
+        values[Column.DRAWS] = options.temperature > 0
+        values[Column.TOP_K] = min(options.top_k or self._vocabulary, self._vocabulary)
+        values[Column.TOP_P] = options.top_p
+        values[Column.MIN_P] = options.min_p
+        values[Column.PRESENCE] = options.presence_penalty
+        values[Column.FREQUENCY] = options.frequency_penalty
+        values[Column.REPETITION] = min(max(options.repetition_penalty, 1 / MOST_REPETITION), MOST_REPETITION)
+        values[Column.CONSTRAINED] = options.constrained
+        values[Column.MIN_LENGTH] = request.prompt_length + options.min_tokens
+        values[Column.ADMITTED_LENGTH] = len(request.token_ids)
         if options.temperature > 0:
             seed = self._seeds.getrandbits(128) if options.seed is None else options.seed
             key = hashlib.blake2b(str(seed).encode(), digest_size=8).digest()
             values[Column.KEY : Column.LOGPROB_IDS] = np.frombuffer(key, "<i2")
         values[Column.LOGPROB_IDS :][: len(options.logprob_token_ids)] = options.logprob_token_ids
+        self._needs[row] = options.needs
         self._uploaded = None
+
+    def release(self, row: int) -> None:
+        """The device's copy may keep the row: no step names it before it is admitted again."""
+        self._host[row] = 0
+        self._needs[row] = 0
+
+    def needs(self, rows: np.ndarray) -> Needs:
+        return Needs(int(np.bitwise_or.reduce(self._needs[rows])))
 
     def on_device(self) -> Tensor:
         if self._uploaded is None:
-            self._uploaded = self.device.upload(self._host.copy())
+            self._uploaded = self._device.upload(self._host.copy())
         return self._uploaded

@@ -1,166 +1,125 @@
-"""Stage 3: logits to tokens, on the device. It starts the copy to the host and does not wait for it."""
+"""Hidden states to tokens, on the device."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from vllm_gaudi.compile.compiler import Compiler
 from vllm_gaudi.device.base import Download
-from vllm_gaudi.ops.sampling import apply_bitmask, candidates, gumbel_noise
+from vllm_gaudi.ops.sampling import candidates, draw, unpack_bits
+from vllm_gaudi.sampling.config import SamplerConfig
 from vllm_gaudi.sampling.constraints import Constraints
+from vllm_gaudi.sampling.grammar import GrammarBits
 from vllm_gaudi.sampling.logprobs import write_report
-from vllm_gaudi.sampling.options import Column, OptionTable, column, noise_keys
-from vllm_gaudi.step.buckets import cdiv
-from vllm_gaudi.step.layout import read
-from vllm_gaudi.step.types import Batch, GrammarMask, Hidden, Needs, PromptSpan, Sampled
-
-PROMPT_ROWS = 128  # prompt positions scored in one launch, which bounds the logits' memory
-
-
-@dataclass(frozen=True)
-class SamplerConfig:
-    vocabulary: int
-    top_logprobs: int = 20
-    processed: bool = False  # report what was sampled from, instead of the model's own output
-    normalize: bool = True  # report logprobs, instead of logits
-    seed: int = 0
+from vllm_gaudi.sampling.options import Column, OptionTable, column, logprob_token_ids, noise_keys
+from vllm_gaudi.step.buckets import Buckets
+from vllm_gaudi.step.layout import SAMPLES
+from vllm_gaudi.step.options import Needs
+from vllm_gaudi.step.progress import LastTokens
+from vllm_gaudi.step.types import GrammarMask, Hidden, Report
 
 
-class Sample:
-    """Writes `feed`. A greedy batch runs one graph; each of `Needs` adds one, for the whole batch."""
+class Sampler:
+    """A greedy batch runs one graph. Each of `Needs` adds one for the whole batch, and may pick its tokens anew."""
 
     def __init__(
-        self, compute_logits: Callable[[Tensor], Tensor], config: SamplerConfig, compiler: Compiler, feed: Tensor
+        self,
+        logits_at: Callable[[Tensor, Tensor], Tensor],
+        last_tokens: LastTokens,
+        buckets: Buckets,
+        config: SamplerConfig,
+        compiler: Compiler,
     ) -> None:
-        self.compute_logits, self.config, self.compiler, self.feed = compute_logits, config, compiler, feed
-        self.device = compiler.device
-        rows = len(feed) - 1
-        self.options = OptionTable(rows, config.vocabulary, config.seed, self.device)
-        self.constraints = Constraints(rows, config.vocabulary, compiler)
-        self._prompt_reports: dict[int, list[tuple[Download, int]]] = {}  # by row, until its prompt is done
-        self._open_masks: dict[int, Tensor] = {}
+        self._logits_at = logits_at
+        self._last_tokens = last_tokens
+        self._config = config
+        self._device = compiler.device
+        self._index_range = compiler.index_range
+        self.options = OptionTable(buckets, config.vocabulary, config.seed, self._device)
+        self.constraints = Constraints(buckets, config.vocabulary, compiler)
+        self._grammar_bits = GrammarBits(buckets, config.vocabulary, self._device)
         self._greedy = compiler.compile(self._pick_greedy)
         self._constrain = compiler.compile(self._pick_constrained)
         self._filter = compiler.compile(self._keep_candidates)
         self._draw = compiler.compile(self._pick_random)
         self._report = compiler.compile(self._write_report)
-        self._score = compiler.compile(self._write_prompt_report)
 
-    def __call__(self, hidden: Hidden, grammar: GrammarMask | None = None) -> Sampled:
-        batch, top = hidden.batch, self.config.top_logprobs
-        for row, request in batch.admitted:
-            self.options.set(row, request)
-            self._prompt_reports.pop(row, None)
-            if request.options.constrained:
-                self.constraints.admit(row, request)
-        for span in batch.prompt_spans:
-            self._score_prompt(hidden.states, span)
-        if not batch.sampling:
-            return Sampled((), batch.waiting)
+    def __call__(self, hidden: Hidden, grammar: GrammarMask | None) -> Download | Report:
+        """Starts the copy to the host of the tokens, or of their logprob report."""
+        batch = hidden.batch
+        sample_range = self._index_range(batch.shape.samples, "samples")
+        tokens, raw, last_tokens = self._greedy(batch.buffer, sample_range, hidden.states)
+        needs = self.options.needs(batch.sampling_rows)
+        if not needs and grammar is None:
+            return self._device.download(tokens)
 
-        ruler = self.compiler.ruler(batch.shape.samples, "samples")
-        tokens, raw, previous = self._greedy(batch.board, ruler, hidden.states)
-        if batch.needs or grammar:
-            tokens = self._refine(batch, ruler, tokens, raw, previous, grammar)
-        finished = {}
-        if batch.prompt_spans:
-            for row, request in zip(batch.sampling_rows.tolist(), batch.sampling, strict=True):
-                if row in self._prompt_reports:
-                    finished[request.id] = self._prompt_reports.pop(row)
-        reported = top if batch.needs & Needs.LOGPROBS.value else None
-        return Sampled(batch.sampling, batch.waiting, self.device.download(tokens), reported, finished, top)
-
-    def _refine(
-        self, batch: Batch, ruler: Tensor, tokens: Tensor, raw: Tensor, previous: Tensor, grammar: GrammarMask | None
-    ) -> Tensor:
-        """The final tokens, or their report."""
-        needs, step = Needs(batch.needs), (batch.board, ruler, self.options.on_device())
+        samples = (batch.buffer, sample_range, self.options.on_device())
         logits = raw
-        if grammar or Needs.CONSTRAIN in needs:
-            tokens, logits, raw = self._constrain(*step, raw, previous, self._bitmask(batch, grammar))
+        if grammar is not None or Needs.CONSTRAIN in needs:
+            grammar_bits = self._grammar_bits(grammar, batch.sampling, batch.shape.samples)
+            tokens, logits, raw = self._constrain(*samples, raw, last_tokens, grammar_bits)
         if Needs.FILTER in needs:
-            logits = self._filter(*step, logits)
+            logits = self._filter(*samples, logits)
         if Needs.DRAW in needs:
-            tokens, logits = self._draw(*step, logits)
-        if Needs.LOGPROBS in needs:
-            return self._report(*step, logits if self.config.processed else raw, tokens)
+            tokens, logits = self._draw(*samples, logits, tokens)
+        if Needs.LOGPROBS not in needs:
+            return self._device.download(tokens)
+        best = self._config.for_logprobs(max(request.options.best_logprobs for request in batch.sampling))
+        report = self._report(*samples, logits if self._config.processed else raw, tokens, best)
+        return Report(self._device.download(report), len(batch.sampling), best)
+
+    # What follows is traced. The samples are the buffer's first section.
+
+    def _pick(self, rows: Tensor, tokens: Tensor) -> Tensor:
+        tokens = tokens.int()
+        self._last_tokens.write(rows, tokens)
         return tokens
 
-    def open_mask(self, rows: int) -> Tensor:
-        """A bitmask that allows every token."""
-        if rows not in self._open_masks:
-            self._open_masks[rows] = self.device.upload(self._open_bits(rows))
-        return self._open_masks[rows]
-
-    def _open_bits(self, rows: int) -> np.ndarray:
-        return np.full((rows, cdiv(self.config.vocabulary, 32)), -1, np.int32)
-
-    def _bitmask(self, batch: Batch, grammar: GrammarMask | None) -> Tensor:
-        if grammar is None:
-            return self.open_mask(batch.shape.samples)
-        bits = self._open_bits(batch.shape.samples)
-        places = {request.id: place for place, request in enumerate(batch.sampling)}
-        for name, mask in zip(grammar.ids, grammar.bits[:, : bits.shape[1]], strict=False):
-            if name in places:
-                bits[places[name]] = np.pad(mask, (0, bits.shape[1] - len(mask)))
-        return self.device.upload(bits)
-
-    def _score_prompt(self, states: Tensor, span: PromptSpan) -> None:
-        reports = self._prompt_reports.setdefault(span.row, [])
-        for first in range(0, len(span.targets), PROMPT_ROWS):
-            targets = span.targets[first : first + PROMPT_ROWS]
-            pairs = np.zeros((PROMPT_ROWS, 2), np.int32)
-            pairs[: len(targets), 0], pairs[: len(targets), 1] = span.first + first + np.arange(len(targets)), targets
-            reports.append((self.device.download(self._score(states, self.device.upload(pairs))), len(targets)))
-
-    # What follows is traced.
-
-    def _logits(self, states: Tensor, indexes: Tensor) -> Tensor:
-        return self.compute_logits(states.index_select(0, indexes)).float().contiguous()
-
-    def _feed_best(self, rows: Tensor, scores: Tensor) -> Tensor:
-        tokens = scores.argmax(-1).int()
-        self.feed.index_copy_(0, rows, tokens)
-        return tokens
-
-    def _pick_greedy(self, board: Tensor, ruler: Tensor, states: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        indexes, rows, _ = read(board, 0, ruler)
-        logits, previous = self._logits(states, indexes), self.feed.index_select(0, rows)
-        return self._feed_best(rows, logits), logits, previous
+    def _pick_greedy(self, buffer: Tensor, sample_range: Tensor, states: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        token_indexes, rows, _ = SAMPLES.read(buffer, sample_range)
+        logits = self._logits_at(states, token_indexes)
+        last_tokens = self._last_tokens.read(rows)
+        return self._pick(rows, logits.argmax(-1)), logits, last_tokens
 
     def _pick_constrained(
-        self, board: Tensor, ruler: Tensor, table: Tensor, raw: Tensor, previous: Tensor, bitmask: Tensor
+        self,
+        buffer: Tensor,
+        sample_range: Tensor,
+        table: Tensor,
+        raw: Tensor,
+        last_tokens: Tensor,
+        grammar_bits: Tensor,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        _, rows, positions = read(board, 0, ruler)
-        raw = apply_bitmask(raw, bitmask)  # vLLM's raw logprobs, too, come after the grammar
-        logits = self.constraints.apply(raw, rows, positions, previous, table.index_select(0, rows))
-        return self._feed_best(rows, logits), logits, raw
+        _, rows, positions = SAMPLES.read(buffer, sample_range)
+        off_grammar = unpack_bits(grammar_bits, self._config.vocabulary)
+        logits = self.constraints.apply(raw, rows, positions, last_tokens, table.index_select(0, rows), off_grammar)
+        raw = torch.where(off_grammar.bool(), -torch.inf, raw)  # vLLM's raw logprobs, too, come after the grammar
+        return self._pick(rows, logits.argmax(-1)), logits, raw
 
-    def _keep_candidates(self, board: Tensor, ruler: Tensor, table: Tensor, logits: Tensor) -> Tensor:
-        options = table.index_select(0, read(board, 0, ruler)[1])
-        limits = (column(options, which) for which in (Column.MIN_P, Column.TOP_K, Column.TOP_P))
-        return torch.where(candidates(_tempered(logits, options), *limits), logits, -torch.inf)
+    def _keep_candidates(self, buffer: Tensor, sample_range: Tensor, table: Tensor, logits: Tensor) -> Tensor:
+        options = table.index_select(0, SAMPLES.read(buffer, sample_range).rows)
+        kept = candidates(
+            logits,
+            temperature=column(options, Column.TEMPERATURE),
+            min_p=column(options, Column.MIN_P),
+            top_k=column(options, Column.TOP_K),
+            top_p=column(options, Column.TOP_P),
+        )
+        return torch.where(kept, logits, -torch.inf)
 
-    def _pick_random(self, board: Tensor, ruler: Tensor, table: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
-        _, rows, positions = read(board, 0, ruler)
+    def _pick_random(
+        self, buffer: Tensor, sample_range: Tensor, table: Tensor, logits: Tensor, best_tokens: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        _, rows, positions = SAMPLES.read(buffer, sample_range)
         options = table.index_select(0, rows)
-        logits = _tempered(logits, options)
-        noise = gumbel_noise(noise_keys(options), positions, logits.shape[1])
-        noisy = logits - logits.amax(-1, keepdim=True) + noise  # large logits would round the noise away
-        return self._feed_best(rows, torch.where(column(options, Column.TEMPERATURE) > 0, noisy, logits)), logits
+        logits = logits / column(options, Column.TEMPERATURE)
+        drawn = draw(logits, noise_keys(options), positions)
+        tokens = torch.where(column(options, Column.DRAWS) > 0, drawn.int(), best_tokens[:, None])
+        return self._pick(rows, tokens.flatten()), logits
 
-    def _write_report(self, board: Tensor, ruler: Tensor, table: Tensor, logits: Tensor, tokens: Tensor) -> Tensor:
-        own_ids = table.index_select(0, read(board, 0, ruler)[1])[:, int(Column.LOGPROB_IDS) :]
-        return write_report(logits, tokens, self.config.top_logprobs, self.config.normalize, own_ids)
-
-    def _write_prompt_report(self, states: Tensor, pairs: Tensor) -> Tensor:
-        indexes, targets = pairs.long().unbind(1)
-        return write_report(self._logits(states, indexes), targets, self.config.top_logprobs, self.config.normalize)
-
-
-def _tempered(logits: Tensor, options: Tensor) -> Tensor:
-    temperature = column(options, Column.TEMPERATURE)
-    return logits / torch.where(temperature > 0, temperature, 1.0)
+    def _write_report(
+        self, buffer: Tensor, sample_range: Tensor, table: Tensor, logits: Tensor, tokens: Tensor, best: int
+    ) -> Tensor:
+        options = table.index_select(0, SAMPLES.read(buffer, sample_range).rows)
+        return write_report(logits, tokens, best, self._config.normalize, logprob_token_ids(options))

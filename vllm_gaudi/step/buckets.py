@@ -1,7 +1,7 @@
 """The static sizes that steps are padded to.
 
-Each axis is a ladder of sizes. Only a decode step's layer graph and a prefill tile depend on two axes at once;
-everywhere else the counts add instead of multiplying.
+Each axis is a ladder of sizes. Only a decode step's layer graph and a piece of a prompt's attention depend on two axes
+at once; everywhere else the counts add instead of multiplying.
 """
 
 from bisect import bisect_left
@@ -11,7 +11,6 @@ from dataclasses import dataclass, replace
 from vllm_gaudi.log import logger
 
 SMALLEST = 2  # Dynamo traces a size of 1 separately
-TILE_AREA = 1 << 23  # query-key pairs in one prefill tile, which bounds its mask and scores
 
 Ladder = tuple[int, ...]
 
@@ -22,6 +21,28 @@ def cdiv(count: int, unit: int) -> int:
 
 def round_up(ladder: Ladder, size: int) -> int:
     return ladder[bisect_left(ladder, size)]
+
+
+def up_to(ladder: Ladder, size: int) -> Ladder:
+    """The buckets that sizes of at most `size` can round up to."""
+    return ladder[: bisect_left(ladder, size) + 1]
+
+
+def with_least_sizes(ladder: Ladder) -> Iterator[tuple[int, int]]:
+    """Each bucket, after the least size that rounds up to it."""
+    return zip((1, *(size + 1 for size in ladder)), ladder, strict=False)
+
+
+def make_ladder(first: int, top: int, fine_from: int = 0, steps_per_doubling: int = 1) -> Ladder:
+    """Doubles from `first`, in even steps once it has reached `fine_from`, and ends at `top`."""
+    sizes = []
+    size = max(first, SMALLEST)
+    top = max(top, SMALLEST)
+    while size < top:
+        sizes.append(size)
+        power = 1 << (size.bit_length() - 1)
+        size += power if size < fine_from else max(1, power // steps_per_doubling)
+    return (*sizes, top)
 
 
 @dataclass(frozen=True)
@@ -37,9 +58,13 @@ class Limits:
         return cdiv(self.max_length, self.block_size)
 
     @property
-    def max_listed_blocks(self) -> int:
-        """The longest block list of one decode launch. Shared prefixes can make it longer than the cache."""
+    def longest_block_list(self) -> int:
+        """Of one decode launch. Shared prefixes can make it longer than the cache."""
         return max(self.blocks_per_request, min(self.gather_blocks, self.max_rows * self.blocks_per_request))
+
+    @property
+    def longest_chunk(self) -> int:
+        return min(self.max_tokens, self.max_length)
 
 
 @dataclass(frozen=True)
@@ -56,63 +81,41 @@ class Buckets:
     def __init__(self, limits: Limits, chosen: Ladders | None = None) -> None:
         self.limits = limits
         chosen = chosen or Ladders()
-        few, many = cdiv(256, limits.block_size), cdiv(8192, limits.block_size)
+        few_blocks = cdiv(256, limits.block_size)
+        many_blocks = cdiv(8192, limits.block_size)
+
         # Padded tokens cost as much as real ones, so that ladder is the finest.
-        self.tokens = _complete("step tokens", chosen.tokens, _ladder(32, 128, 4, limits.max_tokens))
-        self.rows = _complete("decode rows", chosen.rows, _ladder(SMALLEST, 32, 2, limits.max_rows))
-        self.blocks = _complete("decode blocks", chosen.blocks, _ladder(few, many, 2, limits.max_listed_blocks))
-        self.context = _complete("context blocks", chosen.context, _ladder(few, few, 2, limits.blocks_per_request))
-        # A tile computes its whole rectangle, so about four to a full step skip most of the causal mask's upper half.
-        longest = min(limits.max_tokens, limits.max_length, max(256, limits.max_tokens // 4))
-        self.queries = _ladder(64, longest, 1, longest)
+        tokens = make_ladder(32, limits.max_tokens, fine_from=128, steps_per_doubling=4)
+        rows = make_ladder(SMALLEST, limits.max_rows, fine_from=32, steps_per_doubling=2)
+        blocks = make_ladder(few_blocks, limits.longest_block_list, fine_from=many_blocks, steps_per_doubling=2)
+        context = make_ladder(few_blocks, limits.blocks_per_request, steps_per_doubling=2)
+        self.tokens = _complete("step tokens", chosen.tokens, tokens)
+        self.rows = _complete("decode rows", chosen.rows, rows)
+        self.blocks = _complete("decode blocks", chosen.blocks, blocks)
+        self.context = _complete("context blocks", chosen.context, context)
+
+        self.most_tokens = max(self.tokens[-1], self.rows[-1])  # in a step of either kind
+        # Padding reads and writes these, just past the real ones.
+        self.spare_row = limits.max_rows
+        self.spare_token = self.tokens[-1]
 
     def __str__(self) -> str:
-        axes = {"step tokens": self.tokens, "decode rows": self.rows, "decode blocks": self.blocks}
-        return "; ".join(f"{name} {list(sizes)}" for name, sizes in {**axes, "context blocks": self.context}.items())
+        axes = {
+            "step tokens": self.tokens,
+            "decode rows": self.rows,
+            "decode blocks": self.blocks,
+            "context blocks": self.context,
+        }
+        return "; ".join(f"{name} {list(sizes)}" for name, sizes in axes.items())
 
     def shorten(self, max_length: int) -> None:
         """Drop the block buckets that requests of at most `max_length` tokens cannot reach."""
-        self.limits = limits = replace(self.limits, max_length=max_length)
-        self.context = self.context[: bisect_left(self.context, limits.blocks_per_request) + 1]
-        self.blocks = self.blocks[: bisect_left(self.blocks, limits.max_listed_blocks) + 1]
+        self.limits = replace(self.limits, max_length=max_length)
+        self.context = up_to(self.context, self.limits.blocks_per_request)
+        self.blocks = up_to(self.blocks, self.limits.longest_block_list)
 
-    def fits_tile(self, queries: int, blocks: int, area: int = TILE_AREA) -> bool:
-        if queries > self.queries[-1] or blocks > self.context[-1]:
-            return False
-        return round_up(self.queries, queries) * round_up(self.context, blocks) * self.limits.block_size <= area
-
-    def tile_shapes(self) -> list[tuple[int, int]]:
-        """Every (queries, context blocks) that a prefill tile can have."""
-        return [
-            (queries, blocks)
-            for fewest, queries in _spans(self.queries)
-            for blocks in self.context
-            if fewest <= blocks * self.limits.block_size and (fewest == 1 or self.fits_tile(queries, blocks))
-        ]
-
-    def decode_shapes(self) -> list[tuple[int, int]]:
-        """Every (rows, listed blocks) that a decode step can have."""
-        return [
-            (rows, blocks)
-            for fewest_rows, rows in _spans(self.rows)
-            for fewest_blocks, blocks in _spans(self.blocks)
-            if fewest_rows <= blocks and fewest_blocks <= rows * self.limits.blocks_per_request
-        ]
-
-
-def _spans(ladder: Ladder) -> Iterator[tuple[int, int]]:
-    """Each bucket with the least size that rounds up to it."""
-    return zip((1, *(size + 1 for size in ladder)), ladder, strict=False)
-
-
-def _ladder(first: int, fine_from: int, per_doubling: int, top: int) -> Ladder:
-    """Doubles from `first`; from `fine_from` on, takes `per_doubling` even steps to each doubling; ends at `top`."""
-    sizes, size, top = [], max(first, SMALLEST), max(top, SMALLEST)
-    while size < top:
-        sizes.append(size)
-        power = 1 << (size.bit_length() - 1)
-        size += power if size < fine_from else max(1, power // per_doubling)
-    return (*sizes, top)
+    def for_samples(self, count: int) -> int:
+        return round_up(self.rows, count) if count else 0
 
 
 def _complete(name: str, chosen: Collection[int], default: Ladder) -> Ladder:

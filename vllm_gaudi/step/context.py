@@ -1,34 +1,44 @@
-"""What attention is told: once about its layer, and anew about each step."""
+"""The running step, as the model's layers see it. It exists only while the forward stage runs the model."""
 
+import contextlib
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
-import torch
 from torch import Tensor
 
-from vllm_gaudi.ops import AttentionRule
-from vllm_gaudi.step.layout import Shape
+from vllm_gaudi.step.shapes import Shape
 
 
 @dataclass(frozen=True)
-class AttentionSpec:
-    heads: int
-    kv_heads: int
-    head_size: int
-    dtype: torch.dtype
-    rule: AttentionRule
+class StepContext:
+    """A layer's graph may read the tensors. The other fields are for code that runs outside graphs."""
 
-
-class StepView:
-    """The running step, set by the forward stage and read by every layer."""
-
+    buffer: Tensor
+    token_range: Tensor
+    positions: Tensor
+    slot_mapping: Tensor
+    record_offsets: tuple[Tensor, ...]  # on a card, for each kind of attention layer: where its sections begin
+    block_ranges: tuple[Tensor, ...]  # the same in a decode step: an index range as long as its block list
     shape: Shape
-    board: Tensor
-    cursor: Tensor  # [1]: the first record after the tokens
-    positions: Tensor  # [tokens]
-    slots: Tensor  # [tokens]
-    tokens: Tensor  # a ruler
-    blocks: Tensor | None  # a ruler, if attention is to be traced into the layer's graph
+    host_attention: list[Any]  # on the CPU, for each kind of attention layer: what the cache laid out for it
+    unused_zeros: list[Tensor]  # like the embeddings; whoever takes them out may write to them
 
-    def traced(self) -> tuple[Tensor | None, ...]:
-        """The fields that a layer's graph reads."""
-        return self.board, self.cursor, self.positions, self.slots, self.tokens, self.blocks
+
+_running: StepContext | None = None
+
+
+def current_step() -> StepContext:
+    assert _running is not None, "no step is running"
+    return _running
+
+
+@contextlib.contextmanager
+def running(step: StepContext) -> Iterator[None]:
+    global _running
+    assert _running is None, "a step is already running"
+    _running = step
+    try:
+        yield
+    finally:
+        _running = None

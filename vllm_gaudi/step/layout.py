@@ -1,42 +1,155 @@
-"""The board: all that the device needs to know about a step, as one int32 [records, 3] tensor.
+"""The step buffer: all that the device needs to know about a step, as one int32 [records, 3] tensor.
 
-    samples   (token index, row, position)        always as many as the largest row bucket
-    tokens    (token id, position, cache slot)    a negative id, ~row, means that row's last sampled token
-    then, in a decode step:
-    blocks    (id, owner, start)
-    or, in a mixed step, for each decode group and then each prefill tile:
-    queries   (token index, owner, position)
-    blocks    (id, owner, start)
+It is a row of sections. Each is declared here once: its columns, and the record that pads it. `Layout` gives
+their order and sizes, and the writer, the readers' offsets and the capacity follow from that.
 
 The bridge compiles a graph anew for each storage offset of its inputs, so graphs never get slices. They get the whole
-board, whose size is fixed, with a cursor into it and a ruler for the number of records to read.
+buffer, whose size is fixed, with a record offset and an index range for the number of records to read.
 """
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
+from typing import Any, Generic, NamedTuple, TypeVar
 
+import numpy as np
 from torch import Tensor
 
+from vllm_gaudi.ops.cache import PADDING_BLOCK, BlockList
+from vllm_gaudi.step.buckets import Buckets
+from vllm_gaudi.step.shapes import DecodeShape, Piece, PieceKind, Shape
 
-@dataclass(frozen=True)
-class Shape:
-    """The padded sizes of a step, which fix the board's layout."""
-
-    tokens: int
-    samples: int = 0  # 0 if no request samples
-    blocks: int = 0  # above 0 in a decode step, whose attention is part of the layer graph
-    groups: tuple[int, ...] = ()  # a mixed step's decode groups: the listed blocks of each
-    tiles: tuple[tuple[int, int], ...] = ()  # a mixed step's prefill tiles: the queries and listed blocks of each
-
-    def parts(self) -> set[tuple[str | int, ...]]:
-        """What a card compiles separately for this step."""
-        parts: set[tuple[str | int, ...]] = {
-            ("decode step", self.tokens, self.blocks) if self.blocks else ("mixed step", self.tokens),
-            *(("decode group", blocks) for blocks in self.groups),
-            *(("prefill tile", *tile) for tile in self.tiles),
-        }
-        return parts | {("sampler", self.samples)} if self.samples else parts
+Column = Any  # an array where it is written, and an int64 tensor where it is read
 
 
-def read(board: Tensor, start: Tensor | int, ruler: Tensor) -> tuple[Tensor, ...]:
-    """The three int64 columns of as many records as `ruler` is long."""
-    return board.index_select(0, ruler + start).long().unbind(1)
+class Samples(NamedTuple):
+    """The requests that get a token."""
+
+    token_indexes: Column  # in the flat batch
+    rows: Column
+    positions: Column
+
+
+class Directory(NamedTuple):
+    """Where the sections of each kind of attention layer begin."""
+
+    record_offsets: Column
+
+
+class Tokens(NamedTuple):
+    """The flat batch."""
+
+    ids: Column  # a negative one, ~row, stands for that row's last token, which only the device knows
+    positions: Column
+    slot_mapping: Column
+
+
+class Queries(NamedTuple):
+    """The tokens that one group or tile attends for."""
+
+    token_indexes: Column
+    owners: Column  # a query sees the listed blocks of the same owner
+    positions: Column
+
+
+class LongRun(NamedTuple):
+    """The consecutive tokens that one diagonal or slice attends for."""
+
+    first_token: Column
+    length: Column
+    start: Column
+
+
+Records = TypeVar("Records", bound=tuple[Any, ...])
+
+
+@dataclass(frozen=True, eq=False)
+class Section(Generic[Records]):
+    columns: type[Records]
+    padding: Callable[[Buckets], tuple[int, int, int]]
+
+    def read(self, buffer: Tensor, indexes: Tensor) -> Records:
+        """The records at `indexes`: an index range plus the section's record offset. Meant to be traced."""
+        columns = buffer.index_select(0, indexes).long().unbind(1)
+        return self.columns(*columns[: len(self.columns._fields)])  # type: ignore[attr-defined]
+
+
+SAMPLES = Section(Samples, lambda buckets: (0, buckets.spare_row, 0))
+DIRECTORY = Section(Directory, lambda buckets: (0, 0, 0))
+TOKENS = Section(Tokens, lambda buckets: (0, 0, 0))  # written to block 0, which no request owns
+QUERIES = Section(Queries, lambda buckets: (buckets.spare_token, -1, 0))
+LONG_RUN = Section(LongRun, lambda buckets: (0, 0, 0))
+BLOCKS = Section(BlockList, lambda buckets: PADDING_BLOCK)
+
+SizedSections = list[tuple[Section[Any], int]]
+
+
+def piece_sections(piece: Piece) -> SizedSections:
+    match piece.kind:
+        case PieceKind.GROUP | PieceKind.TILE:
+            return [(QUERIES, piece.queries), (BLOCKS, piece.blocks)]
+        case PieceKind.DIAGONAL:
+            return [(LONG_RUN, 1)]
+        case PieceKind.SLICE:
+            return [(LONG_RUN, 1), (BLOCKS, piece.blocks)]
+
+
+def count_records(sections: SizedSections) -> int:
+    return sum(size for _, size in sections)
+
+
+def offset_after(indexes: Tensor) -> Tensor:
+    """[1]: where the next section begins. Adding a symbolic length instead would be an upload on a card."""
+    return indexes[-1:] + 1
+
+
+class Layout:
+    def __init__(self, buckets: Buckets, attention_records: Sequence[int]) -> None:
+        """`attention_records` has the most records that a step can hold for each kind of attention layer."""
+        self.buckets = buckets
+        self.attention_kinds = len(attention_records)
+        head = self._head(buckets.most_tokens)
+        self.directory_offset = count_records(head[:1])
+        self.tokens_offset = count_records(head[:2])
+        self.capacity = count_records(head) + sum(attention_records)
+
+    def _head(self, tokens: int) -> SizedSections:
+        """Only the last varies in size, so that all three begin at offsets that a trace can hold as constants."""
+        return [(SAMPLES, self.buckets.rows[-1]), (DIRECTORY, self.attention_kinds), (TOKENS, tokens)]
+
+    def _attention(self, shape: Shape) -> list[SizedSections]:
+        if isinstance(shape, DecodeShape):
+            return [[(BLOCKS, size)] for size in shape.block_lists]
+        return [[sized for piece in pieces for sized in piece_sections(piece)] for pieces in shape.pieces]
+
+    def pack(self, shape: Shape, samples: Samples, tokens: Tokens, attention: Sequence[tuple[Any, ...]]) -> np.ndarray:
+        """The used part of the buffer. `attention` fills those sections in order; any left over hold padding alone."""
+        sections = self._head(shape.tokens)
+        record_offsets = []
+        for own_sections in self._attention(shape):
+            record_offsets.append(count_records(sections))
+            sections += own_sections
+        buffer = np.empty((count_records(sections), 3), np.int32)
+        assert len(buffer) <= self.capacity, f"{shape} needs {len(buffer)} records, of {self.capacity}"
+
+        offset = 0
+        contents = (samples, Directory(record_offsets), tokens, *attention)
+        for (section, size), records in zip_longest(sections, contents):
+            self._write(buffer[offset : offset + size], section, records)
+            offset += size
+        return buffer
+
+    def _write(self, space: np.ndarray, section: Section[Any], records: tuple[Any, ...] | None) -> None:
+        count = 0
+        if records is not None:
+            assert type(records) is section.columns, f"{type(records)} where {section.columns} belongs"
+            count = len(records[0])
+            for place, column in enumerate(records):
+                space[:count, place] = column
+        if count < len(space):
+            space[count:] = section.padding(self.buckets)
+
+    def read_record_offsets(self, buffer: Tensor) -> tuple[Tensor, ...]:
+        """[1] for each kind of attention layer. Meant to be traced."""
+        places = range(self.directory_offset, self.tokens_offset)
+        return tuple(buffer[place, :1].long() for place in places)

@@ -1,64 +1,15 @@
-"""The immutable values that the stages pass on. They are all that the stages share."""
+"""The immutable values that the stages pass on, in the order in which a step makes them."""
 
-import enum
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
 
 from vllm_gaudi.device.base import Download
-from vllm_gaudi.step.layout import Shape
-
-MAX_BAD_WORD_TOKENS = 2048  # in all of a request's bad words that are longer than one token
-MAX_LOGPROB_TOKEN_IDS = 256
-
-
-class Needs(enum.IntFlag):
-    """The sampler graphs that a request needs beyond the greedy pick."""
-
-    CONSTRAIN = 1
-    FILTER = 2
-    DRAW = 4
-    LOGPROBS = 8
-
-
-@dataclass(frozen=True)
-class Options:
-    """A request's sampling options, with vLLM's meanings. The defaults are greedy."""
-
-    temperature: float = 0.0
-    top_k: int = 0  # 0 keeps all
-    top_p: float = 1.0
-    min_p: float = 0.0
-    seed: int | None = None
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    repetition_penalty: float = 1.0
-    logit_bias: Mapping[int, float] = field(default_factory=dict)
-    allowed_token_ids: Sequence[int] = ()  # empty allows all
-    bad_words: Sequence[Sequence[int]] = ()
-    min_tokens: int = 0
-    stop_token_ids: Collection[int] = ()  # held back until min_tokens
-    logprobs: int | None = None  # how many of the best tokens to report
-    logprob_token_ids: Sequence[int] = ()  # report these instead
-    prompt_logprobs: int | None = None
-
-    @property
-    def constrained(self) -> bool:
-        penalised = self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1
-        return bool(penalised or self.logit_bias or self.allowed_token_ids or self.bad_words or self.min_tokens)
-
-    @property
-    def needs(self) -> int:
-        drawn = self.temperature > 0
-        return int(
-            Needs.CONSTRAIN * self.constrained
-            | Needs.FILTER * (drawn and (self.top_k > 0 or self.top_p < 1 or self.min_p > 0))
-            | Needs.DRAW * drawn
-            | Needs.LOGPROBS * (self.logprobs is not None or bool(self.logprob_token_ids))
-        )
+from vllm_gaudi.step.options import Options
+from vllm_gaudi.step.shapes import Shape
 
 
 @dataclass(frozen=True)
@@ -66,13 +17,14 @@ class Request:
     """A request as it is admitted: new, or back from preemption."""
 
     id: str
-    tokens: np.ndarray  # the prompt, then any output so far; later tokens exist only on the device
+    token_ids: np.ndarray  # the prompt, then any output so far; later tokens exist only on the device
     prompt_length: int
-    options: Options = Options()
+    options: Options = field(default_factory=Options)
 
     @property
     def wants_prompt_logprobs(self) -> bool:
-        return self.options.prompt_logprobs is not None and len(self.tokens) == self.prompt_length
+        """One that resumes with output has had them already."""
+        return self.options.prompt_logprobs is not None and len(self.token_ids) == self.prompt_length
 
 
 @dataclass(frozen=True)
@@ -82,42 +34,69 @@ class StepPlan:
     released: Collection[str] = ()  # finished, aborted or preempted
     admitted: Sequence[Request] = ()
     new_blocks: Mapping[str, Sequence[int]] = field(default_factory=dict)
-    ids: Sequence[str] = ()  # the requests that run, with for each:
-    starts: Sequence[int] = ()  # the position of its first token in this step
-    counts: Sequence[int] = ()  # and its number of tokens
+    request_ids: Sequence[str] = ()  # the requests that run, with for each:
+    num_computed_tokens: Sequence[int] = ()  # the position of its first token in this step
+    num_scheduled_tokens: Sequence[int] = ()
 
 
-class PromptSpan(NamedTuple):
-    """Prompt tokens of this step whose logprobs are wanted."""
+class Run(NamedTuple):
+    """Consecutive tokens of one request."""
 
     row: int
-    first: int  # in the flat batch, of the token before the first target
-    targets: np.ndarray
+    first_token: int  # the first one's index in the flat batch
+    start: int  # its position
+    length: int
+
+    @property
+    def end(self) -> int:
+        return self.start + self.length
+
+    def part(self, skipped: int, length: int) -> "Run":
+        """At most `length` tokens, after the first `skipped`."""
+        return Run(self.row, self.first_token + skipped, self.start + skipped, min(length, self.length - skipped))
+
+
+@dataclass(frozen=True)
+class FlatBatch:
+    """A step's tokens before padding: first the requests that have a single one, then the chunks."""
+
+    single_rows: np.ndarray
+    single_positions: np.ndarray
+    chunks: Sequence[Run]
+    num_tokens: int
+    num_samples: int
 
 
 @dataclass(frozen=True)
 class Batch:
     shape: Shape
-    board: Tensor
-    real_tokens: int
-    sampling: Sequence[Request]  # the requests that get a token, in the order of the board's samples
+    buffer: Tensor  # see `layout`
+    host_attention: list[Any]  # see `StepContext`
+    num_tokens: int  # without padding
+    sampling: Sequence[Request]  # the requests that get a token, in the order of the buffer's samples
     sampling_rows: np.ndarray
-    waiting: Sequence[str]  # the requests that are still in mid-prompt
-    needs: int
-    admitted: Sequence[tuple[int, Request]]  # with their rows
-    prompt_spans: Sequence[PromptSpan]
+    prefilling: Sequence[str]  # the requests that are still in mid-prompt
+    prompt_runs: Sequence[Run]  # the tokens that came from the host
 
 
 @dataclass(frozen=True)
 class Hidden:
     batch: Batch
-    states: Tensor  # [capacity, hidden]; the batch's tokens are its top rows
+    states: Tensor  # [most tokens, hidden], of this step alone; only the batch's rows at the top are set
 
 
 @dataclass(frozen=True)
 class GrammarMask:
-    ids: Sequence[str]
-    bits: np.ndarray  # int32 [len(ids), words]: 32 tokens to a word, set if allowed
+    request_ids: Sequence[str]
+    bits: np.ndarray  # int32 [len(request_ids), words]: 32 tokens to a word, set if allowed
+
+
+class Report(NamedTuple):
+    """Logprobs under way to the host; see `sampling.logprobs`."""
+
+    download: Download
+    length: int  # its rows without padding
+    best: int  # how many of the best tokens each row lists
 
 
 @dataclass(frozen=True)
@@ -125,11 +104,9 @@ class Sampled:
     """Copies under way to the host, and the snapshot needed to read them."""
 
     requests: Sequence[Request]
-    waiting: Sequence[str]
-    tokens: Download | None = None  # int32 [samples], or a logprob report if `top` is set
-    top: int | None = None  # how many of the best tokens the report lists
-    prompt_reports: Mapping[str, Sequence[tuple[Download, int]]] = field(default_factory=dict)  # with real rows
-    prompt_top: int = 0
+    prefilling: Sequence[str]
+    tokens: Download | Report | None = None  # int32 [samples], or the report that holds them; None without samples
+    prompt_reports: Mapping[str, Sequence[Report]] = field(default_factory=dict)
 
 
 class Logprobs(NamedTuple):
@@ -140,7 +117,7 @@ class Logprobs(NamedTuple):
 
 @dataclass(frozen=True)
 class StepResult:
-    ids: list[str]
-    tokens: list[list[int]]  # one token each; none for a request in mid-prompt
-    logprobs: Logprobs | None = None  # rows follow `ids`, for those that got a token
+    request_ids: list[str]
+    token_ids: list[list[int]]  # one token each; none for a request in mid-prompt
+    logprobs: Logprobs | None = None  # rows follow `request_ids`, for those that got a token
     prompt_logprobs: Mapping[str, Logprobs] = field(default_factory=dict)

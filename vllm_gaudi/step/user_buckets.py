@@ -17,14 +17,16 @@ def user_ladders(settings: Settings, limits: Limits) -> Ladders:
         return Ladders()
 
     ranges = {name.replace("PROMPT_SEQ", "PROMPT_QUERY"): value for name, value in settings.ranges.items()}
-    block, padded = limits.block_size, strategy == "pad"
+    block = limits.block_size
+    padded = strategy == "pad"
 
     def axis(name: str, low: int, step: int, top: int, pad_max: int | None = None) -> set[int]:
         given = {bound: ranges[key] for bound in BOUNDS if (key := f"VLLM_{name}_BUCKET_{bound}") in ranges}
         if not given and strategy is None:
             return set()
         high = min(given.get("MAX", top), top)
-        low, step = min(given.get("MIN", low), high), given.get("STEP", step)
+        low = min(given.get("MIN", low), high)
+        step = given.get("STEP", step)
         sizes = list(_linear(low, step, high))
         if not padded:
             return set(sizes)
@@ -38,7 +40,7 @@ def user_ladders(settings: Settings, limits: Limits) -> Ladders:
         tokens={batch * query for batch in batches for query in queries},
         context={blocks + 1 for blocks in cached},  # our context counts the chunk's own block too
         rows=axis("DECODE_BS", 1, 2 if padded else 32, limits.max_rows),
-        blocks=axis("DECODE_BLOCK", block if padded else 1, block, limits.max_listed_blocks),
+        blocks=axis("DECODE_BLOCK", block if padded else 1, block, limits.longest_block_list),
     )
 
 

@@ -1,5 +1,6 @@
 """Reads the command line of `vllm serve`. Flags of its HTTP server are accepted, and have nothing to act on."""
 
+import importlib
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -7,7 +8,7 @@ from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from vllm_gaudi.errors import StartupError
-from vllm_gaudi.plugin.compat import add_serve_flags
+from vllm_gaudi.plugin.compat import installed
 
 
 class _Parser(FlexibleArgumentParser):
@@ -21,6 +22,7 @@ class _Parser(FlexibleArgumentParser):
 
 
 def read_serve_flags(flags: list[str], default_model: str) -> Any:
+    add_serve_flags = importlib.import_module(installed.serve_flags_module).make_arg_parser
     args = add_serve_flags(_Parser(prog="vllm-gaudi check")).parse_args(flags)
     named = any(flag.partition("=")[0] in ("--model", "--config") for flag in flags)
     args.model = args.model_tag or (args.model if named else default_model)

@@ -11,7 +11,7 @@ from vllm_gaudi.cli.check.results import Result, failure
 from vllm_gaudi.compile.compiler import Compiler
 from vllm_gaudi.config.settings import current_settings
 from vllm_gaudi.device.base import Device
-from vllm_gaudi.ops.sampling import gumbel_noise
+from vllm_gaudi.ops.noise import exponential_noise
 
 TOLERANCE = 0.03  # of the largest value; bfloat16 rounds to 0.004
 _RULE = ops.AttentionRule(scale=128**-0.5)
@@ -47,7 +47,7 @@ def _experts(fused: bool, x: Tensor, weights: Tensor, ids: Tensor, *matrices: Te
 
 
 def _noise(fused: bool, keys: Tensor, positions: Tensor) -> Tensor:
-    return gumbel_noise(keys, positions, 4096)
+    return exponential_noise(keys, positions, 4096)
 
 
 def _cases() -> list[Case]:

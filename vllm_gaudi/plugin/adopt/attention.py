@@ -4,62 +4,15 @@ from typing import Any
 
 from torch import Tensor, nn
 from vllm.model_executor.layers.attention import Attention
-from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
-from vllm.v1.attention.backend import AttentionBackend, AttentionImpl, AttentionMetadataBuilder, AttentionType
+from vllm.model_executor.layers.attention.chunked_local_attention import ChunkedLocalAttention
 
-from vllm_gaudi.cache.paged import LayerAttention
+from vllm_gaudi.cache.layer import LayerAttention
+from vllm_gaudi.cache.opaque import AttentionSpec
+from vllm_gaudi.device.base import Device
+from vllm_gaudi.errors import unsupported
 from vllm_gaudi.ops import AttentionRule
-from vllm_gaudi.plugin import compat
-from vllm_gaudi.plugin.adopt.transformers_backend import attach_attention
-from vllm_gaudi.plugin.platform.refusals import refuse_any, unsupported
-from vllm_gaudi.step.context import AttentionSpec
-
-
-class GaudiAttentionBackend(AttentionBackend):
-    """vLLM builds an Attention layer only if it has a backend. The runner builds its own metadata and cache."""
-
-    @staticmethod
-    def get_name() -> str:
-        return "CUSTOM"
-
-    @staticmethod
-    def get_impl_cls() -> type["AttentionArguments"]:
-        return AttentionArguments
-
-    @staticmethod
-    def get_builder_cls() -> type[AttentionMetadataBuilder]:
-        return AttentionMetadataBuilder
-
-
-class AttentionArguments(AttentionImpl):
-    """Keeps what the layer does not, and refuses what we cannot do while the model is built, before weights load."""
-
-    def __init__(
-        self,
-        num_heads: int,
-        head_size: int,
-        scale: float,
-        num_kv_heads: int,
-        alibi_slopes: list[float] | None,
-        sliding_window: int | None,
-        kv_cache_dtype: str,
-        logits_soft_cap: float | None,
-        attn_type: str,
-        kv_sharing_target_layer_name: str | None,
-        **others: Any,
-    ) -> None:
-        asked = {
-            "ALiBi attention": alibi_slopes is not None,
-            "attention that is not causal": attn_type != AttentionType.DECODER,
-            "layers that share a KV cache": kv_sharing_target_layer_name is not None,
-            **{f"attention with {name}": value is not None for name, value in others.items()},
-        }
-        refuse_any(asked)
-        self.num_heads, self.head_size, self.num_kv_heads = num_heads, head_size, num_kv_heads
-        self.scale, self.soft_cap = scale, logits_soft_cap
-
-    def forward(self, *args: Any, **kwargs: Any) -> Tensor:
-        raise unsupported("models that call the attention backend directly")
+from vllm_gaudi.plugin.adopt.adopter import Adopter, type_name
+from vllm_gaudi.plugin.adopt.attention_backend import AttentionArguments
 
 
 class PagedAttention(Attention):
@@ -75,26 +28,29 @@ class PagedAttention(Attention):
         return output if output_shape is None else output.view(-1, output_shape[-1])
 
 
-def adopt_attention(model: nn.Module) -> dict[str, Attention]:
-    """Attention is not a pluggable layer, so each instance changes class. Returns them by name."""
-    if compat.KEEPS_ATTENTION_APART:
-        attach_attention(model)
-    layers = {}
-    for layer in model.modules():
-        if not isinstance(layer, AttentionLayerBase):
-            continue
-        if type(layer).forward is not Attention.forward or not isinstance(layer.impl, AttentionArguments):
-            raise unsupported(f"{type(layer).__name__} layers")
-        if layer.head_size_v != layer.head_size:
-            raise unsupported("value heads of another size than key heads")
-        chunk = getattr(layer, "attention_chunk_size", None)
-        rule = AttentionRule(float(layer.impl.scale), layer.sliding_window, chunk, layer.impl.soft_cap)
-        layer.sliding_window = None  # a window is only a mask here, so vLLM must plan one block table for all layers
-        layer.__class__ = PagedAttention
-        layer.paged = LayerAttention(
-            AttentionSpec(layer.num_heads, layer.num_kv_heads, layer.head_size, layer.dtype, rule)
-        )
-        layers[layer.layer_name] = layer
+def _adopt(layer: Any, device: Device) -> None:
+    """Attention is not a pluggable layer, so the instance changes class."""
+    if not isinstance(layer.impl, AttentionArguments):
+        raise unsupported(f"attention layers on the backend {type(layer.impl).__name__}")
+    if layer.head_size_v != layer.head_size:
+        raise unsupported("value heads of another size than key heads")
+    rule = AttentionRule(
+        scale=float(layer.impl.scale),
+        window=layer.sliding_window,
+        chunk=getattr(layer, "attention_chunk_size", None),
+        soft_cap=layer.impl.soft_cap,
+    )
+    layer.sliding_window = None  # so that vLLM plans one block table for all layers
+    layer.__class__ = PagedAttention
+    layer.paged = LayerAttention(AttentionSpec(layer.num_heads, layer.num_kv_heads, layer.head_size, layer.dtype, rule))
+
+
+ATTENTION = Adopter((type_name(Attention), type_name(ChunkedLocalAttention)), _adopt)
+
+
+def adopted_attention(model: nn.Module) -> dict[str, PagedAttention]:
+    """By the names under which vLLM knows them."""
+    layers = {layer.layer_name: layer for layer in model.modules() if isinstance(layer, PagedAttention)}
     if not layers:
         raise unsupported("models without attention layers of vLLM's")
     return layers

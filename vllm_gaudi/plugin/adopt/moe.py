@@ -8,10 +8,12 @@ from torch import Tensor, nn
 from vllm.model_executor.custom_op import op_registry_oot
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 
+from vllm_gaudi.device.base import Device
+from vllm_gaudi.errors import refuse_any
 from vllm_gaudi.log import logger
 from vllm_gaudi.ops import Experts, Gating, Kernels, Routing, mixture_of_experts, select_gating
 from vllm_gaudi.ops.moe import ACTIVATIONS
-from vllm_gaudi.plugin.platform.refusals import refuse_any, unsupported
+from vllm_gaudi.plugin.adopt.adopter import Adopter, type_name
 
 _KNOWN_ROUTERS = ("FusedTopKRouter", "FusedTopKBiasRouter", "GroupedTopKRouter", "CustomRoutingRouter")
 
@@ -24,7 +26,9 @@ class GaudiMoERunner(MoERunner):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        layer, config, router = self.routed_experts, self.moe_config, type(self.router).__name__
+        layer = self.routed_experts
+        config = self.moe_config
+        router = type(self.router).__name__
         asked = {
             f"expert routing by {router}": router not in _KNOWN_ROUTERS,
             "expert routing by hash": getattr(self.router, "_hash_indices_table", None) is not None,
@@ -50,13 +54,14 @@ class GaudiMoERunner(MoERunner):
             )
         )
 
-    def take_weights(self, kernels: Kernels) -> None:
+    def take_weights(self, device: Device) -> None:
         """Give each expert tensors of its own, since slices would be copied, or compiled for by offset, on a card."""
         layer = self.routed_experts
         first = 0 if layer.expert_map is None else layer.expert_map.tolist().index(0)
-        gate_up, down = _split(layer.w13_weight), _split(layer.w2_weight)
+        gate_up = _split(layer.w13_weight)
+        down = _split(layer.w2_weight)
         self.experts = Experts(gate_up, down, layer.activation.value, first, layer.apply_router_weight_on_input)
-        self.kernels = kernels
+        self.kernels = device.kernels
 
     def _select_forward(self) -> Any:
         return self._run_experts
@@ -88,13 +93,9 @@ def _split(stacked: nn.Parameter) -> list[Tensor]:
 
 
 def register_moe() -> None:
+    """Must come before the model is built."""
     if op_registry_oot.get("MoERunner") is not GaudiMoERunner:
         MoERunner.register_oot(GaudiMoERunner)
 
 
-def adopt_experts(model: nn.Module, kernels: Kernels) -> None:
-    for layer in model.modules():
-        if isinstance(layer, GaudiMoERunner):
-            layer.take_weights(kernels)
-        elif isinstance(layer, MoERunner):
-            raise unsupported(f"{type(layer).__name__} layers")
+EXPERTS = Adopter((type_name(GaudiMoERunner),), GaudiMoERunner.take_weights)

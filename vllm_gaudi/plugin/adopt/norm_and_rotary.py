@@ -1,30 +1,48 @@
-"""Points vLLM's norm and rotary layers at our ops.
-
-`register_oot` goes by exact class name, which would miss every subclass that only computes another rotary table. So
-each instance is matched by the `forward_native` it inherits; one that overrides it keeps vLLM's plain torch.
-"""
+"""Points vLLM's norm and rotary layers at our ops."""
 
 from types import MethodType
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from vllm.model_executor.layers.layernorm import GemmaRMSNorm, RMSNorm
-from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
+from torch import Tensor
 
 from vllm_gaudi.device.base import Device
 from vllm_gaudi.ops import rms_norm, rotary
+from vllm_gaudi.plugin.adopt.adopter import Adopter
+from vllm_gaudi.plugin.compat import installed
+
+_NORMS = "vllm.model_executor.layers.layernorm"
+_TRANSFORMERS_NORMS = "vllm.model_executor.models.transformers.fusers.rms_norm"  # these gather a split input first
+_ROTARY = "vllm.model_executor.layers.rotary_embedding"
+_ROTARY_TYPES = (  # they differ only in how they fill their table
+    f"{_ROTARY}.base.RotaryEmbedding",
+    f"{_ROTARY}.dynamic_ntk_alpha_rope.DynamicNTKAlphaRotaryEmbedding",
+    f"{_ROTARY}.dynamic_ntk_scaling_rope.DynamicNTKScalingRotaryEmbedding",
+    f"{_ROTARY}.gemma4_rope.Gemma4RotaryEmbedding",
+    f"{_ROTARY}.linear_scaling_rope.LinearScalingRotaryEmbedding",
+    f"{_ROTARY}.llama3_rope.Llama3RotaryEmbedding",
+    f"{_ROTARY}.ntk_scaling_rope.NTKScalingRotaryEmbedding",
+    f"{_ROTARY}.yarn_scaling_rope.YaRNScalingRotaryEmbedding",
+    *installed.own_rotary_types,
+)
 
 
-def adopt_layers(model: nn.Module, device: Device) -> None:
-    for layer in model.modules():
-        native = getattr(type(layer), "forward_native", None)
-        if native is RMSNorm.forward_native and layer.has_weight and layer.variance_size_override is None:
-            _redirect(layer, _plain_norm, device.kernels.rms_norm)
-        elif native is GemmaRMSNorm.forward_native:
-            _redirect(layer, _gemma_norm, device.kernels.rms_norm)
-        elif native is RotaryEmbedding.forward_native:
-            _redirect(layer, _rotary, device.kernels.rotary)
+def _adopt_plain_norm(layer: Any, device: Device) -> None:
+    if layer.has_weight and layer.variance_size_override is None:
+        _redirect(layer, _plain_norm, device.kernels.rms_norm)
+
+
+def _adopt_gemma_norm(layer: Any, device: Device) -> None:
+    _redirect(layer, _gemma_norm, device.kernels.rms_norm)
+
+
+def _adopt_rotary(layer: Any, device: Device) -> None:
+    _redirect(layer, _rotary, device.kernels.rotary)
+
+
+PLAIN_NORM = Adopter((f"{_NORMS}.RMSNorm", f"{_TRANSFORMERS_NORMS}.TPAwareRMSNorm"), _adopt_plain_norm)
+GEMMA_NORM = Adopter((f"{_NORMS}.GemmaRMSNorm", f"{_TRANSFORMERS_NORMS}.TPAwareGemmaRMSNorm"), _adopt_gemma_norm)
+ROTARY = Adopter(_ROTARY_TYPES, _adopt_rotary)
 
 
 def _redirect(layer: Any, forward: Any, fused: bool) -> None:

@@ -8,21 +8,23 @@ from typing import Any
 
 from torch import Tensor
 
-from vllm_gaudi.plugin.platform.refusals import unsupported
+from vllm_gaudi.device.base import Device
+from vllm_gaudi.errors import unsupported
+from vllm_gaudi.plugin.adopt.adopter import Adopter
+from vllm_gaudi.plugin.compat import installed
 
 
-def attach_attention(model: Any) -> None:
+def _attach_attention(model: Any, device: Device) -> None:
     """Make each attention layer a child of the module that calls it."""
-    layers = getattr(model, "attention_instances", None)
-    if not layers:
-        return
     from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
+    layers = model.attention_instances
     callers = [module for module in model.modules() if hasattr(module, "is_causal") and hasattr(module, "layer_idx")]
     if [caller.layer_idx for caller in callers] != list(layers):
         raise unsupported("the attention layers of this model under --model-impl transformers")
     for caller in callers:
-        caller.vllm_attention = layer = layers[caller.layer_idx]
+        layer = layers[caller.layer_idx]
+        caller.vllm_attention = layer
         layer.impl.scale = getattr(caller, "scaling", None) or layer.impl.scale
     model.attention_instances = None
     ALL_ATTENTION_FUNCTIONS["vllm"] = _attend
@@ -38,3 +40,6 @@ def _attend(
     if options.get("scaling") not in (None, paged.spec.rule.scale):
         raise unsupported("attention whose scale is known only when it runs")
     return paged(query[0].transpose(0, 1), key[0].transpose(0, 1), value[0].transpose(0, 1)), None
+
+
+ATTENTION_KEPT_APART = Adopter(installed.types_with_attention_apart, _attach_attention)

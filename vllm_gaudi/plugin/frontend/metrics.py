@@ -1,59 +1,64 @@
 """The runner's figures on vLLM's /metrics.
 
-They ride to the front end in the step's CUDAGraphStat, the one record of a runner that vLLM passes through unread,
-under any executor. Its token counts keep their meaning, and its mode string carries the rest.
+They ride to the front end in a CUDAGraphStat, the one record of a runner that vLLM passes through unread, under any
+executor. Its token counts keep their meaning, and its mode string carries the rest as JSON.
 """
 
 import functools
 from typing import Any
 
-from prometheus_client import Counter
+import msgspec
+from prometheus_client import Counter, Gauge
 from vllm.compilation.cuda_graph import CUDAGraphStat
 
-from vllm_gaudi.runner.monitor import STAGES, Monitor
+from vllm_gaudi.config.settings import current_settings
+from vllm_gaudi.runner.monitor import STAGES, Totals
+
+_LABELS = ("model_name", "engine")
 
 
-class StepStats:
-    """In the worker: what the monitor has added since the last step."""
+class _Rest(msgspec.Struct):
+    late_compiles: int
+    stage_seconds: dict[str, float]
+    warmup_progress: float
 
-    def __init__(self, monitor: Monitor) -> None:
-        self.monitor = monitor
-        self._sent = self._totals()
 
-    def _totals(self) -> tuple[int, ...]:
-        monitor = self.monitor
-        micros = (int(seconds * 1e6) for seconds in monitor.seconds.values())
-        return (monitor.real_tokens, monitor.padded_tokens, monitor.compiles, *micros)
+def to_stats(added: Totals, warmup_progress: float) -> CUDAGraphStat:
+    """In the worker."""
+    rest = msgspec.json.encode(_Rest(added.late_compiles, added.stage_seconds, warmup_progress)).decode()
+    return CUDAGraphStat(added.real_tokens, added.real_tokens + added.padded_tokens, added.padded_tokens, rest)
 
-    def take(self) -> CUDAGraphStat:
-        before, self._sent = self._sent, self._totals()
-        real, padding, *rest = map(int.__sub__, self._sent, before)
-        return CUDAGraphStat(real, real + padding, padding, " ".join(map(str, rest)))
+
+@functools.cache  # the registry takes each name once
+def _counter(name: str, meaning: str, *labels: str) -> Counter:
+    return Counter(f"vllm_gaudi:{name}", meaning, (*_LABELS, *labels))
 
 
 @functools.cache
-def _counters() -> tuple[Counter, Counter, Counter, Counter]:
-    labels = ["model_name", "engine"]
-    return (
-        Counter("vllm_gaudi:real_tokens", "Tokens run through the model, without padding.", labels),
-        Counter("vllm_gaudi:padded_tokens", "Tokens added to fill buckets.", labels),
-        Counter("vllm_gaudi:compiles_after_warmup", "Graphs or shapes compiled while serving.", labels),
-        Counter("vllm_gaudi:stage_seconds", "Host time in each runner stage.", [*labels, "stage"]),
-    )
+def _gauge(name: str, meaning: str) -> Gauge:
+    return Gauge(f"vllm_gaudi:{name}", meaning, _LABELS, multiprocess_mode="max")
 
 
 class EngineCounters:
-    """In the front end: one engine's counters. They exist, at zero, from the start."""
+    """In the front end: one engine's metrics. They exist, at zero, from the start."""
 
     def __init__(self, model: str, engine: int) -> None:
-        real, padded, compiles, seconds = _counters()
-        self.real, self.padded, self.compiles = (counter.labels(model, engine) for counter in (real, padded, compiles))
-        self.stages = [seconds.labels(model, engine, stage) for stage in STAGES]
+        labels = (model, engine)
+        self._real = _counter("real_tokens", "Tokens run through the model, without padding.").labels(*labels)
+        self._padded = _counter("padded_tokens", "Tokens added to fill buckets.").labels(*labels)
+        self._compiles = _counter("compiles_after_warmup", "Graphs or shapes compiled while serving.").labels(*labels)
+        seconds = _counter("stage_seconds", "Host time in each runner stage.", "stage")
+        self._seconds = {stage: seconds.labels(*labels, stage) for stage in STAGES}
+        self._progress = None
+        if current_settings().quick_warmup:
+            self._progress = _gauge("warmup_progress", "Share of the finer shapes that is compiled.").labels(*labels)
 
     def add(self, stats: Any) -> None:
-        compiles, *micros = map(int, stats.runtime_mode.split())
-        self.real.inc(stats.num_unpadded_tokens)
-        self.padded.inc(stats.num_paddings)
-        self.compiles.inc(compiles)
-        for counter, spent in zip(self.stages, micros, strict=True):
-            counter.inc(spent / 1e6)
+        rest = msgspec.json.decode(stats.runtime_mode, type=_Rest)
+        self._real.inc(stats.num_unpadded_tokens)
+        self._padded.inc(stats.num_paddings)
+        self._compiles.inc(rest.late_compiles)
+        for stage, seconds in rest.stage_seconds.items():
+            self._seconds[stage].inc(seconds)
+        if self._progress is not None:
+            self._progress.set(rest.warmup_progress)

@@ -8,8 +8,8 @@ from typing import Any
 from vllm.exceptions import VLLMValidationError
 from vllm.sampling_params import SamplingParams, SamplingType
 
-from vllm_gaudi.plugin import compat
-from vllm_gaudi.step.types import MAX_BAD_WORD_TOKENS, MAX_LOGPROB_TOKEN_IDS, Options
+from vllm_gaudi.plugin.compat import installed
+from vllm_gaudi.step.options import MAX_BAD_WORD_TOKENS, MAX_LOGPROB_TOKEN_IDS, Options
 
 RUNNER_FIELDS = (
     *("temperature", "top_k", "top_p", "min_p", "seed"),
@@ -21,9 +21,9 @@ FRONT_END_FIELDS = (  # applied by vLLM's scheduler, detokenizer or output proce
     *("n", "max_tokens", "stop", "stop_token_ids", "ignore_eos", "repetition_detection", "skip_reading_prefix_cache"),
     *("detokenize", "skip_special_tokens", "spaces_between_special_tokens", "include_stop_str_in_output"),
     *("flat_logprobs", "output_kind", "output_text_buffer_length", "skip_clone"),
-    *compat.FRONT_END_FIELDS,
+    *installed.front_end_fields,
 )
-REFUSED_FIELDS = ("extra_args", "thinking_token_budget", "routed_experts_prompt_start", *compat.REFUSED_FIELDS)
+REFUSED_FIELDS = ("extra_args", "thinking_token_budget", "routed_experts_prompt_start", *installed.refused_fields)
 
 
 def to_options(params: SamplingParams, vocabulary: int) -> Options:

@@ -9,16 +9,13 @@ Remove when: 0.26.0 is no longer supported.
 import importlib
 
 from vllm_gaudi.ops.sampling import batched_count_greater_than
-from vllm_gaudi.plugin import compat
+from vllm_gaudi.plugin.compat import installed
 
-MODULES = ("vllm.v1.sample.ops.logprobs", "vllm.v1.sample.sampler")
 NAME = "batched_count_greater_than"
 
 
 def apply() -> None:
-    if not compat.HAS_COMPILED_RANK_COUNT:
-        return
-    for module in map(importlib.import_module, MODULES):
+    for module in map(importlib.import_module, installed.compiled_rank_count_modules):
         if not hasattr(module, NAME):
             raise AttributeError(f"{module.__name__} no longer has {NAME}")
         setattr(module, NAME, batched_count_greater_than)

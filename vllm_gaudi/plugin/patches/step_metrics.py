@@ -15,7 +15,8 @@ from vllm_gaudi.plugin.frontend.metrics import EngineCounters
 
 
 def apply() -> None:
-    original_init, original_record = PrometheusStatLogger.__init__, vars(PrometheusStatLogger)["record"]
+    original_init = PrometheusStatLogger.__init__
+    original_record = vars(PrometheusStatLogger)["record"]
     if getattr(original_record, "gaudi_patch", False):
         return
 
@@ -32,4 +33,5 @@ def apply() -> None:
             self.gaudi_counters[engine_idx].add(scheduler_stats.cudagraph_stats)
 
     record.gaudi_patch = True  # type: ignore[attr-defined]
-    PrometheusStatLogger.__init__, PrometheusStatLogger.record = __init__, record
+    PrometheusStatLogger.__init__ = __init__
+    PrometheusStatLogger.record = record

@@ -17,7 +17,11 @@ from vllm_gaudi.log import logger
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
-BRIDGE_DEFAULTS = {"PT_HPU_LAZY_MODE": "0", "PT_HPU_WEIGHT_SHARING": "0"}
+BRIDGE_DEFAULTS = {
+    "PT_HPU_LAZY_MODE": "0",
+    "PT_HPU_WEIGHT_SHARING": "0",
+    "FUSER_ENABLE_MULTI_THREADED_INVOCATIONS": "1",  # as Intel's plugin does, to compile sooner
+}
 
 
 def prepare_bridge() -> None:
@@ -29,9 +33,9 @@ def prepare_bridge() -> None:
 
 def prepare_vllm(device: str) -> None:
     """Must come before vLLM's config is built. A bad bucket file fails here, in the process the user watches."""
-    from vllm_gaudi.plugin import compat
+    from vllm_gaudi.plugin.compat import installed
 
-    os.environ.update(compat.REQUIRED_ENVIRONMENT)
+    os.environ.update(installed.required_environment)
     os.environ["VLLM_MLA_DISABLE"] = "1"  # latent-cache models take their plain attention path
     os.environ["VLLM_DISABLE_SHARED_EXPERTS_STREAM"] = "1"
     if device == "hpu" or not make_fork_safe():  # on a card, forked workers can hang at exit
@@ -48,7 +52,7 @@ def prepare_vllm(device: str) -> None:
 
 
 def assign_card(config: "VllmConfig", local_rank: int) -> None:
-    """Tell the bridge which card this worker takes. A lone worker that was given none takes any free one."""
+    """Tell the bridge which card this worker takes. A lone worker is left to take any free one of the visible cards."""
     parallel = config.parallel_config
     modules = parallel.assigned_physical_gpu_ids or current_settings().modules
     if not parallel.assigned_physical_gpu_ids and parallel.data_parallel_backend != "ray":
@@ -58,5 +62,5 @@ def assign_card(config: "VllmConfig", local_rank: int) -> None:
         raise StartupError(f"Worker {local_rank} has no card: HABANA_VISIBLE_MODULES or --device-ids lists {modules}.")
     if parallel.world_size > 1 or local_rank:
         os.environ["HLS_MODULE_ID"] = str(modules[local_rank] if modules else local_rank)
-    elif modules:
+    elif len(modules) == 1 or parallel.assigned_physical_gpu_ids:
         os.environ.setdefault("HLS_MODULE_ID", str(modules[0]))

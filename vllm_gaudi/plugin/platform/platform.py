@@ -9,8 +9,9 @@ import torch
 from vllm.platforms.interface import Platform, PlatformEnum
 
 from vllm_gaudi.config.settings import current_settings
-from vllm_gaudi.device.base import Card, Cpu
-from vllm_gaudi.device.bridge import choose_device
+from vllm_gaudi.device.card import Card
+from vllm_gaudi.device.choose import choose_device
+from vllm_gaudi.device.cpu import Cpu
 from vllm_gaudi.device.host import has_bfloat16
 from vllm_gaudi.errors import StartupError
 from vllm_gaudi.plugin.platform import environment
@@ -42,7 +43,8 @@ class GaudiPlatform(Platform):
         environment.prepare_bridge()
         device = Card if choose_device(current_settings()) == "hpu" else Cpu
         cls.device_name = cls.device_type = device.type
-        cls.dispatch_key, cls.dist_backend = device.type.upper(), device.collectives
+        cls.dispatch_key = device.type.upper()
+        cls.dist_backend = device.collectives
 
     @classmethod
     def pre_register_and_update(cls, parser: Any = None) -> None:
@@ -93,7 +95,7 @@ class GaudiPlatform(Platform):
 
     @classmethod
     def get_attn_backend_cls(cls, *args: Any, **kwargs: Any) -> str:
-        return "vllm_gaudi.plugin.adopt.attention.GaudiAttentionBackend"
+        return "vllm_gaudi.plugin.adopt.attention_backend.GaudiAttentionBackend"
 
     @classmethod
     def get_device_name(cls, device_id: int = 0) -> str:

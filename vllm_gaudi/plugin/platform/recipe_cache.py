@@ -24,7 +24,8 @@ def enable_recipe_cache(config: "VllmConfig") -> None:
     ours = f"{root}{os.sep}"  # an earlier engine of this process may have set it, for another model
     if not os.environ.get(RECIPE_CACHE, ours).startswith(ours):
         return
-    model, parallel = config.model_config, config.parallel_config
+    model = config.model_config
+    parallel = config.parallel_config
     cards = sorted({path.read_text() for path in Path("/sys/class/accel").glob("*/device/device_type")})
     factors = (
         bridge_version(),

@@ -1,30 +1,21 @@
 """Features that the runner does not have, refused by name before any weight loads."""
 
-from collections.abc import Mapping
 from importlib.metadata import entry_points
 from typing import TYPE_CHECKING
 
 import vllm.envs
 
-from vllm_gaudi.errors import StartupError
-from vllm_gaudi.plugin import compat
+from vllm_gaudi.errors import refuse_any
+from vllm_gaudi.plugin.compat import installed
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
 
-def unsupported(feature: str) -> StartupError:
-    return StartupError(f"vllm_gaudi does not support {feature} yet.")
-
-
-def refuse_any(asked: Mapping[str, object]) -> None:
-    """Raise one error that names every feature whose value is true."""
-    if found := [feature for feature, wanted in asked.items() if wanted]:
-        raise unsupported("; ".join(found))
-
-
 def refuse_unsupported(config: "VllmConfig") -> None:
-    model, parallel, cache = config.model_config, config.parallel_config, config.cache_config
+    model = config.model_config
+    parallel = config.parallel_config
+    cache = config.cache_config
     takes_media = model.multimodal_config is not None and not model.multimodal_config.language_model_only
     offload = config.offload_config
     asked = {
@@ -58,6 +49,6 @@ def refuse_unsupported(config: "VllmConfig") -> None:
         "counting NaN logits (VLLM_COMPUTE_NANS_IN_LOGITS)": vllm.envs.VLLM_COMPUTE_NANS_IN_LOGITS,
         "batch invariance (VLLM_BATCH_INVARIANT)": vllm.envs.VLLM_BATCH_INVARIANT,
         "float64 sampling noise (--use-fp64-gumbel)": model.use_fp64_gumbel,
-        **compat.versioned_features(config),
+        **installed.unsupported_features(config),
     }
     refuse_any(asked)

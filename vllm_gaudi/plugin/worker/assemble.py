@@ -1,4 +1,4 @@
-"""From vLLM's config to a runner whose model is loaded, adopted and wrapped."""
+"""From vLLM's config to a runner. A model is loaded, adopted, compiled by regions, and wrapped, in that order."""
 
 from functools import partial
 from typing import Any
@@ -7,70 +7,70 @@ import torch
 from torch import nn
 from vllm.distributed import get_tp_group
 from vllm.forward_context import create_forward_context, override_forward_context
-from vllm.model_executor.model_loader import get_model
-from vllm.model_executor.parameter import BasevLLMParameter
 
+from vllm_gaudi.cache.card import CardCache
+from vllm_gaudi.cache.exact import ExactCache
+from vllm_gaudi.cache.layer import attention_layers
+from vllm_gaudi.cache.paged import PagedCache
 from vllm_gaudi.compile.compiler import Compiler
 from vllm_gaudi.config.settings import Settings
-from vllm_gaudi.device.base import Cpu, Device
-from vllm_gaudi.model.regions import Decoder, attention_layers
+from vllm_gaudi.device.base import Device
+from vllm_gaudi.device.cpu import Cpu
+from vllm_gaudi.model.regions import compile_regions
 from vllm_gaudi.model.residual import install_zero_residual
-from vllm_gaudi.plugin.adopt.moe import adopt_experts, register_moe
-from vllm_gaudi.plugin.adopt.norm_and_rotary import adopt_layers
+from vllm_gaudi.plugin.adopt.adopters import adopt_model
+from vllm_gaudi.plugin.worker import memory
 from vllm_gaudi.plugin.worker.cpu_weights import halve_weights
-from vllm_gaudi.plugin.worker.memory import STEP_FLAGS, free_host_share, gather_blocks, out_of_memory
+from vllm_gaudi.plugin.worker.positions import require_every_position
+from vllm_gaudi.plugin.worker.weights import load_weights
 from vllm_gaudi.runner.runner import Runner
-from vllm_gaudi.runner.warmup import probe
-from vllm_gaudi.sampling.sampler import SamplerConfig
+from vllm_gaudi.runner.synthetic import probe
+from vllm_gaudi.sampling.config import SamplerConfig
 from vllm_gaudi.step.buckets import SMALLEST, Buckets, Limits
 from vllm_gaudi.step.user_buckets import user_ladders
 
 
-def load_weights(config: Any, device: Device) -> nn.Module:
-    register_moe()
-    with out_of_memory("loading the weights", "Raise --tensor-parallel-size, or use a smaller model or --dtype"):
-        model = get_model(vllm_config=config).requires_grad_(False)
-        for weight in model.parameters():
-            if isinstance(weight, BasevLLMParameter):  # needed only to load, it runs Python on every touch of a launch
-                weight.__class__ = nn.Parameter
-        adopt_layers(model, device)
-        adopt_experts(model, device.kernels)
+def build_model(config: Any, device: Device) -> nn.Module:
+    with memory.out_of_memory(device, "loading the weights", memory.WEIGHT_FLAGS):
+        model = load_weights(config, device)
+        adopt_model(model, config.compilation_config.static_forward_context.values(), device)
     if isinstance(device, Cpu) and not config.model_config.enforce_eager:
-        halve_weights(model, free_host_share(device, config) // 4)
+        halve_weights(model, memory.free_host_share(device, config) // 4)
     return model
-
-
-def build_buckets(model: nn.Module, config: Any, device: Device, settings: Settings) -> Buckets:
-    scheduler, block_size = config.scheduler_config, config.cache_config.block_size
-    length = config.model_config.max_model_len
-    limits = Limits(
-        max_tokens=min(scheduler.max_num_batched_tokens, scheduler.max_num_seqs * length),
-        max_rows=scheduler.max_num_seqs,
-        max_length=length,
-        block_size=block_size,
-        gather_blocks=_least_of_ranks(gather_blocks(device, attention_layers(model), block_size)),
-    )
-    return Buckets(limits, user_ladders(settings, limits))
 
 
 @torch.inference_mode()
 def build_runner(model: nn.Module, config: Any, device: Device, settings: Settings) -> Runner:
     """The runner starts with a tiny cache, enough to check the residual wrapper and to measure a step."""
-    buckets = build_buckets(model, config, device, settings)
-    compiler = Compiler(device, enabled=not config.model_config.enforce_eager)
-    context = partial(override_forward_context, create_forward_context(None, config))
-    with out_of_memory("setting up the runner", STEP_FLAGS):
-        decoder = Decoder(model, buckets, compiler, context)
-        decoder.allocate_cache(SMALLEST)
-        runner = Runner(decoder, buckets, _sampler_config(config))
+    compiler = Compiler(device, enabled=not config.model_config.enforce_eager, verify_replay=settings.verify_replay)
+    model_scope = partial(override_forward_context, create_forward_context(None, config))
+    with memory.out_of_memory(device, "setting up the runner", memory.STEP_FLAGS):
+        cache = _build_cache(model, config, compiler, settings)
+        cache.allocate(SMALLEST)
+        compiled = compile_regions(model, compiler, attention_layers, cache.buckets.most_tokens)
+        runner = Runner(compiled, cache, _sampler_config(config), compiler, model_scope)
+        require_every_position(runner)
         if settings.zero_residual and compiler.enabled:
-            install_zero_residual(
-                decoder.first_layers,
-                partial(probe, runner),
-                decoder.zeros_like,
-                all_ranks=lambda agreed: bool(_least_of_ranks(agreed)),
-            )
+            install_zero_residual(compiled.first_layers, partial(probe, runner), _all_ranks_agree)
     return runner
+
+
+def _build_cache(model: nn.Module, config: Any, compiler: Compiler, settings: Settings) -> PagedCache:
+    layers = attention_layers(model)
+    scheduler = config.scheduler_config
+    block_size = config.cache_config.block_size
+    max_length = config.model_config.max_model_len
+    limits = Limits(
+        max_tokens=min(scheduler.max_num_batched_tokens, scheduler.max_num_seqs * max_length),
+        max_rows=scheduler.max_num_seqs,
+        max_length=max_length,
+        block_size=block_size,
+        gather_blocks=_least_of_ranks(memory.gather_blocks(compiler.device, layers, block_size)),
+    )
+    buckets = Buckets(limits, user_ladders(settings, limits))
+    if isinstance(compiler.device, Cpu):
+        return ExactCache(layers, buckets, compiler.device)
+    return CardCache(layers, buckets, compiler)
 
 
 def _sampler_config(config: Any) -> SamplerConfig:
@@ -78,11 +78,15 @@ def _sampler_config(config: Any) -> SamplerConfig:
     vocabulary = model.get_vocab_size()
     return SamplerConfig(
         vocabulary=vocabulary,
-        top_logprobs=vocabulary if model.max_logprobs < 0 else min(model.max_logprobs, vocabulary),
+        max_logprobs=vocabulary if model.max_logprobs < 0 else min(model.max_logprobs, vocabulary),
         processed=model.logprobs_mode.startswith("processed"),
         normalize=model.logprobs_mode.endswith("logprobs"),
         seed=(model.seed or 0) + (config.parallel_config.data_parallel_index << 64),  # replicas must not draw alike
     )
+
+
+def _all_ranks_agree(agreed: bool) -> bool:
+    return bool(_least_of_ranks(agreed))
 
 
 def _least_of_ranks(value: int) -> int:

@@ -4,42 +4,46 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from vllm_gaudi.cache.paged import LayerAttention
+from vllm_gaudi.cache.layer import LayerAttention
 from vllm_gaudi.config.settings import Settings
-from vllm_gaudi.device.base import Card, Device
+from vllm_gaudi.device.base import Device
+from vllm_gaudi.device.card import Card
 from vllm_gaudi.errors import StartupError
 from vllm_gaudi.log import logger
-from vllm_gaudi.plugin import compat
+from vllm_gaudi.plugin.compat import installed
 from vllm_gaudi.runner.runner import Runner
-from vllm_gaudi.runner.warmup import largest_steps, run_step, upload_constants
+from vllm_gaudi.runner.synthetic import run_shape
+from vllm_gaudi.runner.warmup import largest_shapes, upload_index_ranges
 from vllm_gaudi.step.buckets import Limits
 
 GIB = 1 << 30
 GATHER_SHARE = 32  # one decode launch may gather a copy of this fraction of the device's memory
-CPU_GATHER_BYTES = 64 << 20
 CPU_CACHE_BYTES = 4 * GIB  # unless one request of full length needs more
+WEIGHT_FLAGS = "Raise --tensor-parallel-size, or use a smaller model or --dtype"
 STEP_FLAGS = "Lower --max-num-batched-tokens, --max-num-seqs or --max-model-len"
 CACHE_FLAGS = "Lower --gpu-memory-utilization, or --kv-cache-memory-bytes or --num-gpu-blocks-override if set"
-
-
-def block_bytes(layer: LayerAttention, block_size: int) -> int:
-    spec = layer.spec
-    return 2 * block_size * spec.kv_heads * spec.head_size * spec.dtype.itemsize
+_OUT_OF_MEMORY = (
+    "out of memory",
+    "allocation failed",
+    "workspace allocation",
+    "failed to allocate",
+    "can't allocate memory",
+)
 
 
 def gather_blocks(device: Device, layers: list[LayerAttention], block_size: int) -> int:
-    room = device.memory()[1] // GATHER_SHARE if isinstance(device, Card) else CPU_GATHER_BYTES
-    return room // max(block_bytes(layer, block_size) for layer in layers)
+    return device.memory()[1] // GATHER_SHARE // max(layer.spec.block_bytes(block_size) for layer in layers)
 
 
 def cache_bytes(runner: Runner, config: Any, settings: Settings) -> int:
     if config.cache_config.kv_cache_memory_bytes:
         return config.cache_config.kv_cache_memory_bytes
-    device, limits = runner.compiler.device, runner.buckets.limits
-    if isinstance(device, Card):
-        return _on_card(device, runner, compat.memory_utilization(config.cache_config), settings.reserved_memory)
-    block = sum(block_bytes(layer, limits.block_size) for layer in runner.decoder.attention)
-    return _on_cpu(free_host_share(device, config), limits, block)
+    if isinstance(runner.device, Card):
+        utilization = installed.memory_utilization(config.cache_config)
+        return _on_card(runner.device, runner, utilization, settings.reserved_memory)
+    limits = runner.buckets.limits
+    block_bytes = sum(layer.spec.block_bytes(limits.block_size) for layer in runner.cache.layers)
+    return _on_cpu(free_host_share(runner.device, config), limits, block_bytes)
 
 
 def free_host_share(cpu: Device, config: Any) -> int:
@@ -52,11 +56,11 @@ def _on_card(card: Card, runner: Runner, utilization: float, reserved: float) ->
     """All of the allowed share that the weights, the sampler's state and the largest step leave, less the reserve."""
 
     def run_largest() -> None:
-        for shape in largest_steps(runner.buckets):
-            run_step(runner, shape)
+        for shape in largest_shapes(runner):
+            run_shape(runner, shape)
 
-    with out_of_memory("running the largest step", STEP_FLAGS):
-        upload_constants(runner)
+    with out_of_memory(card, "running the largest step", STEP_FLAGS):
+        upload_index_ranges(runner)
         step = card.peak_memory(run_largest)
     free, total = card.memory()
     size = int((total * utilization - (total - free) - step) * (1 - reserved))
@@ -70,19 +74,19 @@ def _on_card(card: Card, runner: Runner, utilization: float, reserved: float) ->
     return size
 
 
-def _on_cpu(free: int, limits: Limits, block: int) -> int:
+def _on_cpu(free: int, limits: Limits, block_bytes: int) -> int:
     """The host is shared with other programs, so take a modest part and never more than half of what is free."""
-    one_request = (limits.blocks_per_request + 1) * block
+    one_request = (limits.blocks_per_request + 1) * block_bytes
     return min(free // 2, max(one_request, min(CPU_CACHE_BYTES, 2 * limits.max_rows * one_request)))
 
 
 @contextlib.contextmanager
-def out_of_memory(doing: str, advice: str) -> Iterator[None]:
+def out_of_memory(device: Device, doing: str, advice: str) -> Iterator[None]:
     """The bridge raises a plain RuntimeError when its pool is full, so this goes by the message."""
     try:
         yield
+        device.synchronize()  # work is queued, so its error could otherwise come at a later op
     except (RuntimeError, MemoryError) as error:
-        signs = ("out of memory", "allocation failed", "can't allocate memory")
-        if isinstance(error, MemoryError) or any(sign in str(error).lower() for sign in signs):
+        if isinstance(error, MemoryError) or any(sign in str(error).lower() for sign in _OUT_OF_MEMORY):
             raise StartupError(f"Out of device memory while {doing}. {advice}.") from error
         raise

@@ -14,22 +14,24 @@ from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
 from vllm_gaudi.config.settings import current_settings
-from vllm_gaudi.device.base import open_device
+from vllm_gaudi.device.choose import open_device
 from vllm_gaudi.log import logger
-from vllm_gaudi.plugin import compat
-from vllm_gaudi.plugin.adopt.attention import adopt_attention
-from vllm_gaudi.plugin.frontend.metrics import StepStats
+from vllm_gaudi.plugin.adopt.attention import adopted_attention
+from vllm_gaudi.plugin.compat import installed
+from vllm_gaudi.plugin.frontend.metrics import to_stats
 from vllm_gaudi.plugin.platform import environment
 from vllm_gaudi.plugin.worker import assemble, memory
 from vllm_gaudi.plugin.worker.translate import DelayedOutput, PlanReader, to_output
-from vllm_gaudi.runner.warmup import warm_up
+from vllm_gaudi.runner.quick_warmup import QuickWarmup
+from vllm_gaudi.runner.warmup import every_shape, warm_up
 from vllm_gaudi.step.types import GrammarMask, StepResult
 
 
-class GaudiWorker(compat.VersionedWorker, WorkerBase):
+class GaudiWorker(installed.worker_methods, WorkerBase):  # type: ignore[name-defined]
     """The methods are in the order that vLLM calls them."""
 
     profiler: TorchProfilerWrapper | None = None
+    quick_warmup: QuickWarmup | None = None
 
     def init_device(self) -> None:
         self.settings = current_settings()
@@ -53,15 +55,12 @@ class GaudiWorker(compat.VersionedWorker, WorkerBase):
 
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
         with set_current_vllm_config(self.vllm_config):
-            self.model = assemble.load_weights(self.vllm_config, self.hardware)
-        self.attention = adopt_attention(self.model)
+            self.model = assemble.build_model(self.vllm_config, self.hardware)
+        self.attention_layers = adopted_attention(self.model)
         self.runner = assemble.build_runner(self.model, self.vllm_config, self.hardware, self.settings)
         self.read_plan = PlanReader(self.model_config.get_vocab_size())
         fused = [name for name, used in vars(self.hardware.kernels).items() if used is True]
         logger.info("Running on %s; fused kernels: %s.", self.hardware.type, ", ".join(fused) or "none")
-
-    def describe_caches(self) -> dict[str, Any]:
-        return {name: compat.cache_description(layer, self.vllm_config) for name, layer in self.attention.items()}
 
     def determine_available_memory(self) -> int:
         return memory.cache_bytes(self.runner, self.vllm_config, self.settings)
@@ -76,21 +75,28 @@ class GaudiWorker(compat.VersionedWorker, WorkerBase):
         if len(kv_cache_config.kv_cache_groups) != 1:
             raise RuntimeError("vllm_gaudi needs all layers to share one block table")
         self.cache_config.num_gpu_blocks = kv_cache_config.num_blocks
-        with memory.out_of_memory("allocating the KV cache", memory.CACHE_FLAGS):
-            self.runner.decoder.allocate_cache(kv_cache_config.num_blocks)
+        with memory.out_of_memory(self.hardware, "allocating the KV cache", memory.CACHE_FLAGS):
+            self.runner.cache.allocate(kv_cache_config.num_blocks)
 
     def compile_or_warm_up_model(self) -> CompilationTimes:
         started = time.perf_counter()
         logger.info("Buckets: %s.", self.runner.buckets)
-        self.runner.monitor.shapes.clear()  # what ran so far had another cache, so it has other recipes
+        self.runner.monitor.recipes.clear()  # what ran so far had another cache, so it has other recipes
         if self.settings.skip_warmup:
             logger.warning("VLLM_SKIP_WARMUP is set, so requests will wait for compiles.")
         else:
-            with memory.out_of_memory("warming up", memory.CACHE_FLAGS):
-                warm_up(self.runner, show_progress=self.rank == 0)
+            self._warm_up()
         self.runner.monitor.start(strict=self.settings.full_warmup)
-        self.stats = StepStats(self.runner.monitor)
         return CompilationTimes(language_model=time.perf_counter() - started, encoder=0.0)
+
+    def _warm_up(self) -> None:
+        if self.settings.quick_warmup and self.hardware.compiles_per_shape:
+            self.quick_warmup = QuickWarmup(self.runner)
+        families = self.quick_warmup.coarse if self.quick_warmup else every_shape(self.runner)
+        with memory.out_of_memory(self.hardware, "warming up", memory.CACHE_FLAGS):
+            warm_up(self.runner, families, show_progress=self.rank == 0)
+        if self.quick_warmup:
+            self.quick_warmup.start()
 
     def get_supported_tasks(self) -> tuple[str, ...]:
         return ("generate",)
@@ -98,14 +104,27 @@ class GaudiWorker(compat.VersionedWorker, WorkerBase):
     def execute_model(self, scheduler_output: Any) -> ModelRunnerOutput | None:
         if self.profiler:
             self.profiler.step()
-        self.runner.execute_model(self.read_plan(scheduler_output))
-        return None if self.runner.pending else to_output(StepResult([], []))
+        launched = self.runner.execute_model(self.read_plan(scheduler_output))
+        return None if launched else to_output(StepResult([], []))
 
     def sample_tokens(self, grammar_output: Any) -> DelayedOutput:
         grammar = grammar_output and GrammarMask(
             grammar_output.structured_output_request_ids, grammar_output.grammar_bitmask
         )
-        return DelayedOutput(self.runner.sample_tokens(grammar), self.stats.take())
+        return DelayedOutput(self.runner.sample_tokens(grammar), self._take_stats())
+
+    def continue_warm_up(self) -> tuple[bool, Any]:
+        """Compile one shape that a quick warm-up has left. Says whether that was all; see the patch `idle_warmup`."""
+        if self.quick_warmup:
+            with memory.out_of_memory(self.hardware, "warming up", memory.CACHE_FLAGS):
+                self.quick_warmup.compile_next()
+        return self._warmup_progress() == 1, self._take_stats()
+
+    def _warmup_progress(self) -> float:
+        return self.quick_warmup.progress if self.quick_warmup else 1.0
+
+    def _take_stats(self) -> Any:
+        return to_stats(self.runner.monitor.take_totals(), self._warmup_progress())
 
     def profile(self, is_start: bool = True, profile_prefix: str | None = None) -> None:
         config = self.vllm_config.profiler_config

@@ -1,0 +1,32 @@
+"""The host's record of which cache blocks hold each request."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from vllm_gaudi.step.buckets import Limits
+from vllm_gaudi.step.types import Request
+
+
+class BlockTable:
+    def __init__(self, limits: Limits) -> None:
+        self.block_size = limits.block_size
+        self.ids = np.zeros((limits.max_rows, limits.blocks_per_request), np.int32)
+        self._room = np.zeros(limits.max_rows, np.int64)  # in tokens
+
+    def admit(self, row: int, request: Request) -> None:
+        assert not self._room[row], f"row {row} still has blocks"
+
+    def release(self, row: int) -> None:
+        self._room[row] = 0
+
+    def extend(self, row: int, block_ids: Sequence[int]) -> None:
+        """Blocks past the longest request's are never used, and are dropped."""
+        space = self.ids[row, self._room[row] // self.block_size :][: len(block_ids)]
+        space[:] = block_ids[: len(space)]
+        self._room[row] += len(space) * self.block_size
+
+    def slot_mapping(self, rows: np.ndarray | int, positions: np.ndarray) -> np.ndarray:
+        assert (positions < self._room[rows]).all(), "a token has no block"
+        places, offsets = np.divmod(positions, self.block_size)
+        return self.ids[rows, places] * self.block_size + offsets

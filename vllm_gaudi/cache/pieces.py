@@ -1,0 +1,165 @@
+"""A mixed step's attention on a card: each piece is a small graph of its own."""
+
+import torch
+from torch import Tensor
+
+from vllm_gaudi.cache.opaque import AttentionSpec, OpaqueAttention
+from vllm_gaudi.compile.compiler import Compiler
+from vllm_gaudi.compile.region import mark_bucketed
+from vllm_gaudi.ops import KVCache, paged_attention, prefill_attention
+from vllm_gaudi.ops.sliced_attention import Partial, attend_causally, attend_to_slice, merge
+from vllm_gaudi.step.context import current_step
+from vllm_gaudi.step.layout import BLOCKS, LONG_RUN, QUERIES, TOKENS, Layout, LongRun, offset_after
+from vllm_gaudi.step.shapes import MixedShape, PieceKind
+
+
+class PieceAttention(OpaqueAttention):
+    """Queries and results pass through buffers of fixed size, which keeps the token count out of the pieces' shapes.
+
+    The buffers' last row takes the padding. Each graph reads its sections at a record offset, and returns the next.
+    """
+
+    def __init__(self, kind: int, spec: AttentionSpec, layout: Layout, compiler: Compiler, sliced: bool) -> None:
+        super().__init__(kind)
+        device = compiler.device
+        self._rule = spec.rule
+        self._fused = device.kernels.sdpa
+        self._softmax_mode = device.softmax_mode
+        self._block_size = layout.buckets.limits.block_size
+        self._spare_token = layout.buckets.spare_token
+        self._tokens_offset = layout.tokens_offset
+        self._index_range = compiler.index_range
+
+        size = (self._spare_token + 1, spec.heads, spec.head_size)
+        self._queries = torch.zeros(size, dtype=spec.dtype, device=device.type)
+        self._results = torch.zeros_like(self._queries)
+        mark_bucketed((self._queries,))  # as the first piece would, after which newer torch traces the layers again
+        if sliced:  # in float32, so that rounding does not add up over many slices
+            self._partial_outputs = torch.zeros(size, dtype=torch.float32, device=device.type)
+            self._partial_log_sums = torch.zeros(*size[:2], 1, dtype=torch.float32, device=device.type)
+
+        self._graphs = {
+            PieceKind.GROUP: compiler.compile(self._attend_group),
+            PieceKind.TILE: compiler.compile(self._attend_tile),
+            PieceKind.DIAGONAL: compiler.compile(self._attend_diagonal),
+            PieceKind.SLICE: compiler.compile(self._attend_slice),
+        }
+
+    def attend(self, queries: Tensor, cache: KVCache) -> Tensor:
+        return super().attend(self._queries.index_copy_(0, current_step().token_range, queries), cache)
+
+    def run(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        step = current_step()
+        assert isinstance(step.shape, MixedShape)
+        offset = step.record_offsets[self.kind]
+        for piece in step.shape.pieces[self.kind]:
+            ranges = [self._index_range(piece.queries, "queries")]
+            if piece.blocks:
+                ranges.append(self._index_range(piece.blocks, "blocks"))
+            offset = self._graphs[piece.kind](queries, keys, values, step.buffer, offset, *ranges)
+        return self._results[: step.shape.tokens]
+
+    # What follows is traced.
+
+    def _attend_group(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        buffer: Tensor,
+        offset: Tensor,
+        query_range: Tensor,
+        block_range: Tensor,
+    ) -> Tensor:
+        query_records = query_range + offset
+        block_records = block_range + offset_after(query_records)
+        token_indexes, _, positions = QUERIES.read(buffer, query_records)
+        output = paged_attention(
+            queries.index_select(0, token_indexes),
+            positions,
+            KVCache(keys, values, self._block_size),
+            BLOCKS.read(buffer, block_records),
+            self._rule,
+        )
+        self._results.index_copy_(0, token_indexes, output)
+        return offset_after(block_records)
+
+    def _attend_tile(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        buffer: Tensor,
+        offset: Tensor,
+        query_range: Tensor,
+        block_range: Tensor,
+    ) -> Tensor:
+        query_records = query_range + offset
+        block_records = block_range + offset_after(query_records)
+        token_indexes, owners, positions = QUERIES.read(buffer, query_records)
+        output = prefill_attention(
+            queries.index_select(0, token_indexes),
+            positions,
+            owners,
+            KVCache(keys, values, self._block_size),
+            BLOCKS.read(buffer, block_records),
+            self._rule,
+            fused=self._fused,
+            softmax_mode=self._softmax_mode,
+        )
+        self._results.index_copy_(0, token_indexes, output)
+        return offset_after(block_records)
+
+    def _attend_diagonal(
+        self, queries: Tensor, keys: Tensor, values: Tensor, buffer: Tensor, offset: Tensor, query_range: Tensor
+    ) -> Tensor:
+        run = LONG_RUN.read(buffer, offset)
+        token_indexes = self._token_indexes(run, query_range)
+        key_tokens = torch.minimum(token_indexes, run.first_token + run.length - 1)  # padding repeats the last
+        slots = TOKENS.read(buffer, key_tokens + self._tokens_offset).slot_mapping
+        partial = attend_causally(
+            queries.index_select(0, token_indexes),
+            keys.index_select(0, slots),
+            values.index_select(0, slots),
+            self._rule.scale,
+            self._softmax_mode,
+        )
+        self._keep(token_indexes, partial)
+        return offset_after(offset)
+
+    def _attend_slice(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        buffer: Tensor,
+        offset: Tensor,
+        query_range: Tensor,
+        block_range: Tensor,
+    ) -> Tensor:
+        run = LONG_RUN.read(buffer, offset)
+        token_indexes = self._token_indexes(run, query_range)
+        block_records = block_range + offset_after(offset)
+        partial = attend_to_slice(
+            queries.index_select(0, token_indexes),
+            KVCache(keys, values, self._block_size),
+            BLOCKS.read(buffer, block_records),
+            run.start,
+            self._rule.scale,
+            self._softmax_mode,
+        )
+        so_far = Partial(
+            self._partial_outputs.index_select(0, token_indexes),
+            self._partial_log_sums.index_select(0, token_indexes),
+        )
+        self._keep(token_indexes, merge(so_far, partial))
+        return offset_after(block_records)
+
+    def _token_indexes(self, run: LongRun, query_range: Tensor) -> Tensor:
+        return torch.where(query_range < run.length, query_range + run.first_token, self._spare_token)
+
+    def _keep(self, token_indexes: Tensor, partial: Partial) -> None:
+        """Any piece may be its run's last, so each also leaves a finished result."""
+        self._partial_outputs.index_copy_(0, token_indexes, partial.output)
+        self._partial_log_sums.index_copy_(0, token_indexes, partial.log_sum)
+        self._results.index_copy_(0, token_indexes, partial.output.to(self._results.dtype))

@@ -1,0 +1,158 @@
+"""Tells in a few microseconds that nothing which Dynamo guards has changed, apart from a call's own arguments.
+
+Dynamo walks to each value and tests it. A watch walks once, and then asks only whether any dict along the way has been
+written to, or any other link leads elsewhere. That is stricter than the guards, so a broken watch proves nothing: the
+call then goes through Dynamo.
+"""
+
+import functools
+import gc
+from collections.abc import Callable, Sequence
+from itertools import repeat
+from operator import is_
+from types import CodeType, MethodType, ModuleType
+from typing import Any
+
+from torch import Tensor
+from torch._C._dynamo.guards import GlobalStateGuard, TensorGuards, dict_version
+from torch._dynamo.guards import _get_closure_vars
+from torch._dynamo.source import AttrSource, GlobalSource, LocalSource
+
+from vllm_gaudi.compile.trace import Trace
+
+_MISSING = object()
+_LIVE = object()  # an argument, the context, or a part of either: the replay itself checks those
+
+
+class CannotReplay(Exception):
+    """The message completes "It is not replayed, because"."""
+
+
+def guard_tensors(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """A test that as many distinct tensors have these types, devices, dtypes, shapes and strides."""
+    return TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+
+class Watch:
+    def __init__(self, trace: Trace, function: Any, context: Any) -> None:
+        found = _Walk(trace, function, context)
+        self.tensor_ids = frozenset(found.tensors)
+        self._tensors = list(found.tensors.values())
+        self._tensors_match = guard_tensors(self._tensors)
+        self._torch_state_matches = GlobalStateGuard().check
+
+        self._dicts = list(found.dicts.values())
+        self._versions = list(map(dict_version, self._dicts))
+
+        self._owners = [owner for owner, _ in found.attributes]
+        self._names = [name for _, name in found.attributes]
+        self._attributes = list(map(getattr, self._owners, self._names, repeat(_MISSING)))
+
+        self._globals = trace.globals
+        self._global_names = found.global_names
+        self._global_values = list(map(self._globals.get, self._global_names))
+
+        self._collections = [(collection, list(collection)) for collection in found.collections.values()]
+
+    def holds(self) -> bool:
+        return (
+            list(map(dict_version, self._dicts)) == self._versions
+            and all(map(is_, map(getattr, self._owners, self._names, repeat(_MISSING)), self._attributes))
+            and all(map(is_, map(self._globals.get, self._global_names), self._global_values))
+            and all(len(now) == len(then) and all(map(is_, now, then)) for now, then in self._collections)
+            and self._tensors_match(*self._tensors)
+            and self._torch_state_matches()
+        )
+
+
+class _Walk:
+    """Follows each of a trace's sources from one function's own object and closure. The dicts are keyed by id."""
+
+    def __init__(self, trace: Trace, function: Any, context: Any) -> None:
+        self.tensors: dict[int, Tensor] = {}
+        self.dicts: dict[int, dict[Any, Any]] = {}
+        self.collections: dict[int, Any] = {}
+        self.attributes: list[tuple[Any, str]] = []
+        self.global_names: list[str] = []
+        self._context = context
+        self._values: dict[Any, Any] = {}
+
+        plain = getattr(function, "__func__", function)
+        if getattr(plain, "__code__", None) is not trace.code:
+            raise CannotReplay("Dynamo traced another function in its place")
+        cells = dict(zip(trace.code.co_freevars, plain.__closure__ or (), strict=True))
+        self.attributes += [(plain, name) for name in ("__code__", "__defaults__", "__kwdefaults__")]
+        self.attributes += [(cell, "cell_contents") for cell in cells.values()]
+        self._locals = {name: cell.cell_contents for name, cell in cells.items()}
+        if isinstance(function, MethodType):
+            self._locals[trace.code.co_varnames[0]] = function.__self__
+        self._scope = {**_get_closure_vars(), "L": self._locals, "G": trace.globals}
+
+        for source in trace.sources:
+            if source.name:  # those without one stand for torch's own state
+                self._visit(source)
+
+    def _visit(self, source: Any) -> Any:
+        if source not in self._values:
+            value = self._follow(source)
+            self._values[source] = value
+            self._watch_contents(value)
+        return self._values[source]
+
+    def _follow(self, source: Any) -> Any:
+        if isinstance(source, LocalSource):
+            return self._locals.get(source.local_name, _LIVE)
+        base = self._visit(source.base) if hasattr(source, "base") else None
+        if base is _LIVE:
+            return _LIVE
+        if isinstance(source, AttrSource):
+            return self._follow_attribute(base, source.member)
+        try:
+            value = eval(_compiled(source.name), self._scope)
+        except Exception as error:
+            raise CannotReplay(f"{source.name} cannot be watched") from error
+        if isinstance(source, GlobalSource) and not self._is_context(value):
+            self.global_names.append(source.global_name)
+        return value
+
+    def _follow_attribute(self, owner: Any, name: str) -> Any:
+        value = getattr(owner, name, _MISSING)
+        if self._is_context(owner):
+            if name in vars(owner) and not isinstance(value, Tensor | tuple):
+                raise CannotReplay(f"it reads the context's {name}, which is no tensor")
+            return _LIVE
+        if self._is_context(value) or name in _own_dict(owner):
+            return value
+        if value is getattr(owner, name, _MISSING):
+            self.attributes.append((owner, name))
+        elif isinstance(value, MethodType) or name == "__dict__":  # made anew each time, from what a class holds
+            for kind in (owner if isinstance(owner, type) else type(owner)).__mro__:
+                self._watch_contents(gc.get_referents(vars(kind))[0])
+        elif not isinstance(owner, Tensor):
+            raise CannotReplay(f"{name} of a {type(owner).__name__} is a new object each time")
+        return value
+
+    def _watch_contents(self, value: Any) -> None:
+        if self._is_context(value):
+            return
+        if isinstance(value, Tensor):
+            self.tensors[id(value)] = value
+        elif isinstance(value, dict):
+            self.dicts[id(value)] = value
+        elif isinstance(value, list | set):
+            self.collections[id(value)] = value
+        if own := _own_dict(value):
+            self.dicts[id(own)] = own
+
+    def _is_context(self, value: Any) -> bool:
+        return value is not None and value is self._context
+
+
+def _own_dict(value: Any) -> dict[str, Any]:
+    """Empty for modules, classes and tensors. Others write to those, so only the names that were read are watched."""
+    return {} if isinstance(value, ModuleType | type | Tensor) else getattr(value, "__dict__", {})
+
+
+@functools.cache
+def _compiled(expression: str) -> CodeType:
+    return compile(expression, "<guard source>", "eval")

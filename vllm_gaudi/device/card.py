@@ -1,0 +1,66 @@
+"""A Gaudi card."""
+
+import importlib
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule
+
+from vllm_gaudi.config.settings import Settings
+from vllm_gaudi.device.base import Device, Download
+from vllm_gaudi.device.bridge import bridge_version, compile_options
+from vllm_gaudi.ops import kernels_for
+from vllm_gaudi.ops.sliced_attention import bridge_offers_slices
+
+
+class Card(Device):
+    """Creating one claims a card, so only workers do."""
+
+    type = "hpu"
+    collectives = "hccl"
+    compiles_per_shape = True
+
+    def __init__(self, settings: Settings) -> None:
+        self.hpu = importlib.import_module("habana_frameworks.torch.hpu")
+        for module in ("hpex.kernels", "hpex.normalization"):  # so that no graph imports them while it is traced
+            importlib.import_module(f"habana_frameworks.torch.{module}")
+        self.generation: str = self.hpu.get_device_name()
+        offered = kernels_for(self.generation, bridge_version() or "")
+        self.kernels = replace(
+            offered,
+            sdpa=offered.sdpa and settings.fused_sdpa,
+            rms_norm=offered.rms_norm and settings.fused_rms_norm,
+            rotary=offered.rotary and settings.fused_rotary,
+            moe=offered.moe and settings.fused_moe,
+        )
+        self.softmax_mode = "None" if settings.softmax == "default" else settings.softmax
+        self.attends_in_slices = (
+            self.kernels.sdpa and settings.fused_sdpa_slices and bridge_offers_slices(self.softmax_mode)
+        )
+
+    def compile(self, module: GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:
+        backend: Any = torch._dynamo.lookup_backend("hpu_backend")
+        return backend(module, example_inputs, options=compile_options())
+
+    def download(self, tensor: Tensor) -> Download:
+        copy = tensor.to("cpu", non_blocking=True)  # torch pins it, so it is complete once the event is
+        event = self.hpu.Event()
+        event.record()
+        return Download(copy, event.synchronize)
+
+    def synchronize(self) -> None:
+        self.hpu.synchronize()
+
+    def memory(self) -> tuple[int, int]:
+        return self.hpu.mem_get_info()
+
+    def peak_memory(self, work: Callable[[], None]) -> int:
+        """The most bytes that `work` held at once beyond what it leaves allocated."""
+        self.synchronize()
+        self.hpu.reset_peak_memory_stats()
+        work()
+        self.synchronize()
+        return self.hpu.max_memory_allocated() - self.hpu.memory_allocated()

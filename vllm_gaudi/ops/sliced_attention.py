@@ -1,0 +1,84 @@
+"""Attention to one part of a long context at a time, with the sums that let parts be merged exactly.
+
+It calls the op under FusedSDPA, which also returns each query's greatest score and the inverse of its sum.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from vllm_gaudi.ops.bounds import bounded, widened
+from vllm_gaudi.ops.cache import BlockList, KVCache
+from vllm_gaudi.ops.prefill_attention import SoftmaxMode, additive_mask, mode_for
+
+CAUSAL_MULTIPLE = 1024  # the op's causal sums are right only for lengths that are multiples of this
+_OP_ARGUMENTS = 11
+
+
+class Partial(NamedTuple):
+    """Attention to some keys, in float32."""
+
+    output: Tensor  # [queries, heads, head_size]
+    log_sum: Tensor  # [queries, heads, 1]: of the exponentials of their scores, up to a constant of the softmax mode
+
+
+def bridge_offers_slices(softmax_mode: SoftmaxMode) -> bool:
+    """The bridge's own wrapper never asks for the sums in mode fp32, so neither do we."""
+    op = getattr(torch.ops.hpu, "sdpa_recomp_fwd", None)
+    return op is not None and len(op.default._schema.arguments) >= _OP_ARGUMENTS and softmax_mode != "fp32"
+
+
+def attend_causally(query: Tensor, keys: Tensor, values: Tensor, scale: float, softmax_mode: SoftmaxMode) -> Partial:
+    """Consecutive tokens to their own keys. Each tensor is [tokens, heads, head_size]."""
+    return _attend(query, keys, values, None, scale, softmax_mode)
+
+
+def attend_to_slice(
+    query: Tensor, cache: KVCache, blocks: BlockList, start: Tensor, scale: float, softmax_mode: SoftmaxMode
+) -> Partial:
+    """Every query to those listed keys that lie before the position `start` [1]. There must be at least one."""
+    keys, values = (part.flatten(0, 1) for part in cache.gather(blocks.ids))
+    seen = cache.key_positions(blocks).flatten() < start
+    return _attend(query, keys, values, seen, scale, softmax_mode)
+
+
+def merge(first: Partial, second: Partial) -> Partial:
+    peak = torch.maximum(first.log_sum, second.log_sum)
+    first_sum = (first.log_sum - peak).exp()
+    second_sum = (second.log_sum - peak).exp()
+    total = first_sum + second_sum
+    output = first.output * (first_sum / total) + second.output * (second_sum / total)
+    return Partial(output, peak + total.log())
+
+
+def _attend(
+    query: Tensor, keys: Tensor, values: Tensor, seen: Tensor | None, scale: float, softmax_mode: SoftmaxMode
+) -> Partial:
+    """Causally, or else to the keys that are `seen` [keys]. The op does not group heads, so groups get an axis."""
+    query = _by_key_head(bounded(query), keys.shape[1])
+    mask = None if seen is None else additive_mask(seen.view(1, 1, 1, 1, -1), query.dtype)
+    output, peaks, inverse_sums, _ = torch.ops.hpu.sdpa_recomp_fwd(
+        query,
+        _by_key_head(keys, keys.shape[1]),
+        _by_key_head(values, keys.shape[1]),
+        mask,
+        0.0,  # dropout
+        scale,
+        seen is None,  # is_causal
+        True,  # requires_backward, for which it returns the peaks and sums
+        mode_for(query.dtype, softmax_mode),
+        None,  # valid_seq_len
+        "left",  # seq_padding_type
+    )
+    log_sum = peaks.float() - inverse_sums.float().log()
+    return Partial(_by_token(output).float(), _by_token(log_sum))
+
+
+def _by_key_head(x: Tensor, kv_heads: int) -> Tensor:
+    """[tokens, heads, size] to [1, kv_heads, group, tokens, size]."""
+    return widened(x).transpose(0, 1).contiguous().unflatten(0, (1, kv_heads, -1))
+
+
+def _by_token(x: Tensor) -> Tensor:
+    return x.flatten(0, 2).transpose(0, 1)

@@ -1,0 +1,64 @@
+"""vLLM 0.26.0."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, ClassVar
+
+from vllm_gaudi.plugin.compat.version import Arrival, ArrivalReader, Version
+
+
+class _WorkerMethods:
+    def get_kv_cache_spec(self: Any) -> dict[str, Any]:
+        return {name: layer.get_kv_cache_spec(self.vllm_config) for name, layer in self.attention_layers.items()}
+
+
+class _OutputMethods:
+    pass
+
+
+class _Arrivals:
+    """A request resumes without its prompt's length and its options, so they are kept until it finishes."""
+
+    def __init__(self) -> None:
+        self.unfinished: dict[str, tuple[int, Any]] = {}
+
+    def __call__(self, output: Any) -> Iterator[Arrival]:
+        for request_id in output.finished_req_ids:
+            self.unfinished.pop(request_id, None)
+        for new in output.scheduled_new_reqs:
+            self.unfinished[new.req_id] = (len(new.prompt_token_ids), new.sampling_params)
+            yield Arrival(new.req_id, new.prompt_token_ids, *self.unfinished[new.req_id])
+        cached = output.scheduled_cached_reqs
+        for request_id in sorted(cached.resumed_req_ids):  # every rank must admit in the same order
+            yield Arrival(request_id, cached.all_token_ids[request_id], *self.unfinished[request_id])
+
+
+class V0_26(Version):
+    number = "0.26.0"
+    # It has two formats for the scheduler's output and picks one by model. The newer one needs Triton.
+    required_environment: ClassVar[Mapping[str, str]] = {"VLLM_USE_V2_MODEL_RUNNER": "0"}
+    serve_flags_module = "vllm.entrypoints.openai.cli_args"
+    compiled_rank_count_modules = ("vllm.v1.sample.ops.logprobs", "vllm.v1.sample.sampler")
+    own_rotary_types = (
+        "vllm.model_executor.layers.rotary_embedding.telechat3_scaling_rope.TeleChat3RoPEScaledRotaryEmbedding",
+    )
+    types_with_attention_apart = (
+        "vllm.model_executor.models.transformers.TransformersForCausalLM",
+        "vllm.model_executor.models.transformers.TransformersMoEForCausalLM",
+        "vllm.model_executor.models.transformers.TransformersMultiModalForCausalLM",
+        "vllm.model_executor.models.transformers.TransformersMultiModalMoEForCausalLM",
+    )
+    worker_methods = _WorkerMethods
+    output_methods = _OutputMethods
+
+    def unsupported_features(self, config: Any) -> dict[str, Any]:
+        routed_experts = config.model_config.enable_return_routed_experts
+        return {"returning routed experts (--enable-return-routed-experts)": routed_experts}
+
+    def memory_utilization(self, cache_config: Any) -> float:
+        return cache_config.gpu_memory_utilization
+
+    def arrival_reader(self) -> ArrivalReader:
+        return _Arrivals()
+
+    def output_fields(self, request_ids: list[str]) -> dict[str, Any]:
+        return {"req_id_to_index": dict(zip(request_ids, range(len(request_ids)), strict=True))}

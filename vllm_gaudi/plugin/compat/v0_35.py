@@ -1,0 +1,51 @@
+"""vLLM 0.35.0."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from vllm_gaudi.plugin.compat.version import Arrival, ArrivalReader, Version
+
+
+class _WorkerMethods:
+    def get_kv_cache_layer_configs(self: Any) -> dict[str, Any]:
+        return {name: layer.get_kv_cache_config(self.vllm_config) for name, layer in self.attention_layers.items()}
+
+
+class _OutputMethods:
+    def get_kv_connector_output(self) -> None:
+        return None
+
+
+def _arrivals(output: Any) -> Iterator[Arrival]:
+    """A request that resumes arrives as a new one."""
+    for new in output.scheduled_new_reqs:
+        yield Arrival(new.req_id, new.prefill_token_ids, len(new.prompt_token_ids), new.sampling_params)
+
+
+class V0_35(Version):
+    number = "0.35.0"
+    serve_flags_module = "vllm.entrypoints.common.cli_args"
+    front_end_fields = ("stream_interval",)
+    refused_fields = ("watermarking", "prompt_logprob_token_ids", "prompt_logprob_start", "trace_decode_token_ids")
+    worker_methods = _WorkerMethods
+    output_methods = _OutputMethods
+
+    def unsupported_features(self, config: Any) -> dict[str, Any]:
+        return {
+            "returning routed experts (--enable-return-routed-experts)": config.aux_output_config.enabled,
+            "watermarking (--watermark-config)": config.watermark_config,
+            "engram layers": config.engram_config,
+            "returning sampling masks (--return-sampling-mask)": config.model_config.return_sampling_mask,
+            "trace replay (--enable-trace-replay)": config.model_config.enable_trace_replay,
+        }
+
+    def memory_utilization(self, cache_config: Any) -> float:
+        if cache_config.gpu_memory_utilization is None:
+            return cache_config.DEFAULT_GPU_MEMORY_UTILIZATION
+        return cache_config.gpu_memory_utilization
+
+    def arrival_reader(self) -> ArrivalReader:
+        return _arrivals
+
+    def output_fields(self, request_ids: list[str]) -> dict[str, Any]:
+        return {}

@@ -1,0 +1,51 @@
+"""Every difference between the supported vLLM versions, as the questions that each version's module answers."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple
+
+
+class Arrival(NamedTuple):
+    """A request that starts or resumes."""
+
+    request_id: str
+    token_ids: Sequence[int]
+    prompt_length: int
+    params: Any
+
+
+ArrivalReader = Callable[[Any], Iterator[Arrival]]
+
+
+class Version(ABC):
+    """A module for a version imports nothing of vLLM's at its top, since it is imported beside the other versions."""
+
+    number: ClassVar[str]
+    required_environment: ClassVar[Mapping[str, str]] = {}
+    serve_flags_module: ClassVar[str]  # has `make_arg_parser`
+    compiled_rank_count_modules: ClassVar[tuple[str, ...]] = ()  # see the patch `rank_count`
+    own_rotary_types: ClassVar[tuple[str, ...]] = ()  # see `adopt.norm_and_rotary`
+    types_with_attention_apart: ClassVar[tuple[str, ...]] = ()  # see `adopt.transformers_backend`
+
+    # Fields of SamplingParams that not every version has; see `frontend.request_options`.
+    front_end_fields: ClassVar[tuple[str, ...]] = ()
+    refused_fields: ClassVar[tuple[str, ...]] = ()
+
+    # Methods that only this version calls, to be mixed into our worker and our delayed output.
+    worker_methods: ClassVar[Any]
+    output_methods: ClassVar[Any]
+
+    @abstractmethod
+    def unsupported_features(self, config: Any) -> dict[str, Any]:
+        """Those whose place in the config depends on the version, and whether each is asked for."""
+
+    @abstractmethod
+    def memory_utilization(self, cache_config: Any) -> float: ...
+
+    @abstractmethod
+    def arrival_reader(self) -> ArrivalReader:
+        """It must be given every scheduler output, in order."""
+
+    @abstractmethod
+    def output_fields(self, request_ids: list[str]) -> dict[str, Any]:
+        """What a ModelRunnerOutput needs beside `req_ids`."""

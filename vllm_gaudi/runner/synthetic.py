@@ -1,0 +1,68 @@
+"""Steps of one made-up request, through the real stages. They write only to block 0, which no request owns."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from vllm_gaudi.runner.runner import Runner
+from vllm_gaudi.step.options import Options
+from vllm_gaudi.step.shapes import Shape
+from vllm_gaudi.step.types import Request, StepPlan
+
+_REQUEST_ID = "warm-up"
+_EVERY_GRAPH = Options(temperature=1.0, top_p=0.9, seed=0, presence_penalty=0.1)
+
+
+def run_shape(runner: Runner, shape: Shape) -> None:
+    """Run every graph that a step of this shape can need, and wait for them."""
+    if not shape.samples:
+        _run(runner, shape, Options(), length=1)  # stops in mid-prompt
+        return
+    for best in runner.sample.config.logprob_buckets:
+        _run(runner, shape, replace(_EVERY_GRAPH, logprobs=best, prompt_logprobs=best), length=2)
+
+
+def _run(runner: Runner, shape: Shape, options: Options, length: int) -> None:
+    with _planned(runner, [0, 0], options, 0, length) as plan:
+        runner.execute_model(plan, shape)
+        runner.sample_tokens()()
+
+
+def probe(runner: Runner) -> Tensor:
+    """The final hidden states, on the host, of a short prompt of varied tokens."""
+    limits = runner.buckets.limits
+    length = min(16, limits.block_size, limits.longest_chunk)
+    token_ids = np.random.default_rng(0).integers(runner.sample.config.vocabulary, size=length).tolist()
+    return _forward(runner, token_ids, 0)
+
+
+def run_last_position(runner: Runner) -> None:
+    length = runner.buckets.limits.max_length
+    _forward(runner, [0] * length, length - 1)
+
+
+@torch.inference_mode()
+def _forward(runner: Runner, token_ids: Sequence[int], start: int) -> Tensor:
+    length = len(token_ids) - start
+    with _planned(runner, token_ids, Options(), start, length) as plan:
+        batch = runner.prepare(plan)
+        assert batch is not None
+        return runner.forward(batch).states.cpu()[:length]
+
+
+@contextlib.contextmanager
+def _planned(runner: Runner, token_ids: Sequence[int], options: Options, start: int, length: int) -> Iterator[StepPlan]:
+    try:
+        yield StepPlan(
+            admitted=[Request(_REQUEST_ID, np.array(token_ids), len(token_ids), options)],
+            new_blocks={_REQUEST_ID: [0] * runner.buckets.limits.blocks_per_request},
+            request_ids=[_REQUEST_ID],
+            num_computed_tokens=[start],
+            num_scheduled_tokens=[length],
+        )
+    finally:
+        runner.prepare(StepPlan(released=[_REQUEST_ID]))

@@ -1,0 +1,35 @@
+"""Brings vLLM's grammar masks to the device, in the order of a step's samples."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from torch import Tensor
+
+from vllm_gaudi.device.base import Device
+from vllm_gaudi.step.buckets import Buckets, cdiv
+from vllm_gaudi.step.types import GrammarMask, Request
+
+
+class GrammarBits:
+    """int8 [samples, vocabulary / 8], with a bit set for each token that the grammar forbids."""
+
+    def __init__(self, buckets: Buckets, vocabulary: int, device: Device) -> None:
+        self._device = device
+        self._words = cdiv(vocabulary, 32)
+        self._without_grammar = {samples: self._upload(self._nothing_forbidden(samples)) for samples in buckets.rows}
+
+    def __call__(self, grammar: GrammarMask | None, requests: Sequence[Request], samples: int) -> Tensor:
+        if grammar is None:
+            return self._without_grammar[samples]
+        forbidden = self._nothing_forbidden(samples)
+        places = {request.id: place for place, request in enumerate(requests)}
+        for request_id, allowed in zip(grammar.request_ids, grammar.bits[:, : self._words], strict=False):
+            if request_id in places:
+                forbidden[places[request_id]] = ~np.pad(allowed, (0, self._words - len(allowed)))
+        return self._upload(forbidden)
+
+    def _nothing_forbidden(self, samples: int) -> np.ndarray:
+        return np.zeros((samples, self._words), "<i4")
+
+    def _upload(self, words: np.ndarray) -> Tensor:
+        return self._device.upload(words.view(np.int8))

@@ -1,0 +1,62 @@
+"""A request's sampling options."""
+
+import enum
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+
+MAX_BAD_WORD_TOKENS = 2048  # in all of a request's bad words that are longer than one token
+MAX_LOGPROB_TOKEN_IDS = 256
+
+
+class Needs(enum.IntFlag):
+    """The sampler graphs that a request needs beyond the greedy pick."""
+
+    CONSTRAIN = 1
+    FILTER = 2
+    DRAW = 4
+    LOGPROBS = 8
+
+
+@dataclass(frozen=True)
+class Options:
+    """A request's sampling options, with vLLM's meanings. The defaults are greedy."""
+
+    temperature: float = 0.0
+    top_k: int = 0  # 0 keeps all
+    top_p: float = 1.0
+    min_p: float = 0.0
+    seed: int | None = None
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    allowed_token_ids: Sequence[int] = ()  # empty allows all
+    bad_words: Sequence[Sequence[int]] = ()
+    min_tokens: int = 0
+    stop_token_ids: Collection[int] = ()  # held back until min_tokens
+    logprobs: int | None = None  # how many of the best tokens to report
+    logprob_token_ids: Sequence[int] = ()  # report these instead
+    prompt_logprobs: int | None = None
+
+    @property
+    def constrained(self) -> bool:
+        penalised = self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1
+        return bool(penalised or self.logit_bias or self.allowed_token_ids or self.bad_words or self.min_tokens)
+
+    @property
+    def needs(self) -> Needs:
+        needs = Needs(0)
+        if self.constrained:
+            needs |= Needs.CONSTRAIN
+        if self.temperature > 0:
+            needs |= Needs.DRAW
+            if self.top_k > 0 or self.top_p < 1 or self.min_p > 0:
+                needs |= Needs.FILTER
+        if self.logprobs is not None or self.logprob_token_ids:
+            needs |= Needs.LOGPROBS
+        return needs
+
+    @property
+    def best_logprobs(self) -> int:
+        """How many of the best tokens to report with each sampled one."""
+        return 0 if self.logprob_token_ids else self.logprobs or 0

@@ -1,0 +1,29 @@
+"""What only the device knows of a request's progress."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from vllm_gaudi.device.base import Device
+from vllm_gaudi.step.buckets import Buckets
+
+
+class LastTokens:
+    """Each row's last sampled token. The sampler is the only writer, and all methods are meant to be traced.
+
+    A new request never reads the token of its row's former one: the prepare stage asserts that it has sampled first.
+    """
+
+    def __init__(self, buckets: Buckets, device: Device) -> None:
+        self._tokens = device.upload(np.zeros(buckets.spare_row + 1, np.int32))
+
+    def write(self, rows: Tensor, tokens: Tensor) -> None:
+        self._tokens.index_copy_(0, rows, tokens)
+
+    def read(self, rows: Tensor) -> Tensor:
+        return self._tokens.index_select(0, rows)
+
+    def resolve(self, ids: Tensor) -> Tensor:
+        """Replace each negative id, ~row, by that row's last token."""
+        rows = (~ids).clamp(min=0)
+        return torch.where(ids < 0, self.read(rows).long(), ids)
