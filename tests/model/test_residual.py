@@ -6,9 +6,9 @@ import torch
 from torch import nn
 
 from tests.support.toy import Layer, Toy, toy_runner
-from vllm_gaudi.compile.compiler import traces
-from vllm_gaudi.model.residual import ZeroResidual, install_zero_residual
-from vllm_gaudi.runner.warmup import probe
+from vllm_gaudi.compile.compiler import count_traces
+from vllm_gaudi.model.residual import ZeroResidual, fresh_zeros_like, install_zero_residual
+from vllm_gaudi.runner.synthetic import probe
 
 
 class TensorMeansUnreduced(Layer):
@@ -30,34 +30,44 @@ class NoResidualArgument(Layer):
         return super().forward(positions, hidden_states, carried)
 
 
-def install(runner, **options):
-    return install_zero_residual(
-        runner.decoder.first_layers, partial(probe, runner), runner.decoder.zeros_like, **options
-    )
+def install(runner, model, **options):
+    return install_zero_residual([model.layers[0]], partial(probe, runner), **options)
 
 
 @pytest.mark.parametrize(
-    ("layer", "kept", "logged"),
+    ("layer", "compiled", "kept", "logged"),
     [
-        (Layer, 1, "starts from a zero residual"),
-        (TensorMeansUnreduced, 0, "the result differs"),
-        (FirstNormTakesOneArgument, 0, "raises TypeError"),
-        (NoResidualArgument, 0, ""),
+        (Layer, True, 1, ["starts from a zero residual"]),
+        (TensorMeansUnreduced, True, 0, ["the result differs"]),
+        (FirstNormTakesOneArgument, False, 0, ["raises TypeError"]),
+        (NoResidualArgument, True, 0, []),
     ],
 )
-def test_it_never_changes_a_result(device, caplog, layer, kept, logged):
+def test_it_never_changes_a_result(device, caplog, layer, compiled, kept, logged):
     caplog.set_level(logging.INFO, "vllm.gaudi")
-    runner = toy_runner(device, model=Toy(layer=layer))
+    model = Toy(layer=layer)
+    runner = toy_runner(device, compiled, model)
     before = probe(runner)
-    assert install(runner) == kept
-    assert logged in caplog.text
+    assert install(runner, model) == kept
+    assert isinstance(model.layers[0].forward, ZeroResidual) == kept
+    assert all(part in line for part, line in zip(logged, caplog.messages, strict=True))
     assert torch.equal(probe(runner), before)
 
 
 def test_it_steps_back_if_another_rank_objects(cpu):
-    runner = toy_runner(cpu)
-    assert install(runner, all_ranks=lambda agreed: False) == 0
-    assert not isinstance(runner.decoder.first_layers[0].forward, ZeroResidual)
+    model = Toy()
+    assert install(toy_runner(cpu, model=model), model, all_ranks=lambda agreed: False) == 0
+    assert not isinstance(model.layers[0].forward, ZeroResidual)
+
+
+def test_a_layer_that_runs_twice_in_a_step_gets_fresh_zeros_each_time(cpu):
+    model = Toy()
+    runner = toy_runner(cpu, model=model)
+    zeros = []
+    model.layers[0].register_forward_pre_hook(lambda _, args: zeros.extend(map(fresh_zeros_like, [args[1]] * 2)))
+    probe(runner)
+    zeros[0].numpy()[:] = 1
+    assert not zeros[1].any()
 
 
 def test_arguments_are_found_by_name_and_only_none_is_replaced():
@@ -78,12 +88,13 @@ def test_arguments_are_found_by_name_and_only_none_is_replaced():
 
 def test_the_first_layer_joins_the_graph_of_the_others_at_any_depth(device):
     def graphs(depth, wrapped):
-        runner = toy_runner(device, compiled=True, model=Toy(depth))
+        torch._dynamo.reset()
+        model = Toy(depth)
+        runner = toy_runner(device, compiled=True, model=model)
         if wrapped:
-            first = runner.decoder.first_layers[0]
-            first.forward = ZeroResidual(first, runner.decoder.zeros_like)
-        before = traces()
+            model.layers[0].forward = ZeroResidual(model.layers[0])
+        before = count_traces()
         probe(runner)
-        return traces() - before
+        return count_traces() - before
 
     assert graphs(2, True) == graphs(8, True) == graphs(2, False) - 1

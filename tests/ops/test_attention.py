@@ -1,30 +1,37 @@
 import random
 
-import numpy as np
 import pytest
 import torch
 
 from tests.support.toy import plain_attention
-from vllm_gaudi.cache import exact as exact_attention
+from vllm_gaudi.cache import exact
+from vllm_gaudi.cache.block_table import BlockTable
 from vllm_gaudi.ops import AttentionRule, BlockList, KVCache, paged_attention, prefill_attention
+from vllm_gaudi.step.buckets import Limits
+from vllm_gaudi.step.types import Run
 
 
 class Scene:
     """Sequences over a random cache. Their tables may share blocks."""
 
-    def __init__(self, seed, tables=None, heads=None, padding=None):
+    def __init__(self, seed, tables=None, heads=None, padding=None, dtype=torch.float32):
+        self.dtype = dtype
         rng = random.Random(seed)
         torch.manual_seed(seed)
         self.size, kv_heads = rng.choice([1, 4, 16]), 1 if heads == 1 else rng.choice([1, 2, 3])
         self.heads = heads or kv_heads * rng.choice([1, 2, 4])
-        self.cache = [torch.randn(8 * self.size, kv_heads, 8) for _ in range(2)]
+        self.cache = [self.normal(8 * self.size, kv_heads) for _ in range(2)]
         self.tables = tables or [rng.choices(range(8), k=rng.randint(1, 6)) for _ in range(rng.randint(1, 5))]
         self.lengths = [len(table) * self.size - rng.randrange(self.size) for table in self.tables]
         self.pad_to = sum(map(len, self.tables)) + (rng.randrange(4) if padding is None else padding)
         self.rule = AttentionRule(0.7, *(rng.choice([None, None, value]) for value in (5, 6, 1.5)))
 
+    def normal(self, tokens, heads):
+        """In float32, for the reference, but exact in the scene's dtype."""
+        return torch.randn(tokens, heads, 8).to(self.dtype).float()
+
     def on(self, device):
-        cache = KVCache(*(part.to(device) for part in self.cache), self.size)
+        cache = KVCache(*(part.to(device, self.dtype) for part in self.cache), self.size)
         return cache, BlockList.join(self.tables, self.size, self.pad_to, device), self.rule
 
     def expected(self, owner, query):
@@ -44,27 +51,35 @@ SCENES = [
 ]
 
 
+# Scores reach 8, where bfloat16 rounds them by 0.03.
+TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 0.04, torch.float16: 0.004}
+
+
+@pytest.mark.parametrize("dtype", TOLERANCES)
 @pytest.mark.parametrize("arguments", SCENES)
-def test_decode_matches_plain_attention(device, arguments):
-    scene = Scene(**arguments)
+def test_decode_matches_plain_attention(device, arguments, dtype):
+    scene = Scene(**arguments, dtype=dtype)
     rows = len(scene.tables)
-    query, positions = torch.randn(rows + 2, scene.heads, 8), torch.tensor([*scene.lengths, 1, 1]) - 1
+    query = scene.normal(rows + 2, scene.heads)
+    positions = torch.tensor([*scene.lengths, 1, 1]) - 1
     expected = torch.cat([*(scene.expected(row, query[row, None]) for row in range(rows)), 0 * query[rows:]])
-    actual = paged_attention(query.to(device.type), positions.to(device.type), *scene.on(device.type))
-    torch.testing.assert_close(actual.cpu(), expected, atol=1e-4, rtol=0)
+    actual = paged_attention(query.to(device.type, dtype), positions.to(device.type), *scene.on(device.type))
+    assert actual.dtype == dtype
+    torch.testing.assert_close(actual.cpu().float(), expected, atol=TOLERANCES[dtype], rtol=0)
 
 
 @pytest.mark.parametrize("arguments", SCENES)
 @pytest.mark.parametrize("longest", [1, 3, 20])
 def test_the_cpus_rectangles_match_plain_attention(arguments, longest, monkeypatch):
-    monkeypatch.setattr(exact_attention, "KEPT_MASK", 100)
+    monkeypatch.setattr(exact, "KEPT_MASK", 100)
     scene = Scene(**arguments)
     counts = [min(length, longest) for length in scene.lengths]
-    spans = [
-        exact_attention.Span(sum(counts[:row]), counts[row], scene.lengths[row], np.array(table))
-        for row, table in enumerate(scene.tables)
-    ]
-    laid_out = exact_attention.rectangles(spans, scene.rule, scene.size)
+    block_table = BlockTable(Limits(2, len(counts), 30 * scene.size, scene.size, 2))
+    runs = []
+    for row, table in enumerate(scene.tables):
+        block_table.extend(row, table)
+        runs.append(Run(row, sum(counts[:row]), scene.lengths[row] - counts[row], counts[row]))
+    laid_out = exact.rectangles(runs, scene.rule, block_table)
     for _ in range(2):  # as two layers would
         query = torch.randn(sum(counts), scene.heads, 8)
         actual = torch.full_like(query, torch.nan)
@@ -74,21 +89,28 @@ def test_the_cpus_rectangles_match_plain_attention(arguments, longest, monkeypat
         torch.testing.assert_close(actual, expected, atol=1e-4, rtol=0)
 
 
+@pytest.mark.parametrize("dtype", TOLERANCES)
 @pytest.mark.parametrize("arguments", SCENES)
-def test_prefill_matches_plain_attention(device, arguments):
-    scene = Scene(**arguments)
-    queries = [torch.randn(min(length, 7), scene.heads, 8) for length in scene.lengths]
+def test_prefill_matches_plain_attention(device, arguments, dtype):
+    scene = Scene(**arguments, dtype=dtype)
+    queries = [scene.normal(min(length, 7), scene.heads) for length in scene.lengths]
     owners = [owner for owner, query in enumerate(queries) for _ in query]
     positions = [end - n for end, query in zip(scene.lengths, queries, strict=True) for n in range(len(query), 0, -1)]
-    inputs = (torch.cat([*queries, queries[0][:1]]), torch.tensor([*positions, 0]), torch.tensor([*owners, -1]))
+    inputs = (
+        torch.cat([*queries, queries[0][:1]]).to(dtype),
+        torch.tensor([*positions, 0]),
+        torch.tensor([*owners, -1]),
+    )
     inputs = [x.to(device.type) for x in inputs]
     actual = prefill_attention(*inputs, *scene.on(device.type), fused=device.kernels.sdpa).cpu()
     expected = torch.cat([scene.expected(owner, query) for owner, query in enumerate(queries)])
-    torch.testing.assert_close(actual[:-1], expected, atol=1e-4, rtol=0)
+    torch.testing.assert_close(actual[:-1].float(), expected, atol=TOLERANCES[dtype], rtol=0)
     assert actual.isfinite().all()
 
 
 def test_rows_that_are_all_padding_give_zeros(device):
-    cache, blocks = KVCache.zeros(1, 4, 1, 8, torch.bfloat16, device.type), BlockList.join([], 4, 3, device.type)
-    query, positions = torch.ones(2, 2, 8).bfloat16().to(device.type), torch.zeros(2).long().to(device.type)
+    cache = KVCache(*(torch.ones(4, 1, 8).bfloat16().to(device.type) for _ in range(2)), block_size=4)
+    blocks = BlockList.join([], 4, 3, device.type)
+    query = torch.ones(2, 2, 8).bfloat16().to(device.type)
+    positions = torch.zeros(2).long().to(device.type)
     assert not paged_attention(query, positions, cache, blocks, AttentionRule(1.0)).cpu().any()

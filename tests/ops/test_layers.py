@@ -81,6 +81,6 @@ import sys
 sys.modules.update(vllm=None, pydantic=None, psutil=None, habana_frameworks=None)
 import vllm_gaudi.ops
 del sys.modules["pydantic"], sys.modules["psutil"]
-import vllm_gaudi.runner.runner, vllm_gaudi.runner.warmup
+import vllm_gaudi.runner.runner, vllm_gaudi.runner.quick_warmup
 """
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0

@@ -5,7 +5,7 @@ from tests.support.toy import request
 from vllm_gaudi.device.base import Download
 from vllm_gaudi.runner.callback import callback
 from vllm_gaudi.sampling.logprobs import write_report
-from vllm_gaudi.step.types import Sampled
+from vllm_gaudi.step.types import Report, Sampled
 
 LOGITS = torch.tensor([[0.0, 3.0, 2.0, 1.0], [5.0, 6.0, 7.0, 8.0], [9.0, 9.0, 9.0, 9.0]])
 
@@ -16,24 +16,22 @@ def test_it_waits_only_when_asked_and_trims_the_padding():
     finish = callback(Sampled([request("a", [0]), request("b", [0])], ["chunk"], copy))
     assert not waits
     result = finish()
-    assert (result.ids, result.tokens, result.logprobs, waits) == (
-        ["a", "b", "chunk"],
-        [[4], [5], []],
-        None,
-        ["waited"],
-    )
+    assert waits == ["waited"]
+    assert result.request_ids == ["a", "b", "chunk"]
+    assert result.token_ids == [[4], [5], []]
+    assert result.logprobs is None
 
 
 def test_a_step_without_samples_has_nothing_to_wait_for():
-    assert callback(Sampled((), ["a"]))().tokens == [[]]
+    assert callback(Sampled((), ["a"]))().token_ids == [[]]
 
 
 def test_each_request_gets_the_best_tokens_or_its_own():
-    own = torch.tensor([[0, 0], [1, 0], [0, 0]])
-    report = write_report(LOGITS, torch.tensor([2, 3, 0]), 3, False, own)
+    own_ids = torch.tensor([[0, 0], [1, 0], [0, 0]])
+    report = write_report(LOGITS, torch.tensor([2, 3, 0]), 3, False, own_ids)
     requests = [request("a", [0], logprobs=2), request("b", [0], logprob_token_ids=[1, 0])]
-    result = callback(Sampled(requests, (), Download(report), top=3))()
-    assert result.tokens == [[2], [3]]
+    result = callback(Sampled(requests, (), Report(Download(report), length=2, best=3)))()
+    assert result.token_ids == [[2], [3]]
     assert result.logprobs.token_ids.tolist() == [[2, 1, 2], [3, 1, 0]]
     assert result.logprobs.values.tolist() == [[2, 3, 2], [8, 6, 5]]
     assert result.logprobs.ranks.tolist() == [2, 1]
@@ -42,13 +40,13 @@ def test_each_request_gets_the_best_tokens_or_its_own():
 def test_prompt_logprobs_join_across_chunks_without_padding():
     part = Download(write_report(LOGITS, torch.tensor([0, 1, 2]), 3, False))
     requests = [request("a", [0] * 4, prompt_logprobs=1), request("single", [0], prompt_logprobs=2)]
-    reports = {"a": [(part, 2), (part, 1)], "single": []}
-    scored = callback(Sampled(requests, (), Download(torch.tensor([1, 1])), None, reports, 3))().prompt_logprobs
+    reports = {"a": [Report(part, length=2, best=3), Report(part, length=1, best=3)], "single": []}
+    scored = callback(Sampled(requests, (), Download(torch.tensor([1, 1])), reports))().prompt_logprobs
     assert scored["a"].values.tolist() == [[0, 3], [6, 8], [0, 3]]
     assert scored["single"].token_ids.shape == (0, 3)
 
 
 def test_nan_is_reported_as_impossible():
     report = write_report(torch.full((1, 4), -torch.inf), torch.tensor([0]), 2, True)
-    result = callback(Sampled([request("a", [0], logprobs=2)], (), Download(report), top=2))()
+    result = callback(Sampled([request("a", [0], logprobs=2)], (), Report(Download(report), length=1, best=2)))()
     assert np.isneginf(result.logprobs.values).all()

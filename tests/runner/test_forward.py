@@ -1,42 +1,86 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
-from tests.support.toy import Toy, plan, request, toy_runner
-from vllm_gaudi.ops import AttentionRule
+from tests.support.toy import LIMITS, RULE, Toy, forward_logits, plan, request, toy_runner
+from vllm_gaudi.step.context import current_step
 
-RULES = [AttentionRule(0.5), AttentionRule(0.5, window=9), AttentionRule(0.5, chunk=8), AttentionRule(0.5, soft_cap=2)]
+RULES = [
+    (RULE,),
+    (replace(RULE, window=9),),
+    (replace(RULE, chunk=8),),
+    (replace(RULE, soft_cap=2),),
+    (replace(RULE, window=20), RULE),
+]
+
+
+@pytest.mark.parametrize("rules", RULES)
+def test_chunks_and_decodes_in_scattered_blocks_match_the_plain_model(device, rules):
+    model = Toy(rules=rules)
+    runner = toy_runner(device, model=model)
+    tokens = [number * 7 % 50 for number in range(60)]
+    steps = [plan([request("a", tokens)], {"a": [9, 2, 30, 5]}, a=(0, 21))]
+    steps += [plan(a=step) for step in ((21, 1), (22, 37), (59, 1))]
+    actual = torch.cat([forward_logits(runner, model, step) for step in steps])
+    torch.testing.assert_close(actual, Toy(rules=rules).plain_logits(tokens), atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_long_chunks_beside_a_decode_match_the_plain_model(device, compiled):
+    """On a card these run as diagonals and slices, from positions inside a block."""
+    model = Toy(length=4500)
+    runner = toy_runner(device, compiled, model, replace(LIMITS, max_tokens=2400, max_length=4500), blocks=300)
+    tokens = torch.randint(50, (4500,), generator=torch.Generator().manual_seed(0)).tolist()
+    blocks = {"long": list(range(299, 1, -1)), "short": [1]}
+    actual = [
+        forward_logits(runner, model, plan([request("long", tokens), request("short", [4])], blocks, long=(0, 2100)))
+    ]
+    actual.append(forward_logits(runner, model, plan(long=(2100, 1303), short=(0, 1)))[1:])
+    actual.append(forward_logits(runner, model, plan(long=(3403, 1097))))
+    torch.testing.assert_close(torch.cat(actual), Toy(length=4500).plain_logits(tokens), atol=1e-3, rtol=0)
+    sliced = any("slice" in recipe.family for shapes in runner.cache.shapes() for recipe in shapes[0].recipes())
+    assert sliced == (device.type == "hpu")
+
+
+def test_a_token_past_the_admitted_ones_comes_from_the_device(device):
+    model = Toy()
+    runner = toy_runner(device, model=model)
+    admitted = [request("a", [1], logit_bias={11: 99}), request("b", [2, 3], logit_bias={22: 99})]
+    runner.execute_model(plan(admitted, {"a": [1], "b": [2]}, a=(0, 1), b=(0, 2)))
+    runner.sample_tokens()  # and the host never reads the result
+    expected = torch.stack([Toy().plain_logits(tokens)[-1] for tokens in ([2, 3, 22], [1, 11])])
+    torch.testing.assert_close(forward_logits(runner, model, plan(b=(2, 1), a=(1, 1))), expected, atol=1e-3, rtol=0)
 
 
 @torch.inference_mode()
-def logits(runner, step):
-    batch = runner.prepare(step)
-    return runner.decoder.model.compute_logits(runner.forward(batch).states[: batch.real_tokens]).cpu()
-
-
-@pytest.mark.parametrize("rule", RULES)
-def test_chunks_and_decodes_in_scattered_blocks_match_the_plain_model(device, rule):
-    runner, tokens = toy_runner(device, model=Toy(rule=rule)), [n * 7 % 50 for n in range(60)]
-    parts = [logits(runner, plan([request("a", tokens)], {"a": [9, 2, 30, 5]}, a=(0, 21)))]
-    parts += [logits(runner, plan(a=step)) for step in ((21, 1), (22, 37), (59, 1))]
-    torch.testing.assert_close(torch.cat(parts), Toy(rule=rule).plain_logits(tokens), atol=1e-3, rtol=0)
-
-
-def test_a_token_past_the_known_ones_comes_from_the_feed(device):
+def test_a_later_step_leaves_an_earlier_ones_hidden_states_alone(device):
     runner = toy_runner(device)
-    logits(runner, plan([request("a", [1]), request("b", [2, 3])], {"a": [1], "b": [2]}, a=(0, 1), b=(0, 2)))
-    with torch.inference_mode():
-        runner.forward.feed.copy_(torch.tensor([11, 22, 0, 0, 0]))
-    expected = torch.stack([Toy().plain_logits(tokens)[-1] for tokens in ([2, 3, 22], [1, 11])])
-    torch.testing.assert_close(logits(runner, plan(b=(2, 1), a=(1, 1))), expected, atol=1e-3, rtol=0)
+    first = runner.forward(runner.prepare(plan([request("a", [1, 2, 3, 4])], {"a": [1]}, a=(0, 2))))
+    before = first.states[:2].cpu().clone()
+    runner.forward(runner.prepare(plan(a=(2, 2))))
+    assert torch.equal(first.states[:2].cpu(), before)
 
 
-def test_a_request_that_overflows_spoils_neither_its_neighbour_nor_its_blocks(device):
+@pytest.mark.parametrize("fails", [False, True])
+def test_the_context_ends_with_the_step(cpu, fails):
     model = Toy()
-    model.embed.weight[13] = torch.nan
-    runner, expected = toy_runner(device, model=model), Toy().plain_logits([1, 2, 3, 4])
-    admitted = [request("good", [1, 2, 3, 4]), request("bad", [13] * 9)]
-    first = logits(runner, plan(admitted, {"good": [1], "bad": [2]}, good=(0, 3), bad=(0, 8)))
-    second = logits(runner, plan(good=(3, 1), bad=(8, 1)))
-    torch.testing.assert_close(torch.cat((first[:3], second[:1])), expected, atol=1e-3, rtol=0)
-    reused = logits(runner, plan([request("next", [1, 2])], {"next": [2]}, ["bad"], next=(0, 2)))
-    torch.testing.assert_close(reused, expected[:2], atol=1e-3, rtol=0)
+    seen = []
+    model.register_forward_pre_hook(lambda *_: seen.append(current_step().shape.tokens // (not fails)))
+    try:
+        forward_logits(toy_runner(cpu, model=model), model, plan([request("a", [1, 2])], {"a": [1]}, a=(0, 2)))
+    except ZeroDivisionError:
+        seen.append("failed")
+    assert seen == ["failed" if fails else 32]
+    with pytest.raises(AssertionError, match="no step is running"):
+        current_step()
+
+
+def test_each_launched_step_is_sampled_exactly_once(cpu):
+    runner = toy_runner(cpu)
+    assert runner.execute_model(plan([request("a", [1, 2])], {"a": [1]}, a=(0, 2)))
+    with pytest.raises(AssertionError, match="has not been sampled"):
+        runner.execute_model(plan(a=(2, 1)))
+    runner.sample_tokens()
+    with pytest.raises(AssertionError, match="launched no step"):
+        runner.sample_tokens()

@@ -30,4 +30,8 @@ class Probe:
     def memory_in_use(self):
         gc.collect()
         device = 0 if self.hardware.type == "cpu" else self.hardware.hpu.memory_allocated()
-        return {"device": device, "host": psutil.Process().memory_info().rss, "requests": len(self.runner.rows.requests)}
+        return {
+            "device": device,
+            "host": psutil.Process().memory_info().rss,
+            "requests": len(self.runner.rows.requests),
+        }

@@ -21,7 +21,9 @@ class Bench:
         self.device = device
         self.requests = requests
         self.steps = 0
-        self.buckets = Buckets(Limits(max_tokens=2, max_rows=len(requests) + 1, max_length=2, block_size=2, gather_blocks=2))
+        self.buckets = Buckets(
+            Limits(max_tokens=2, max_rows=len(requests) + 1, max_length=2, block_size=2, gather_blocks=2)
+        )
         config = SamplerConfig(vocabulary, **{"max_logprobs": vocabulary, **config})
         last_tokens = LastTokens(self.buckets, device)
         self.sample = Sample(lambda states: states, last_tokens, self.buckets, config, Compiler(device, enabled=False))

@@ -94,7 +94,7 @@ def toy_runner(device, compiled=False, model=None, limits=LIMITS, blocks=CACHE_B
         cache = ExactCache(attention_layers(model), buckets, device)
     cache.allocate(blocks)
     regions = compile_regions(model, compiler, attention_layers, buckets.most_tokens)
-    return Runner(regions, cache, SamplerConfig(VOCABULARY, max_logprobs), compiler)
+    return Runner(regions, cache, SamplerConfig(model.head.out_features, max_logprobs), compiler)
 
 
 @torch.inference_mode()

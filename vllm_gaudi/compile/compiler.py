@@ -30,6 +30,7 @@ class Compiler:
         config = torch._dynamo.config
         config.recompile_limit = max(config.recompile_limit, _TRACE_LIMIT)
         config.accumulated_recompile_limit = max(config.accumulated_recompile_limit, _TRACE_LIMIT)
+        config.skip_tensor_guards_with_matching_dict_tags = False  # a shortcut that misses `weight.data = other`
 
     def compile(self, function: Callable[..., Any], context: Callable[[], Any] | None = None) -> Callable[..., Any]:
         """`context` gives the frozen object from which the function reads tensors that change with each step."""

@@ -20,7 +20,7 @@ class Replay:
         self._live_match = guard_tensors(live)
         self._graph = launch.graph
         self._returns_tuple = type(result) is tuple
-        self._result_places = _places_among(launch.outputs, result)
+        self._result_places = _places_among((*launch.outputs, *live), result)
 
         self._fixed_inputs: list[Any] = []
         self._live_inputs: list[tuple[int, int]] = []  # a place among the inputs, and one among the live tensors
@@ -38,7 +38,7 @@ class Replay:
         return self._live_match(*live) and self.watch.tensor_ids.isdisjoint(map(id, live)) and self.watch.holds()
 
     def __call__(self, live: Sequence[Tensor]) -> Any:
-        return self._result(self._graph(*self._inputs(live)))
+        return self._result(self._graph(*self._inputs(live)), live)
 
     def difference(self, live: Sequence[Tensor], launches: Sequence[Launch], result: Any) -> str | None:
         """How a call that went through Dynamo differs from what this replay would have done."""
@@ -46,7 +46,7 @@ class Replay:
             return "another graph"
         if not _same(self._inputs(live), launches[0].inputs):
             return "other inputs"
-        if not _same(_as_tuple(self._result(launches[0].outputs)), _as_tuple(result)):
+        if not _same(_as_tuple(self._result(launches[0].outputs, live)), _as_tuple(result)):
             return "another result"
         return None
 
@@ -56,13 +56,14 @@ class Replay:
             inputs[place] = live[live_place]
         return inputs
 
-    def _result(self, outputs: Sequence[Any]) -> Any:
-        parts = [None if place is None else outputs[place] for place in self._result_places]
+    def _result(self, outputs: Sequence[Any], live: Sequence[Tensor]) -> Any:
+        values = (*outputs, *live)
+        parts = [None if place is None else values[place] for place in self._result_places]
         return tuple(parts) if self._returns_tuple else parts[0]
 
 
-def _places_among(outputs: Sequence[Any], result: Any) -> list[int | None]:
-    places = {id(output): place for place, output in enumerate(outputs)}
+def _places_among(values: Sequence[Any], result: Any) -> list[int | None]:
+    places = {id(value): place for place, value in enumerate(values)}
     if not all(part is None or id(part) in places for part in _as_tuple(result)):
         raise CannotReplay("part of its result is made outside its graph")
     return [None if part is None else places[id(part)] for part in _as_tuple(result)]

@@ -10,18 +10,20 @@ import gc
 from collections.abc import Callable, Sequence
 from itertools import repeat
 from operator import is_
-from types import CodeType, MethodType, ModuleType
+from types import CodeType, FunctionType, MappingProxyType, MethodType, ModuleType
 from typing import Any
 
 from torch import Tensor
 from torch._C._dynamo.guards import GlobalStateGuard, TensorGuards, dict_version
 from torch._dynamo.guards import _get_closure_vars
-from torch._dynamo.source import AttrSource, GlobalSource, LocalSource
+from torch._dynamo.source import AttrSource, GlobalSource, LocalSource, TypeSource
 
 from vllm_gaudi.compile.trace import Trace
 
 _MISSING = object()
 _LIVE = object()  # an argument, the context, or a part of either: the replay itself checks those
+_FUNCTION_FIELDS = ("__code__", "__defaults__", "__kwdefaults__")
+_WATCHED_OR_FIXED = (Tensor, dict, MappingProxyType, list, set, tuple, frozenset, type, type(None))
 
 
 class CannotReplay(Exception):
@@ -44,8 +46,9 @@ class Watch:
         self._dicts = list(found.dicts.values())
         self._versions = list(map(dict_version, self._dicts))
 
-        self._owners = [owner for owner, _ in found.attributes]
-        self._names = [name for _, name in found.attributes]
+        attributes = {(id(owner), name): owner for owner, name in found.attributes}
+        self._owners = list(attributes.values())
+        self._names = [name for _, name in attributes]
         self._attributes = list(map(getattr, self._owners, self._names, repeat(_MISSING)))
 
         self._globals = trace.globals
@@ -72,7 +75,7 @@ class _Walk:
         self.tensors: dict[int, Tensor] = {}
         self.dicts: dict[int, dict[Any, Any]] = {}
         self.collections: dict[int, Any] = {}
-        self.attributes: list[tuple[Any, str]] = []
+        self.attributes: list[tuple[Any, str]] = []  # each an owner and a name
         self.global_names: list[str] = []
         self._context = context
         self._values: dict[Any, Any] = {}
@@ -81,7 +84,7 @@ class _Walk:
         if getattr(plain, "__code__", None) is not trace.code:
             raise CannotReplay("Dynamo traced another function in its place")
         cells = dict(zip(trace.code.co_freevars, plain.__closure__ or (), strict=True))
-        self.attributes += [(plain, name) for name in ("__code__", "__defaults__", "__kwdefaults__")]
+        self.attributes += [(plain, name) for name in _FUNCTION_FIELDS]
         self.attributes += [(cell, "cell_contents") for cell in cells.values()]
         self._locals = {name: cell.cell_contents for name, cell in cells.items()}
         if isinstance(function, MethodType):
@@ -103,7 +106,7 @@ class _Walk:
         if isinstance(source, LocalSource):
             return self._locals.get(source.local_name, _LIVE)
         base = self._visit(source.base) if hasattr(source, "base") else None
-        if base is _LIVE:
+        if base is _LIVE or (self._is_context(base) and not isinstance(source, AttrSource)):
             return _LIVE
         if isinstance(source, AttrSource):
             return self._follow_attribute(base, source.member)
@@ -113,6 +116,12 @@ class _Walk:
             raise CannotReplay(f"{source.name} cannot be watched") from error
         if isinstance(source, GlobalSource) and not self._is_context(value):
             self.global_names.append(source.global_name)
+        elif isinstance(base, FunctionType):
+            self.attributes += [(base, name) for name in _FUNCTION_FIELDS if name in source.name]
+        elif isinstance(source, TypeSource):
+            self.attributes.append((base, "__class__"))
+        elif value is not base and not (isinstance(base, _WATCHED_OR_FIXED) or _own_dict(base)):
+            raise CannotReplay(f"{source.name} lies within a {type(base).__name__}, which cannot be watched")
         return value
 
     def _follow_attribute(self, owner: Any, name: str) -> Any:
@@ -127,7 +136,7 @@ class _Walk:
             self.attributes.append((owner, name))
         elif isinstance(value, MethodType) or name == "__dict__":  # made anew each time, from what a class holds
             for kind in (owner if isinstance(owner, type) else type(owner)).__mro__:
-                self._watch_contents(gc.get_referents(vars(kind))[0])
+                self._watch_contents(vars(kind))
         elif not isinstance(owner, Tensor):
             raise CannotReplay(f"{name} of a {type(owner).__name__} is a new object each time")
         return value
@@ -139,10 +148,14 @@ class _Walk:
             self.tensors[id(value)] = value
         elif isinstance(value, dict):
             self.dicts[id(value)] = value
+        elif isinstance(value, MappingProxyType):  # the read-only face of a class's dict
+            self._watch_contents(gc.get_referents(value)[0])
         elif isinstance(value, list | set):
             self.collections[id(value)] = value
-        if own := _own_dict(value):
+        own = _own_dict(value)
+        if own and id(own) not in self.dicts:
             self.dicts[id(own)] = own
+            self.attributes.append((value, "__class__"))
 
     def _is_context(self, value: Any) -> bool:
         return value is not None and value is self._context

@@ -22,6 +22,7 @@ class Card(Device):
     type = "hpu"
     collectives = "hccl"
     compiles_per_shape = True
+    free_rows = 8
 
     def __init__(self, settings: Settings) -> None:
         self.hpu = importlib.import_module("habana_frameworks.torch.hpu")

@@ -15,6 +15,7 @@ class Cpu(Device):
     type = "cpu"
     collectives = "gloo"
     compiles_per_shape = False
+    free_rows = 2
     kernels = Kernels()
 
     def __init__(self) -> None:

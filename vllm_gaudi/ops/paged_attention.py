@@ -31,17 +31,17 @@ def paged_attention(query: Tensor, positions: Tensor, cache: KVCache, blocks: Bl
 
     # Each block by itself, so that the second product need not wait for the scores of all blocks.
     block_peaks = scores.amax(-1, keepdim=True)
-    weights = (scores - block_peaks).exp()
+    weights = scores.softmax(-1)
     parts = weights.to(values.dtype) @ values.transpose(1, 2)  # [blocks, kv_heads, group, head_size]
 
     # Rescale each block to its row's peak. The peaks start above _HIDDEN, so a block that is all hidden counts for 0.
     row_peaks = block_peaks.new_full((rows, *block_peaks.shape[1:]), _HIDDEN / 2)
     row_peaks = row_peaks.index_reduce(0, owners, block_peaks, "amax")
-    factors = (block_peaks - row_peaks.index_select(0, owners)).exp()
+    # A block's sum follows from its peak and the weight of that peak.
+    block_sums = (block_peaks - row_peaks.index_select(0, owners)).exp() / weights.amax(-1, keepdim=True)
     owned = owners == torch.arange(rows, device=query.device)[:, None]  # [rows, blocks]
-    totals = owned.float() @ (factors * weights.sum(-1, keepdim=True)).flatten(1)
-    totals = totals.clamp(min=1.0)  # a row's peak alone contributes 1
-    shares = factors / totals.index_select(0, owners).view_as(factors)
+    row_sums = (owned.float() @ block_sums.flatten(1)).clamp(min=1.0)  # a row's peak alone contributes 1
+    shares = block_sums / row_sums.index_select(0, owners).view_as(block_sums)
 
     output = owned.to(parts.dtype) @ (parts * shares).to(parts.dtype).flatten(1)
     return output.view(rows, heads, head_size).to(query.dtype)

@@ -1,5 +1,7 @@
 """Rotary position embedding."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -9,19 +11,30 @@ def rotary(x: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool = False, fu
 
     Pairs are (i, i + pairs) as in NeoX and Llama, or (2i, 2i + 1) as in GPT-J if `interleaved`.
     """
+    return rotation(cos, sin, interleaved, fused)(x)
+
+
+def rotation(cos: Tensor, sin: Tensor, interleaved: bool, fused: bool) -> Callable[[Tensor], Tensor]:
+    """`rotary` for several tensors, such as queries and keys, which then share the preparation of the tables."""
     width = 2 * cos.shape[-1]
-    if width < x.shape[-1]:
-        turned = rotary(x[..., :width], cos, sin, interleaved=interleaved, fused=fused)
-        return torch.cat((turned, x[..., width:]), dim=-1)
-
-    cos, sin = cos[:, None], sin[:, None]
+    cos = cos[:, None]
+    sin = sin[:, None]
     if fused:
-        from habana_frameworks.torch.hpex.kernels import RotaryPosEmbeddingMode, apply_rotary_pos_emb
+        cos = _pair(cos, cos, interleaved)
+        sin = _pair(sin, sin, interleaved)
 
-        mode = RotaryPosEmbeddingMode.PAIRWISE if interleaved else RotaryPosEmbeddingMode.BLOCKWISE
-        return apply_rotary_pos_emb(x, _pair(cos, cos, interleaved), _pair(sin, sin, interleaved), None, 0, mode)
-    first, second = (x[..., ::2], x[..., 1::2]) if interleaved else x.chunk(2, dim=-1)
-    return _pair(first * cos - second * sin, second * cos + first * sin, interleaved)
+    def rotate(x: Tensor) -> Tensor:
+        if width < x.shape[-1]:
+            return torch.cat((rotate(x[..., :width]), x[..., width:]), dim=-1)
+        if fused:
+            from habana_frameworks.torch.hpex.kernels import RotaryPosEmbeddingMode, apply_rotary_pos_emb
+
+            mode = RotaryPosEmbeddingMode.PAIRWISE if interleaved else RotaryPosEmbeddingMode.BLOCKWISE
+            return apply_rotary_pos_emb(x, cos, sin, None, 0, mode)
+        first, second = (x[..., ::2], x[..., 1::2]) if interleaved else x.chunk(2, dim=-1)
+        return _pair(first * cos - second * sin, second * cos + first * sin, interleaved)
+
+    return rotate
 
 
 def _pair(first: Tensor, second: Tensor, interleaved: bool) -> Tensor:

@@ -52,6 +52,7 @@ class Limits:
     max_length: int  # tokens in one request
     block_size: int
     gather_blocks: int  # cache blocks that one decode launch has room to gather
+    free_rows: int = SMALLEST  # up to this many, a step's time does not depend on its rows
 
     @property
     def blocks_per_request(self) -> int:
@@ -86,7 +87,7 @@ class Buckets:
 
         # Padded tokens cost as much as real ones, so that ladder is the finest.
         tokens = make_ladder(32, limits.max_tokens, fine_from=128, steps_per_doubling=4)
-        rows = make_ladder(SMALLEST, limits.max_rows, fine_from=32, steps_per_doubling=2)
+        rows = make_ladder(limits.free_rows, limits.max_rows, fine_from=32, steps_per_doubling=2)
         blocks = make_ladder(few_blocks, limits.longest_block_list, fine_from=many_blocks, steps_per_doubling=2)
         context = make_ladder(few_blocks, limits.blocks_per_request, steps_per_doubling=2)
         self.tokens = _complete("step tokens", chosen.tokens, tokens)

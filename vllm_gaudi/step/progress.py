@@ -26,4 +26,4 @@ class LastTokens:
     def resolve(self, ids: Tensor) -> Tensor:
         """Replace each negative id, ~row, by that row's last token."""
         rows = (~ids).clamp(min=0)
-        return torch.where(ids < 0, self.read(rows).long(), ids)
+        return torch.where(ids < 0, self.read(rows), ids)

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from vllm_gaudi.device.base import Device
-from vllm_gaudi.ops import rms_norm, rotary
+from vllm_gaudi.ops import rms_norm
+from vllm_gaudi.ops.rotary import rotation
 from vllm_gaudi.plugin.adopt.adopter import Adopter
 from vllm_gaudi.plugin.compat import installed
 
@@ -67,10 +68,10 @@ def _gemma_norm(layer: Any, x: Tensor, residual: Tensor | None = None) -> Tensor
 
 def _rotary(layer: Any, positions: Tensor, query: Tensor, key: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
     cos, sin = layer.cos_sin_cache.index_select(0, positions.flatten()).to(query.dtype).chunk(2, dim=-1)
+    rotate = rotation(cos, sin, interleaved=not layer.is_neox_style, fused=layer.fused)
 
     def turn(x: Tensor) -> Tensor:
-        heads = x.reshape(cos.shape[0], -1, layer.head_size)
-        return rotary(heads, cos, sin, interleaved=not layer.is_neox_style, fused=layer.fused).reshape(x.shape)
+        return rotate(x.reshape(cos.shape[0], -1, layer.head_size)).reshape(x.shape)
 
     if key is not None and key.is_cpu and key.dim() == query.dim() == 2:  # there, one copy is cheaper than two turns
         query, key = turn(torch.cat((query, key), dim=1)).split((query.shape[1], key.shape[1]), dim=1)

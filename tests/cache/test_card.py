@@ -1,0 +1,141 @@
+"""How a card's steps are cut into pieces. These tests prepare steps, and run none."""
+
+import random
+from dataclasses import replace
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+
+from tests.support.toy import plan, request
+from vllm_gaudi.cache.card import CardCache
+from vllm_gaudi.cache.layer import LayerAttention
+from vllm_gaudi.cache.opaque import AttentionSpec
+from vllm_gaudi.cache.tiles import FEWEST_QUERIES, TILE_AREA
+from vllm_gaudi.compile.compiler import Compiler
+from vllm_gaudi.device.cpu import Cpu
+from vllm_gaudi.ops import AttentionRule
+from vllm_gaudi.runner.prepare import Prepare
+from vllm_gaudi.runner.quick_warmup import QuickWarmup
+from vllm_gaudi.runner.rows import Rows
+from vllm_gaudi.runner.warmup import every_shape
+from vllm_gaudi.step.buckets import Buckets, Ladders, Limits, cdiv
+from vllm_gaudi.step.shapes import MixedShape, PieceKind
+from vllm_gaudi.step.types import Request, StepPlan
+
+PLAIN = AttentionRule(1.0)
+RULES = [(PLAIN,), (replace(PLAIN, window=256),), (replace(PLAIN, chunk=300), replace(PLAIN, soft_cap=5.0))]
+
+
+class Planner(Cpu):
+    """Offers slices, and keeps an upload at its used size."""
+
+    attends_in_slices = True
+
+    def upload_padded(self, array, rows):
+        return array
+
+
+def planner(limits, rules=(PLAIN,), chosen=None):
+    layers = [LayerAttention(AttentionSpec(1, 1, 1, torch.float32, rule)) for rule in rules]
+    cache = CardCache(layers, Buckets(limits, chosen), Compiler(Planner(), enabled=False))
+    prepare = Prepare(Rows(limits.max_rows, [cache.block_table]), cache)
+    return SimpleNamespace(cache=cache, buckets=cache.buckets, prepare=prepare)
+
+
+def recipes_of(families):
+    return {recipe for family in families for shape in family for recipe in shape.recipes()}
+
+
+def step_on_one_prefix(limits, starts, lengths):
+    prompt = np.zeros(limits.max_length, np.int64)
+    request_ids = [str(number) for number in range(len(starts))]
+    admitted = [Request(str(number), prompt[:end], 1) for number, end in enumerate(np.add(starts, lengths))]
+    blocks = dict.fromkeys(request_ids, np.ones(limits.blocks_per_request))
+    return StepPlan([str(row) for row in range(limits.max_rows)], admitted, blocks, request_ids, starts, lengths)
+
+
+def random_step(rng, limits):
+    budget = limits.max_tokens
+    starts = []
+    lengths = []
+    longest = rng.choice([1, 1, 3, 70, 600, limits.max_tokens])
+    for _ in range(rng.choice([1, rng.randint(1, limits.max_rows), limits.max_rows])):
+        if length := min(budget, limits.max_length, rng.choice([1, rng.randint(1, longest), longest])):
+            room = limits.max_length - length
+            starts.append(rng.choice([0, rng.randint(0, room), room, room]))
+            lengths.append(length)
+            budget -= length
+    return step_on_one_prefix(limits, starts, lengths)
+
+
+@pytest.mark.parametrize("rules", RULES)
+@pytest.mark.parametrize(
+    ("limits", "chosen"),
+    [
+        (Limits(8192, 256, 32768, 128, 6144, free_rows=8), None),
+        (Limits(1024, 32, 2048, 128, 1024, free_rows=8), None),
+        (Limits(2048, 64, 262144, 128, 100), None),
+        (Limits(20000, 8, 40000, 48, 1000), None),
+        (Limits(128, 8, 500, 16, 40), None),
+        (Limits(64, 1, 64, 128, 1000, free_rows=8), None),
+        (Limits(387, 3, 129, 128, 1000), None),
+        (Limits(2, 2, 3, 1, 0), None),
+        (Limits(512, 20, 3000, 128, 200), Ladders(tokens=[100], rows=[1, 7], blocks=[1, 9, 10**6], context=[1, 5])),
+    ],
+)
+def test_every_legal_step_fits_the_buffer_and_the_shapes_of_either_warm_up(limits, chosen, rules):
+    runner = planner(limits, rules, chosen)
+    quick = QuickWarmup(runner)
+    every_recipe = recipes_of(every_shape(runner))
+    runner.monitor = SimpleNamespace(recipes=recipes_of(quick.coarse))
+    rng = random.Random(0)
+    for number in range(100):
+        if number == 70:
+            quick.start()
+        shape = runner.prepare(random_step(rng, limits)).shape
+        assert set(shape.recipes()) <= (every_recipe if number < 70 else runner.monitor.recipes)
+        for pieces in shape.pieces if isinstance(shape, MixedShape) else ():
+            for tile in (piece for piece in pieces if piece.kind is PieceKind.TILE):
+                assert tile.queries * tile.blocks * limits.block_size <= TILE_AREA or tile.queries <= FEWEST_QUERIES
+
+
+def test_the_buffer_is_hardly_larger_than_a_real_step():
+    limits = Limits(8192, 1024, 131072, 16, 49152)
+    runner = planner(limits)
+    used = len(runner.prepare(step_on_one_prefix(limits, [131064] * 1024, [8] * 1024)).buffer)
+    assert 0.85 < used / runner.cache.layout.capacity <= 1
+
+
+def test_many_short_prompts_share_few_launches():
+    request_ids = [str(number) for number in range(64)]
+    admitted = [request(request_id, [1] * 10) for request_id in request_ids]
+    step = plan(admitted, dict.fromkeys(request_ids, (1,)), **dict.fromkeys(request_ids, (0, 10)))
+    assert len(planner(Limits(1024, 64, 2048, 128, 1024)).prepare(step).shape.pieces[0]) == cdiv(64, 16)
+
+
+def test_a_long_run_lists_each_earlier_block_once_and_needs_no_tile():
+    limits = Limits(8192, 4, 131072, 128, 1024)
+    (pieces,) = planner(limits).prepare(step_on_one_prefix(limits, [100_000], [8000])).shape.pieces
+    assert {piece.kind for piece in pieces} == {PieceKind.DIAGONAL, PieceKind.SLICE}
+    assert 100_000 <= sum(piece.blocks for piece in pieces) * 128 < 100_000 + 1024
+    assert max(piece.blocks for piece in pieces) * 128 == 8192
+
+
+def test_a_window_lists_only_its_own_blocks():
+    limits = Limits(1024, 8, 32768, 128, 4096)
+    prepare = planner(limits, (PLAIN, replace(PLAIN, window=256))).prepare
+    assert prepare(step_on_one_prefix(limits, [32000] * 8, [1] * 8)).shape.block_lists == (2048, 8 * 3)
+    _, windowed = prepare(step_on_one_prefix(limits, [32000] * 2, [1, 256])).shape.pieces
+    assert [piece.blocks for piece in windowed] == [4, 4]
+
+
+def test_a_shortened_context_drops_buckets_and_stays_covered():
+    runner = planner(Limits(512, 16, 32768, 128, 512))
+    runner.buckets.shorten(900)
+    warmed = recipes_of(every_shape(runner))
+    assert runner.buckets.context[-1] == 8
+    rng = random.Random(1)
+    for _ in range(100):
+        assert set(runner.prepare(random_step(rng, runner.buckets.limits)).shape.recipes()) <= warmed
