@@ -14,7 +14,7 @@ from ._build import load_device
 
 load_device()
 
-from . import _kernels, _metrics  # noqa: E402
+from . import _attention, _compile, _kernels, _metrics  # noqa: E402, F401
 
 _device = torch.ops.standin
 
@@ -86,7 +86,7 @@ _module("utils.internal", is_lazy=lambda: os.environ.get("PT_HPU_LAZY_MODE") == 
 _module("hpex")
 _module(
     "hpex.kernels",
-    FusedSDPA=_kernels.FusedSDPA,
+    FusedSDPA=_attention.FusedSDPA,
     RotaryPosEmbeddingMode=_kernels.RotaryPosEmbeddingMode,
     apply_rotary_pos_emb=_kernels.apply_rotary_pos_emb,
 )

@@ -13,7 +13,8 @@ HERE = Path(__file__).parent
 
 
 def load_device():
-    digest = hashlib.sha256(b"".join((HERE / name).read_bytes() for name in ("device.cpp", "ledger.h"))).hexdigest()
+    sources = [HERE / "device.cpp", *sorted(HERE.glob("*.h"))]
+    digest = hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()
     folder = Path(tempfile.gettempdir()) / f"hpu-standin-{os.getuid()}-{torch.__version__}-{digest[:12]}"
     folder.mkdir(mode=0o700, exist_ok=True)
     with FileLock(folder / "build.lock"):

@@ -1,23 +1,37 @@
-"""The "hpu_backend" compiler: runs graphs as traced, and counts what a card would have to compile.
+"""The "hpu_backend" compiler, and what tests and benchmarks may ask the stand-in.
 
-A graph is one Dynamo trace. A recipe is one graph at one set of input shapes and storage offsets.
+A graph is one Dynamo trace. A recipe is one piece of a graph at one set of input shapes, offsets and symbolic sizes.
 """
 
 import contextlib
-import time
 import types
 
 import torch
 
-counts = {"graphs": 0, "recipes": 0, "graph_calls": 0, "graph_seconds": 0.0, "fused_flops": 0}
-_COMPILABLE = {"aten", "prims", "hpu", "_c10d_functional"}
-_COUNTERS = ("eager_ops", "eager_recipes", "copies_to_device", "reads_to_host", "stalls", "flops")
-_set_in_graph = torch.ops.standin.set_in_graph.default
+from ._findings import clear_findings, fallbacks, findings, unknown_ops
+from ._launch import CompiledGraph, counts
+from ._rules.options import read_options
+from ._rules.plan import make_plan
+
+__all__ = ["clear_findings", "findings", "hpu_backend", "recording", "snapshot", "unknown_ops"]
+
+_DEVICE_COUNTERS = (
+    "eager_ops",
+    "eager_recipes",
+    "copies_to_device",
+    "reads_to_host",
+    "stalls",
+    "flops",
+    "bytes",
+    "heavy_bytes",
+)
 
 
 def snapshot():
-    totals = {**counts, **dict(zip(_COUNTERS, torch.ops.standin.counters(), strict=True))}
-    totals["flops"] += totals.pop("fused_flops")
+    totals = dict(counts)
+    for name, value in zip(_DEVICE_COUNTERS, torch.ops.standin.counters(), strict=True):
+        totals[name] = totals.get(name, 0) + value
+    totals["cpu_fallbacks"] = fallbacks().total()
     return totals
 
 
@@ -32,53 +46,12 @@ def recording():
         record.events = torch.ops.standin.swap_record(False)
 
 
-def _opaque(op):
-    """The card's compiler cannot see into a custom op: its body runs eagerly and cuts the graph in two."""
-
-    def opaque_op(*args, **kwargs):
-        counts["graph_calls"] += 1
-        started = time.perf_counter()
-        _set_in_graph(False)
-        try:
-            return op(*args, **kwargs)
-        finally:
-            _set_in_graph(True)
-            counts["graph_seconds"] -= time.perf_counter() - started
-
-    return opaque_op
-
-
-def _is_opaque(target):
-    packet = getattr(target, "overloadpacket", target)
-    return isinstance(packet, torch._ops.OpOverloadPacket) and (
-        packet._qualified_op_name.split("::")[0] not in _COMPILABLE
-    )
-
-
 @torch._dynamo.register_backend(name="hpu_backend")
 def hpu_backend(graph, example_inputs, options=None, mode=None):
+    options = read_options(options or {})
     symbolic = any(isinstance(x, torch.SymInt) for x in example_inputs)
-    if symbolic and not (options or {}).get("force_static_compile"):
+    if symbolic and not options.force_static_compile:
         raise TypeError("a graph with symbolic shapes needs the option force_static_compile")
+    compiled = CompiledGraph(graph, make_plan(graph, options))
     counts["graphs"] += 1
-    opaque = [node for node in graph.graph.nodes if _is_opaque(node.target)]
-    for node in opaque:
-        node.target = _opaque(node.target)
-    graph.recompile()
-    seen = set()
-
-    def run(*inputs):
-        started = time.perf_counter()
-        key = tuple((x.shape, x.dtype, x.storage_offset()) if isinstance(x, torch.Tensor) else x for x in inputs)
-        if key not in seen:
-            seen.add(key)
-            counts["recipes"] += 1 + len(opaque)
-        counts["graph_calls"] += 1
-        _set_in_graph(True)
-        try:
-            return graph.forward(*inputs)
-        finally:
-            _set_in_graph(False)
-            counts["graph_seconds"] += time.perf_counter() - started
-
-    return run
+    return compiled.launch

@@ -1,19 +1,12 @@
-"""The bridge's fused kernels: the same signatures and refusals, computed with plain torch.
-
-STANDIN_BREAK names kernels (sdpa, rms_norm, rotary, moe) that give a wrong result.
-"""
+"""The bridge's fused norm, rotary and experts: the same signatures and refusals, computed with plain torch."""
 
 import enum
-import os
 
 import torch
 import torch.nn.functional as F
 
-from ._compile import counts
-
-
-def _result(kernel, value):
-    return 2 * value if kernel in os.environ.get("STANDIN_BREAK", "").replace(",", " ").split() else value
+from ._faults import unless_broken
+from ._launch import counts
 
 
 class FusedRMSNorm:
@@ -37,20 +30,8 @@ def apply_rotary_pos_emb(p, cos, sin, position_ids=None, offset=0, mode=RotaryPo
     return torch.ops.hpu.standin_rotary(p, cos, sin, mode is RotaryPosEmbeddingMode.PAIRWISE)
 
 
-class FusedSDPA:
-    @staticmethod
-    def apply(
-        q, k, v, attn_mask=None, dropout_p=0.0, is_causal=False, scale=None, softmax_mode="None", recompute_mode=None, /
-    ):
-        if is_causal and attn_mask is not None:
-            raise ValueError("FusedSDPA takes is_causal or a mask, not both")
-        if attn_mask is not None and (attn_mask.dim() != 4 or attn_mask.dtype != q.dtype):
-            raise ValueError("the mask must be additive, in the dtype of q, with four axes")
-        return torch.ops.hpu.standin_sdpa(q, k, v, attn_mask, is_causal, scale)
-
-
 def _rms_norm(x, gamma, eps):
-    return _result("rms_norm", F.rms_norm(x.float(), x.shape[-1:], gamma.float(), eps).to(x.dtype)).contiguous()
+    return unless_broken("rms_norm", F.rms_norm(x.float(), x.shape[-1:], gamma.float(), eps).to(x.dtype)).contiguous()
 
 
 def _rotary(p, cos, sin, pairwise):
@@ -59,16 +40,7 @@ def _rotary(p, cos, sin, pairwise):
     else:
         low, high = p.chunk(2, dim=-1)
         turned = torch.cat((-high, low), dim=-1)
-    return _result("rotary", p * cos + turned * sin).contiguous()
-
-
-def _sdpa(q, k, v, mask, is_causal, scale):
-    counts["fused_flops"] += 4 * q.numel() * k.shape[-2] // (2 if is_causal else 1)
-    mask = None if mask is None else mask.float()
-    out = F.scaled_dot_product_attention(
-        q.float(), k.float(), v.float(), mask, 0.0, is_causal, scale=scale, enable_gqa=True
-    )
-    return _result("sdpa", out.to(q.dtype)).contiguous()
+    return unless_broken("rotary", p * cos + turned * sin).contiguous()
 
 
 def _experts(x, ids, weights, w12, w3, permuted_weights, activation, experts_min, experts_max, **tuning):
@@ -82,18 +54,17 @@ def _experts(x, ids, weights, w12, w3, permuted_weights, activation, experts_min
         if experts_min <= expert <= experts_max:
             gate_up, down = (w[expert - experts_min].float() for w in (w12, w3))
             rows, slots = torch.nonzero(ids == expert, as_tuple=True)
-            counts["fused_flops"] += 2 * len(rows) * (gate_up.numel() + down.numel())
+            counts["flops"] += 2 * len(rows) * (gate_up.numel() + down.numel())
             gate, up = (x[rows].float() @ (gate_up.T if permuted_weights else gate_up)).chunk(2, dim=-1)
             y = (act(gate) * up) @ (down.T if permuted_weights else down)
             out.index_add_(0, rows, y * weights[rows, slots, None])
-    return _result("moe", out.to(x.dtype))
+    return unless_broken("moe", out.to(x.dtype))
 
 
-_library = torch.library.Library("hpu", "DEF")
+_library = torch.library.Library("hpu", "FRAGMENT")
 for _schema, _kernel in {
     "standin_rms_norm(Tensor x, Tensor gamma, float eps) -> Tensor": _rms_norm,
     "standin_rotary(Tensor p, Tensor cos, Tensor sin, bool pairwise) -> Tensor": _rotary,
-    "standin_sdpa(Tensor q, Tensor k, Tensor v, Tensor? mask, bool is_causal, float? scale) -> Tensor": _sdpa,
     "mixture_of_experts.fused_weights(Tensor hidden_states, Tensor expert_routing_table, Tensor router_weights, "
     "Tensor[] w12, Tensor[] w3, bool permuted_weights, str activation, int experts_min, int experts_max, "
     "*, int chunk_size=0, int total_experts=0) -> Tensor": _experts,

@@ -12,7 +12,9 @@
 
 #include <cstring>
 
+#include "census.h"
 #include "ledger.h"
+#include "traffic.h"
 
 namespace standin {
 namespace {
@@ -111,6 +113,19 @@ c10::IValue to_host(const c10::IValue& value, const std::string& op) {
   return list;
 }
 
+// The host alias keeps this out of every count.
+void overwrite_scratch(const at::Tensor& tensor) {
+  c10::InferenceMode may_write_inference_tensors;
+  host(tensor).unsqueeze(-1).view(at::kByte).fill_(0xFF);
+}
+
+// With STANDIN_BREAK=log1p: what a kernel would give that loses small arguments.
+std::optional<at::Tensor> inexact_log1p(const std::string& op, const c10::IValue& argument) {
+  if (op != "aten::log1p" && op != "aten::log1p_") return std::nullopt;
+  if (variable("STANDIN_BREAK").find("log1p") == std::string::npos) return std::nullopt;
+  return argument.toTensor().to(at::kFloat).add(1).log();
+}
+
 void fallback(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const auto& schema = op.schema();
   const auto& name = schema.name();
@@ -119,14 +134,18 @@ void fallback(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   if (name == "aten::_local_scalar_dense" || name == "aten::nonzero" || name == "aten::masked_select")
     ledger.blocking_read();
 
+  const auto argument_dtype = first_dtype(torch::jit::last(*stack, count));
+  int64_t argument_bytes = 0;
   std::vector<std::pair<at::Tensor, at::Tensor>> written;
   for (size_t i = 0; i < count; ++i) {
     auto& value = (*stack)[base + i];
     auto alias = to_host(value, name);
     const auto* info = schema.arguments()[i].alias_info();
     if (value.isTensor() && info && info->isWrite()) written.emplace_back(value.toTensor(), alias.toTensor());
+    else argument_bytes += distinct_bytes(value);
     value = alias;
   }
+  const auto inexact = count ? inexact_log1p(name, (*stack)[base]) : std::nullopt;
 
   // A card sums products in float32. So do we, which is also much faster on processors without bfloat16.
   const bool biased = name == "aten::addmm" || name == "aten::baddbmm";
@@ -142,6 +161,13 @@ void fallback(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   }
   op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), stack);
   if (narrow) stack->back() = stack->back().toTensor().to(*narrow);
+  if (inexact) stack->back().toTensor().copy_(*inexact);
+
+  const auto results = torch::jit::last(*stack, schema.returns().size());
+  int64_t result_bytes = 0;
+  for (const auto& result : results) result_bytes += distinct_bytes(result);
+  traffic.count(name, argument_bytes, result_bytes);
+  if (!in_graph) census.count(name, argument_dtype, first_dtype(results));
 
   for (const auto& [tensor, alias] : written) follow(tensor, alias);
   for (size_t i = stack->size() - schema.returns().size(); i < stack->size(); ++i) {
@@ -229,12 +255,15 @@ TORCH_LIBRARY(standin, m) {
   using Numbers = std::vector<int64_t>;
   m.def("counters", []() -> Numbers {
     return {ledger.eager_ops, int64_t(ledger.eager_shapes.size()), ledger.uploads, ledger.downloads, ledger.stalls,
-            ledger.flops};
+            ledger.flops,     traffic.bytes,                       traffic.heavy_bytes};
   });
-  m.def("set_in_graph", [](bool inside) {
-    if (inside) ledger.note('G');
-    return std::exchange(in_graph, inside);
+  m.def("census", []() { return census.rows(); });
+  m.def("set_in_graph", [](bool inside) { return std::exchange(in_graph, inside); });
+  m.def("swap_graph_ops", [](int64_t ops) { return std::exchange(graph_ops, ops); });
+  m.def("note", [](std::string events) {
+    for (const char event : events) ledger.note(event);
   });
+  m.def("overwrite_scratch", overwrite_scratch);
   m.def("mark", []() -> Numbers { return {ledger.launches, ledger.downloads}; });
   m.def("wait", [](int64_t launched, int64_t ticket) { ledger.wait(launched, ticket); });
   m.def("swap_record", [](bool recording) {

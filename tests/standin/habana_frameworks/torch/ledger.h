@@ -3,6 +3,7 @@
 #include <ATen/ATen.h>
 
 #include <atomic>
+#include <cstdlib>
 #include <deque>
 #include <mutex>
 #include <string>
@@ -10,18 +11,32 @@
 
 namespace standin {
 
+inline std::string variable(const char* name) {
+  const char* value = std::getenv(name);
+  return value ? value : "";
+}
+
+// The bridge has three texts for a full card. STANDIN_OUT_OF_MEMORY picks one.
+inline std::string out_of_memory_text(int64_t bytes) {
+  const auto kind = variable("STANDIN_OUT_OF_MEMORY");
+  if (kind == "workspace") return c10::str("FATAL ERROR :: MODULE:PT_SYNHELPER workspace Allocation of size ::", bytes, " failed!");
+  if (kind == "allocator") return c10::str("allocate failed to allocate ", bytes, " bytes");
+  return c10::str("[Rank:0] FATAL ERROR :: MODULE:PT_DEVMEM Allocation failed for size::", bytes);
+}
+
 struct Memory {
   std::atomic<int64_t> used{0}, peak{0}, limit{INT64_MAX};
 
   void take(int64_t bytes) {
-    TORCH_CHECK(used + bytes <= limit, "[Rank:0] FATAL ERROR :: MODULE:PT_DEVMEM Allocation failed for size::", bytes);
+    TORCH_CHECK(used + bytes <= limit, out_of_memory_text(bytes));
     const int64_t now = used += bytes;
     if (now > peak) peak = now;
   }
 };
 
-// The record has a letter per event: G graph launch, E eager op, U upload, D start of a download,
+// The record has a letter per event: G graph launch, E eager op, U upload, H hidden upload, D start of a download,
 // w a wait while later work is queued, and S a stall: a wait for everything launched, which leaves the device idle.
+// A compiled graph's own letters all come at its start.
 struct Ledger {
   std::mutex lock;
   std::atomic<int64_t> launches{0}, eager_ops{0}, uploads{0}, downloads{0}, stalls{0}, flops{0};
@@ -61,10 +76,14 @@ struct Ledger {
 inline Memory memory;
 inline Ledger ledger;
 inline thread_local bool in_graph = false;
+inline thread_local int64_t graph_ops = 0;
 
 // Outside a graph a card launches each op by itself, and compiles it once for each set of input shapes.
 inline void count_eager(const std::string& name, c10::ArrayRef<c10::IValue> arguments) {
-  if (in_graph) return;
+  if (in_graph) {
+    ++graph_ops;
+    return;
+  }
   ledger.note('E');
   size_t key = std::hash<std::string>()(name);
   for (const auto& value : arguments)
