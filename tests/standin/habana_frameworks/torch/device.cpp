@@ -135,11 +135,14 @@ void fallback(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
     ledger.blocking_read();
 
   const auto argument_dtype = first_dtype(torch::jit::last(*stack, count));
+  const auto first = count ? (*stack)[base] : c10::IValue();
   int64_t argument_bytes = 0;
   std::vector<std::pair<at::Tensor, at::Tensor>> written;
   for (size_t i = 0; i < count; ++i) {
     auto& value = (*stack)[base + i];
-    auto alias = to_host(value, name);
+    // An in-place op names its tensor twice. With two aliases, its kernel would first copy the tensor onto itself.
+    const bool repeats_first = i > 0 && value.isTensor() && value.is(first);
+    auto alias = repeats_first ? (*stack)[base] : to_host(value, name);
     const auto* info = schema.arguments()[i].alias_info();
     if (value.isTensor() && info && info->isWrite()) written.emplace_back(value.toTensor(), alias.toTensor());
     else argument_bytes += distinct_bytes(value);
@@ -255,7 +258,7 @@ TORCH_LIBRARY(standin, m) {
   using Numbers = std::vector<int64_t>;
   m.def("counters", []() -> Numbers {
     return {ledger.eager_ops, int64_t(ledger.eager_shapes.size()), ledger.uploads, ledger.downloads, ledger.stalls,
-            ledger.flops,     traffic.bytes,                       traffic.heavy_bytes};
+            ledger.flops, traffic.bytes, traffic.heavy_bytes};
   });
   m.def("census", []() { return census.rows(); });
   m.def("set_in_graph", [](bool inside) { return std::exchange(in_graph, inside); });

@@ -19,7 +19,8 @@ inline std::string variable(const char* name) {
 // The bridge has three texts for a full card. STANDIN_OUT_OF_MEMORY picks one.
 inline std::string out_of_memory_text(int64_t bytes) {
   const auto kind = variable("STANDIN_OUT_OF_MEMORY");
-  if (kind == "workspace") return c10::str("FATAL ERROR :: MODULE:PT_SYNHELPER workspace Allocation of size ::", bytes, " failed!");
+  if (kind == "workspace")
+    return c10::str("FATAL ERROR :: MODULE:PT_SYNHELPER workspace Allocation of size ::", bytes, " failed!");
   if (kind == "allocator") return c10::str("allocate failed to allocate ", bytes, " bytes");
   return c10::str("[Rank:0] FATAL ERROR :: MODULE:PT_DEVMEM Allocation failed for size::", bytes);
 }

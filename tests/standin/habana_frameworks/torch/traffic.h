@@ -29,7 +29,8 @@ struct Traffic {
   std::atomic<int64_t> bytes{0};
   std::atomic<int64_t> heavy_bytes{0};
 
-  // A gather or a store touches only the rows that it is given, not the whole table.
+  // A gather touches only the rows that it returns. A store that has the buffer among its arguments, as index_copy_
+  // does once torch has made it index_copy.out, is charged for all of it.
   void count(const std::string& op, int64_t argument_bytes, int64_t result_bytes) {
     if (gathers.count(op)) {
       bytes += 2 * result_bytes;

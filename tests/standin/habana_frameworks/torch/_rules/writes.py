@@ -1,4 +1,4 @@
-"""Which writes to a graph's inputs stay in place. For any other, the card builds a whole new buffer and copies it back."""
+"""Which writes to a graph's inputs stay in place. For others the card builds a whole new buffer and copies it back."""
 
 from collections import defaultdict
 
