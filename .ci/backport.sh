@@ -33,9 +33,10 @@ To resolve it by hand:
 fi
 
 # This checkout's environment runs the worktree's code, which comes first on the path.
-python=$root/.venv/bin/python
-[ -x "$python" ] || make -C "$root" install
-"$python" -m pytest -q tests/unit || fail "The quick tests fail on $branch with this change. Nothing was changed."
+# The branch's own Makefile says which tests are the quick ones.
+[ -x "$root/.venv/bin/python" ] || make -C "$root" install
+make -s test-quick VENV="$root/.venv" INSTALLED= PARALLEL= ARGS=-q ||
+  fail "The quick tests fail on $branch with this change. Nothing was changed."
 
 git branch --force --no-track "$branch" HEAD
 echo "$branch is now at $(git rev-parse --short HEAD). Publish it with: git push origin $branch"

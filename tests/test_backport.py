@@ -14,7 +14,7 @@ BRANCH = "releases/v0.1"
 class Repository:
     def __init__(self, path):
         self.path = path
-        for folder in (".ci", ".venv/bin", "tests/unit"):
+        for folder in (".ci", ".venv/bin", "tests/step"):
             (path / folder).mkdir(parents=True)
         for name in ("Makefile", ".ci/backport.sh", ".gitignore"):
             shutil.copy(ROOT / name, path / name)
@@ -22,7 +22,7 @@ class Repository:
             f'#!/bin/sh\nPYTEST_DISABLE_PLUGIN_AUTOLOAD=1 exec {sys.executable} "$@"\n'
         )
         (path / ".venv/bin/python").chmod(0o755)
-        (path / "tests/unit/test_value.py").write_text("from value import VALUE\ndef test_it(): assert VALUE > 0\n")
+        (path / "tests/step/test_value.py").write_text("from value import VALUE\ndef test_it(): assert VALUE > 0\n")
         self.git("init", "-b", "main")
         self.git("config", "user.name", "test")
         self.git("config", "user.email", "test@example.com")

@@ -1,10 +1,13 @@
 import json
+from dataclasses import replace
 
 import pytest
 import torch
 
+from tests.public_surface.released import assert_report_has_the_released_form
 from tests.support.devices import DEVICES, REAL_CARD, needs_standin
 from tests.support.models import tiny
+from tests.support.offline import PROMPTS, assert_answers, generate, open_llm
 from tests.support.processes import Child
 
 
@@ -26,7 +29,7 @@ def report_in(log):
 
 @pytest.mark.parametrize("mode", ["--enforce-eager", pytest.param("--no-enforce-eager", marks=pytest.mark.slow)])
 def test_a_sound_device_passes(device_type, mode):
-    code, log = check(device_type, "--json", mode)
+    code, log = check(device_type, "--json", mode, env={"VLLM_GAUDI_QUICK_WARMUP": "1", "STANDIN_BREAK": "log1p"})
     report = report_in(log)
     statuses = {each["name"]: each["status"] for each in report["checks"]}
     # The stand-in poses as a bridge for torch 2.11, so beside another torch that one check must fail.
@@ -35,7 +38,8 @@ def test_a_sound_device_passes(device_type, mode):
     assert (code, report["ok"]) == (int(misfit), not misfit)
     for name in ("prefix hits", "chunked prefill", "preemption", "sampling options", "compiles after warm-up"):
         assert statuses[name] == "ok"
-    assert statuses["FusedSDPA"] == ("ok" if device_type == "hpu" else "skip")
+    assert statuses["FusedSDPA"] == statuses["FusedSDPA in slices"] == ("ok" if device_type == "hpu" else "skip")
+    assert_report_has_the_released_form(report)
 
 
 @needs_standin
@@ -47,11 +51,58 @@ def test_a_broken_kernel_is_named_with_its_switch_and_the_first_wrong_token():
     assert code == 1
     assert rows["FusedSDPA"].startswith("FAIL") and rows["fused rotary"].startswith("ok")
     assert "Set VLLM_GAUDI_FUSED_SDPA=0" in log
+    assert "Set VLLM_GAUDI_FUSED_SDPA_SLICES=0" in log
     assert "but the reference picks" in rows["mixed batch"]
     assert rows["compiles after warm-up"].startswith("FAIL")
     assert rows["CPU fallbacks"].split() == ["warn", "cumsum"]
     assert rows["settings"].startswith("warn") and "QUANT_CONFIG" in rows["settings"]
     assert rows["mixture_of_experts"] == "skip  VLLM_GAUDI_FUSED_MOE is off"
+
+
+def check_with_a_fault(fault, *arguments):
+    """The engine runs in this process, so that it has the fault too."""
+    from vllm import LLMEngine
+
+    from vllm_gaudi.sampling.constraints import Constraints
+
+    admit = Constraints.admit
+    if fault == "nothing is preempted":
+        LLMEngine.reset_prefix_cache = lambda *args, **kwargs: True
+    else:
+        Constraints.admit = lambda self, row, request: admit(
+            self, row, replace(request, token_ids=request.token_ids[: request.prompt_length])
+        )
+    return run_check(*arguments)
+
+
+@pytest.mark.parametrize(
+    ("fault", "detail"),
+    [("nothing is preempted", "no request was preempted"), ("the output is forgotten", "but the reference picks")],
+)
+def test_the_preemption_check_fails_for_its_own_reasons_in_16_bits(fault, detail):
+    flags = (tiny("llama")[0], "--dtype=bfloat16", "--max-model-len=400", "--enforce-eager", "--json")
+    with Child(DEVICES[0], check_with_a_fault, fault, *flags, env={"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}) as child:
+        child.result()
+        (failed,) = (each for each in report_in(child.log)["checks"] if each["status"] == "FAIL")
+    assert failed["name"] == "preemption"
+    assert detail in failed["detail"]
+
+
+def old_software(folder):
+    from vllm_gaudi.cli.check.versions import check_versions
+
+    llm = open_llm(folder)
+    return {result.name: result.status for result in check_versions()}, generate(llm, PROMPTS[-2:], logprobs=0)
+
+
+@needs_standin
+def test_software_that_copies_the_cache_gets_a_warning_and_still_serves():
+    folder, judge = tiny("llama")
+    with Child("hpu", old_software, folder, env={"STANDIN_SOFTWARE": "1.19.0.561", "VLLM_SKIP_WARMUP": "1"}) as child:
+        statuses, answers = child.result()
+        assert "habana-torch-plugin 1.19.0.561 may copy a layer's whole KV cache" in child.log
+    assert statuses["cache writes"] == "warn"
+    assert_answers(judge, answers)
 
 
 @pytest.mark.parametrize(

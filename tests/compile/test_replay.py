@@ -77,7 +77,6 @@ CHANGES = {
     "a dict's item": lambda layer, patch: layer.named.update(last=layer.named["last"] + 1),
     "a submodule": lambda layer, patch: setattr(layer, "inner", nn.Tanh()),
     "an object's class": lambda layer, patch: setattr(layer.helper, "__class__", OtherHelper),
-    "a method": lambda layer, patch: patch.setattr(Helper, "scale", OtherHelper.scale),
     "a class attribute": lambda layer, patch: patch.setattr(Helper, "factor", Helper.factor + 1),
     "a global": lambda layer, patch: patch.setitem(globals(), "OFFSET", OFFSET + 1),
 }

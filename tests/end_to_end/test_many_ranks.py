@@ -1,11 +1,12 @@
 """Two ranks must say what one says, which is what transformers says."""
 
+import re
 import tempfile
 from unittest import mock
 
 import pytest
 
-from tests.support.devices import DEVICES
+from tests.support.devices import DEVICES, needs_standin
 from tests.support.models import tiny
 from tests.support.offline import PROMPTS, assert_answers, generate, open_llm
 from tests.support.processes import isolated
@@ -41,7 +42,9 @@ def check(device_type, run, name, compiled=False, **options):
     greedy, drawn, before, after = isolated(device_type, run, folder, enforce_eager=not compiled, env=env, **options)
     assert_answers(judge, greedy)
     assert_answers(judge, drawn, greedy=False)  # right logprobs show that both ranks fed the same tokens
-    assert len(before) == 2 and (after == before or not compiled)
+    assert len(before) == 2
+    if compiled:
+        assert after == before
 
 
 @pytest.mark.parametrize("expert_parallel", [False, True])
@@ -59,6 +62,24 @@ def test_moe_on_ray(expert_parallel):
 @pytest.mark.parametrize(("name", "expert_parallel"), [("llama", False), ("mixtral", True), ("deepseek_v3", False)])
 def test_two_ranks_compiled(device_type, name, expert_parallel):
     check(device_type, greedy_and_unseeded, name, compiled=True, enable_expert_parallel=expert_parallel)
+
+
+@needs_standin
+def test_two_compiled_ranks_serve_during_a_quick_warm_up_and_finish_it_in_step():
+    env = {"VLLM_GAUDI_QUICK_WARMUP": "1", "VLLM_FULL_WARMUP": "1"}
+    with Server("hpu", "--tensor-parallel-size 2 --max-num-seqs 16 --enable-prompt-tokens-details", env=env) as server:
+        server.assert_right([(prompt(7 * number + 1), 5) for number in range(12)])
+        until(lambda: server.metric("vllm_gaudi:warmup_progress") == 1)
+        assert server.ask_workers("recipes_not_warmed") == [0, 0]
+        assert re.search(r"Quick warm-up: (\d+) of \1 finer shapes are compiled", server.child.log)
+
+        server.compiled_at_ready = server.ask_workers("compiled")
+        answer = server.post(prompt(78), 5).json()  # from blocks that were written before the warm-up ended
+        assert answer["usage"]["prompt_tokens_details"]["cached_tokens"] == 64
+        server.judge.assert_greedy(prompt(78), answer["choices"][0]["token_ids"], 5)
+        server.assert_right([(prompt(9 * number + 1, "later"), 5) for number in range(12)])
+        server.assert_nothing_compiled()
+        assert all(rank["wrapped"] == 1 and min(rank["replayed"]) > 0 for rank in server.ask_workers("regions"))
 
 
 def test_a_rank_that_dies_ends_the_server():

@@ -1,19 +1,22 @@
 """Random schedules through all four stages, against the toy's plain reference."""
 
 import random
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pytest
 import torch
 
 from tests.support.devices import load_bridge, needs_standin
-from tests.support.toy import CACHE_BLOCKS, LIMITS, VOCABULARY, Toy, plan, request, toy_runner
+from tests.support.toy import CACHE_BLOCKS, LIMITS, RULE, VOCABULARY, Toy, plan, request, toy_runner
 from vllm_gaudi.compile.compiler import count_traces
 from vllm_gaudi.device.cpu import Cpu
+from vllm_gaudi.runner.monitor import Totals
+from vllm_gaudi.runner.quick_warmup import QuickWarmup
 from vllm_gaudi.runner.warmup import every_shape, warm_up
 from vllm_gaudi.step.buckets import cdiv
 
+TWO_KINDS = (replace(RULE, window=20), RULE)
 OPTIONS = [
     {},
     {"frequency_penalty": 0.7},
@@ -104,11 +107,11 @@ def serve(runner, seed, delayed=True):
     return [job for job in scheduler.jobs.values() if job.output]
 
 
-def assert_right(jobs):
+def assert_right(jobs, rules=(RULE,)):
     assert len(jobs) >= 5
     for job in jobs:
         tokens, start = job.prompt + job.output, len(job.prompt) - 1
-        logits = Toy().plain_logits(tokens[:-1])
+        logits = Toy(rules=rules).plain_logits(tokens[:-1])
         for place, token in enumerate(job.output):
             counts = torch.tensor(job.output[:place], dtype=torch.int64).bincount(minlength=VOCABULARY)
             scores = logits[start + place] - job.options.get("frequency_penalty", 0) * counts
@@ -123,18 +126,49 @@ def assert_right(jobs):
 @pytest.mark.parametrize("delayed", [True, False])
 @pytest.mark.parametrize("seed", range(4))
 def test_random_schedules(device, seed, delayed):
-    assert_right(serve(toy_runner(device), seed, delayed))
+    rules = [(RULE,), (replace(RULE, window=33),), (replace(RULE, chunk=24), RULE), (RULE,)][seed]
+    assert_right(serve(toy_runner(device, model=Toy(rules=rules)), seed, delayed), rules)
 
 
 def test_after_warm_up_random_schedules_compile_nothing(device):
-    runner = toy_runner(device, compiled=True)
+    runner = toy_runner(device, compiled=True, model=Toy(rules=TWO_KINDS))
     warm_up(runner, every_shape(runner), show_progress=False)
     runner.monitor.start(strict=True)
     before = count_traces()
     for seed in range(10, 16):
-        assert_right(serve(runner, seed))
+        assert_right(serve(runner, seed), TWO_KINDS)
     assert count_traces() == before
     assert runner.monitor.totals.real_tokens > 1000
+
+
+@needs_standin
+def test_a_quick_warm_up_serves_rightly_throughout_and_ends_like_a_full_one(card):
+    def compiled():
+        return load_bridge()._compile.snapshot()["recipes"]
+
+    runner = toy_runner(card, compiled=True)
+    quick = QuickWarmup(runner)
+    warm_up(runner, quick.coarse, show_progress=False)
+    quick.start()
+    runner.monitor.start(strict=True)
+    padding = []
+    while len(padding) < 2 or runner.prepare.enlarge:
+        for _ in range(10 if padding else 0):
+            known = len(runner.monitor.recipes)
+            quick.compile_next()
+            assert len(runner.monitor.recipes) - known <= 1
+        assert runner.monitor.take_totals() == Totals()
+        before = compiled()
+        assert_right(serve(runner, seed=3))
+        assert compiled() == before
+        padding.append(runner.monitor.take_totals().padded_tokens)
+
+    full = toy_runner(card)
+    serve(full, seed=3)
+    assert padding[0] > padding[-1] == full.monitor.totals.padded_tokens
+    before = compiled()
+    warm_up(runner, every_shape(runner), show_progress=False)
+    assert (quick.progress, compiled()) == (1, before)
 
 
 class Functionalized(Cpu):

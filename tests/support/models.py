@@ -1,5 +1,6 @@
 """Tiny random models, and transformers as the judge of what they should say."""
 
+import copy
 import functools
 import json
 import tempfile
@@ -124,9 +125,16 @@ class Judge:
     def __init__(self, model):
         self.model = model
 
+    def in_dtype(self, dtype):
+        """Only the weights are rounded, as in loading: rotary frequencies stay in float32."""
+        model = copy.deepcopy(self.model)
+        for weight in model.parameters():
+            weight.data = weight.data.to(getattr(torch, dtype))
+        return Judge(model)
+
     @torch.inference_mode()
     def logits(self, tokens):
-        return self.model(torch.tensor([tokens]), use_cache=False).logits[0]
+        return self.model(torch.tensor([tokens]), use_cache=False).logits[0].float()
 
     def logprobs(self, prompt, output):
         """Of every token but the first."""

@@ -1,6 +1,9 @@
 """The offline LLM class. These functions run in a child process."""
 
 import os
+from typing import NamedTuple
+
+import numpy as np
 
 from tests.support.probe import PROBE
 from tests.support.server import prompt
@@ -34,14 +37,29 @@ def generate(llm, prompts=PROMPTS, **options):
     return answers
 
 
+class Session(NamedTuple):
+    answers: list
+    compiled_at_ready: list  # these three have an entry for each rank
+    compiled_at_end: list
+    regions: list
+
+    def assert_served_compiled(self, wrapped=1):
+        """Nothing compiled after ready, every layer's launch was replayed, and the residual wrapper stayed."""
+        assert self.compiled_at_ready[0]["graphs"] > 0
+        assert self.compiled_at_end == self.compiled_at_ready
+        for rank in self.regions:
+            assert min(rank["replayed"]) > 3 * COUNT, rank
+            assert rank["wrapped"] == wrapped
+
+
 def answer_in_batches(folder, **options):
-    """Greedy answers in batches of 1, 3 and 8, and what was compiled before and after them."""
+    """Greedy answers in batches of 1, 3 and 8."""
     llm = open_llm(folder, **options)
-    before = llm.collective_rpc("compiled")
+    at_ready = llm.collective_rpc("compiled")
     answers = [answer for size in (1, 3, 8) for answer in generate(llm, PROMPTS[-size:], logprobs=0)]
-    after = llm.collective_rpc("compiled")
+    session = Session(answers, at_ready, llm.collective_rpc("compiled"), llm.collective_rpc("regions"))
     llm.llm_engine.engine_core.shutdown()
-    return answers, before, after
+    return session
 
 
 def assert_answers(judge, answers, greedy=True):
@@ -51,3 +69,20 @@ def assert_answers(judge, answers, greedy=True):
         if greedy:
             judge.assert_greedy(tokens, output, COUNT)
         assert logprobs == pytest.approx(judge.logprobs(tokens, output)[len(tokens) - 1 :], abs=1e-3)
+
+
+def assert_rounds_like_transformers(judge, dtype, answers):
+    """Against float32, our logprobs may be off by twice as much as those of transformers in the same dtype."""
+    rounded = judge.in_dtype(dtype)
+    ours = []
+    theirs = []
+    for tokens, output, logprobs in answers:
+        first = len(tokens) - 1
+        exact = np.array(judge.logprobs(tokens, output)[first:])
+        ours += list(abs(logprobs - exact))
+        theirs += list(abs(rounded.logprobs(tokens, output)[first:] - exact))
+        best = judge.logits([*tokens, *output[:-1]])[first:].log_softmax(-1).amax(-1).numpy()
+        assert np.median(best - exact) < 1e-5  # most picks are float32's own
+    # Not the very greatest error: rounding can send a token to another expert, in either program.
+    for share in (0.5, 0.9):
+        assert np.quantile(ours, share) < 2 * np.quantile(theirs, share)

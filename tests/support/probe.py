@@ -8,15 +8,20 @@ from tests.support.devices import REAL_CARD, load_bridge
 from vllm_gaudi.compile.compiler import count_traces
 from vllm_gaudi.compile.region import Region
 from vllm_gaudi.model.residual import ZeroResidual
+from vllm_gaudi.runner.warmup import every_shape
 
 PROBE = "tests.support.probe.Probe"
 
 
 class Probe:
     def compiled(self):
-        """Dynamo's traces and, on the stand-in, what a card would have compiled. Not the plugin's own count."""
+        """Dynamo's traces and, on the stand-in, what a card would have compiled. Not the plugin's own count.
+
+        It fails if the stand-in has seen a CPU fallback, a hidden upload, a copy of a buffer or shared scratch.
+        """
         if self.hardware.type == "cpu" or REAL_CARD:
             return {"graphs": count_traces()}
+        assert load_bridge()._compile.findings() == [], load_bridge()._compile.findings()
         counts = load_bridge()._compile.snapshot()
         return {"graphs": count_traces(), "shapes": counts["recipes"] + counts["eager_recipes"]}
 
@@ -26,6 +31,10 @@ class Probe:
         wrapped = [forward.inner for forward in forwards if isinstance(forward, ZeroResidual)]
         layers = [forward for forward in (*wrapped, *forwards) if isinstance(forward, Region)]
         return {"replayed": [layer.replayed_calls for layer in layers], "wrapped": len(wrapped)}
+
+    def recipes_not_warmed(self):
+        every_recipe = {recipe for family in every_shape(self.runner) for shape in family for recipe in shape.recipes()}
+        return len(every_recipe - self.runner.monitor.recipes)
 
     def memory_in_use(self):
         gc.collect()

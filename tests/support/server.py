@@ -99,7 +99,9 @@ class Client:
         return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
 
     def ask_workers(self, method):
-        return self.http.post("/collective_rpc", json={"method": method}).json()["results"]
+        response = self.http.post("/collective_rpc", json={"method": method})
+        assert response.status_code == 200, response.text
+        return response.json()["results"]
 
     def wait_until_idle(self):
         gauges = ("vllm:num_requests_running", "vllm:num_requests_waiting", "vllm:kv_cache_usage_perc")
@@ -132,8 +134,12 @@ class Server(Client):
             raise
         return self
 
-    def __exit__(self, *error):
-        self.child.__exit__()
+    def __exit__(self, failure=True, *details):
+        try:
+            if not failure and self._wait and self.healthy():
+                self.ask_workers("compiled")  # for the stand-in's findings
+        finally:
+            self.child.__exit__()
 
     def assert_nothing_compiled(self):
         assert self.ask_workers("compiled") == self.compiled_at_ready

@@ -17,7 +17,10 @@ from vllm_gaudi.step.buckets import Buckets, Limits
 from vllm_gaudi.step.options import Options
 from vllm_gaudi.step.types import Request, StepPlan
 
-VOCABULARY, HEADS, KV_HEADS, HEAD_SIZE = 50, 4, 2, 8
+VOCABULARY = 50
+HEADS = 4
+KV_HEADS = 2
+HEAD_SIZE = 8
 WIDTH = HEADS * HEAD_SIZE
 RULE = AttentionRule(scale=0.5)
 LIMITS = Limits(max_tokens=96, max_rows=4, max_length=200, block_size=16, gather_blocks=20)

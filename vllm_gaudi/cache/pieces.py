@@ -81,7 +81,7 @@ class PieceAttention(OpaqueAttention):
             BLOCKS.read(buffer, block_records),
             self._rule,
         )
-        self._results.index_copy_(0, token_indexes, output)
+        self._results.index_copy_(0, token_indexes.long(), output)
         return offset_after(block_records)
 
     def _attend_tile(
@@ -107,7 +107,7 @@ class PieceAttention(OpaqueAttention):
             fused=self._fused,
             softmax_mode=self._softmax_mode,
         )
-        self._results.index_copy_(0, token_indexes, output)
+        self._results.index_copy_(0, token_indexes.long(), output)
         return offset_after(block_records)
 
     def _attend_diagonal(

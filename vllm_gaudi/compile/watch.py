@@ -23,7 +23,7 @@ from vllm_gaudi.compile.trace import Trace
 _MISSING = object()
 _LIVE = object()  # an argument, the context, or a part of either: the replay itself checks those
 _FUNCTION_FIELDS = ("__code__", "__defaults__", "__kwdefaults__")
-_WATCHED_OR_FIXED = (Tensor, dict, MappingProxyType, list, set, tuple, frozenset, type, type(None))
+_WATCHED_OR_FIXED = (Tensor, dict, MappingProxyType, list, set, tuple, frozenset, type(None))
 
 
 class CannotReplay(Exception):
@@ -118,6 +118,8 @@ class _Walk:
             self.global_names.append(source.global_name)
         elif isinstance(base, FunctionType):
             self.attributes += [(base, name) for name in _FUNCTION_FIELDS if name in source.name]
+        elif isinstance(base, type):
+            self._watch_class(base)
         elif isinstance(source, TypeSource):
             self.attributes.append((base, "__class__"))
         elif value is not base and not (isinstance(base, _WATCHED_OR_FIXED) or _own_dict(base)):
@@ -135,8 +137,7 @@ class _Walk:
         if value is getattr(owner, name, _MISSING):
             self.attributes.append((owner, name))
         elif isinstance(value, MethodType) or name == "__dict__":  # made anew each time, from what a class holds
-            for kind in (owner if isinstance(owner, type) else type(owner)).__mro__:
-                self._watch_contents(vars(kind))
+            self._watch_class(owner if isinstance(owner, type) else type(owner))
         elif not isinstance(owner, Tensor):
             raise CannotReplay(f"{name} of a {type(owner).__name__} is a new object each time")
         return value
@@ -156,6 +157,10 @@ class _Walk:
         if own and id(own) not in self.dicts:
             self.dicts[id(own)] = own
             self.attributes.append((value, "__class__"))
+
+    def _watch_class(self, kind: type) -> None:
+        for ancestor in kind.__mro__:
+            self._watch_contents(vars(ancestor))
 
     def _is_context(self, value: Any) -> bool:
         return value is not None and value is self._context

@@ -10,7 +10,7 @@ _BY_REASON = {
     ),
     "all prompts of a step already share one flat batch": ("VLLM_MERGED_PREFILL",),
     "use VLLM_GAUDI_FUSED_SDPA": ("VLLM_PROMPT_USE_FUSEDSDPA",),
-    "the reduced-precision softmax is never used": ("VLLM_FP32_SOFTMAX",),
+    "use VLLM_GAUDI_SOFTMAX=fp32": ("VLLM_FP32_SOFTMAX",),
     "layers always share one graph; --enforce-eager turns compiling off": (
         "VLLM_T_COMPILE_REGIONAL_COMPILATION",
         "VLLM_T_COMPILE_DYNAMIC_SHAPES",

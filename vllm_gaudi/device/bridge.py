@@ -3,6 +3,8 @@
 import importlib.metadata
 import importlib.util
 
+from vllm_gaudi.ops.kernels import version_numbers
+
 
 def bridge_installed() -> bool:
     return importlib.util.find_spec("habana_frameworks") is not None
@@ -16,4 +18,26 @@ def bridge_version() -> str | None:
 
 
 def compile_options() -> dict[str, bool]:
-    return {"force_static_compile": True}
+    """For hpu_backend. They win over the user's variables, and one that the bridge does not know is an error."""
+    options = {
+        "force_static_compile": True,
+        "use_eager_fallback": True,  # or it rejects the opaque op
+    }
+    if _has_generic_reinplacer():
+        options["use_generic_reinplacer"] = True  # or a mixed step copies the cache
+        options["enable_synapse_input_reuse"] = False  # or the opaque op's result buffer is used as scratch
+    return options
+
+
+def old_software_warning() -> str | None:
+    if _has_generic_reinplacer():
+        return None
+    return (
+        f"habana-torch-plugin {bridge_version()} may copy a layer's whole KV cache to write to it, in each step that "
+        "holds a prompt. Results are right, but slow, and need more memory. Upgrade to Gaudi software 1.24 or later."
+    )
+
+
+def _has_generic_reinplacer() -> bool:
+    """1.19 lacks it and 1.24 has it. We have no source for the releases between."""
+    return version_numbers(bridge_version() or "") >= (1, 24)

@@ -13,7 +13,7 @@ PADDING_BLOCK = (0, 0, 1 << 30)  # id, owner, start: it starts after every posit
 
 
 class BlockList(NamedTuple):
-    """The block tables of several sequences, joined. Each field is int64 [blocks]."""
+    """The block tables of several sequences, joined. Each field is int64 or int32 [blocks]."""
 
     ids: Tensor  # the block in the cache; sequences may share one
     owners: Tensor  # the sequence that reads it

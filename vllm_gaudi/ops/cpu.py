@@ -56,7 +56,8 @@ def cpu_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 def _weight_first(x: Tensor, weight: Tensor) -> Tensor:
     """BLAS and oneDNN repack their right operand on each call, so with few rows the weight goes left."""
-    (rows, inner), outer = x.shape, weight.shape[0]
+    rows, inner = x.shape
+    outer = weight.shape[0]
     if rows <= 8 and outer % _PANEL == 0:
         panels = weight.reshape(-1, _PANEL, inner)
         turned = torch.bmm(panels, x.as_strided((outer // _PANEL, inner, rows), (0, 1, inner)))

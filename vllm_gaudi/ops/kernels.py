@@ -24,18 +24,20 @@ _TABLE = (
 _TORCH = {(1, 19): "2.5", (1, 21): "2.6", (1, 22): "2.7", (1, 23): "2.9", (1, 24, 0): "2.10", (1, 24, 1): "2.11"}
 
 
-def _numbers(version: str) -> tuple[int, ...]:
+def version_numbers(version: str) -> tuple[int, ...]:
     return tuple(int(part) for part in re.findall(r"\d+", version))
 
 
 def kernels_for(generation: str, software: str) -> Kernels:
     """Look up `torch.hpu.get_device_name()` and the version of habana-torch-plugin. Unknown ones get plain torch."""
     for generations, oldest, kernels in _TABLE:
-        if generation.upper().startswith(generations) and _numbers(software) >= oldest:
+        if generation.upper().startswith(generations) and version_numbers(software) >= oldest:
             return kernels
     return Kernels()
 
 
 def torch_for(software: str) -> str | None:
     """The torch major.minor that a version of habana-torch-plugin needs, if known."""
-    return next((torch for release, torch in _TORCH.items() if _numbers(software)[: len(release)] == release), None)
+    return next(
+        (torch for release, torch in _TORCH.items() if version_numbers(software)[: len(release)] == release), None
+    )

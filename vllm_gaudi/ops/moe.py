@@ -57,7 +57,8 @@ def mixture_of_experts(
             )
         return _dense(x, weights, ids, experts)
 
-    weights, ids = weights.to(x.dtype), ids.long()
+    weights = weights.to(x.dtype)
+    ids = ids.long()
     if not experts.weight_on_input:
         return run(x, weights, ids)
     # Each of a token's choices has its own input, so each becomes a row.
@@ -69,7 +70,8 @@ def mixture_of_experts(
 def _fused(x: Tensor, weights: Tensor, ids: Tensor, experts: Experts, per_call: int) -> Tensor:
     parts = []
     for start in range(0, len(experts.down), per_call):
-        gate_up, down = experts.gate_up[start : start + per_call], experts.down[start : start + per_call]
+        gate_up = experts.gate_up[start : start + per_call]
+        down = experts.down[start : start + per_call]
         first = experts.first + start
         last = first + len(down) - 1  # the kernel's range is inclusive
         parts.append(

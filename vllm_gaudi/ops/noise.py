@@ -4,11 +4,12 @@ import torch
 from torch import Tensor
 
 _SMALL = 2.0**-8
+_POSITION_STRIDE = 0x61C88647  # 2**32 over the golden ratio squared, which spreads its multiples most evenly
 
 
 def exponential_noise(keys: Tensor, positions: Tensor, count: int) -> Tensor:
     """float32 [rows, count] of mean 1, from each row's key (int32 [rows, 2]) and position."""
-    step_keys = _scramble(keys + positions.int()[:, None] * 0x2545F491)
+    step_keys = keys + positions.int()[:, None] * _POSITION_STRIDE
     indexes = torch.arange(count, dtype=torch.int32, device=keys.device)
     return exponential_from_bits(_scramble(_scramble(indexes + step_keys[:, :1]) ^ step_keys[:, 1:]))
 

@@ -43,5 +43,5 @@ def paged_attention(query: Tensor, positions: Tensor, cache: KVCache, blocks: Bl
     row_sums = (owned.float() @ block_sums.flatten(1)).clamp(min=1.0)  # a row's peak alone contributes 1
     shares = block_sums / row_sums.index_select(0, owners).view_as(block_sums)
 
-    output = owned.to(parts.dtype) @ (parts * shares).to(parts.dtype).flatten(1)
+    output = owned.to(parts.dtype) @ parts.mul_(shares).flatten(1)
     return output.view(rows, heads, head_size).to(query.dtype)

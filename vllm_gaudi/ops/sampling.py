@@ -18,9 +18,9 @@ def batched_count_greater_than(x: Tensor, values: Tensor) -> Tensor:
 
 
 def unpack_bits(packed: Tensor, count: int) -> Tensor:
-    """int8 [rows, count] of zeros and ones, from int8 with eight to a byte, the lowest bit first."""
-    shifts = torch.arange(8, dtype=torch.int32, device=packed.device).to(torch.int8)
-    return ((packed[..., None] >> shifts) & 1).flatten(1)[:, :count]
+    """bool [rows, count], from int8 with eight to a byte, the lowest bit first."""
+    bits = (1 << torch.arange(8, dtype=torch.int32, device=packed.device)).to(torch.int8)
+    return (packed[..., None] & bits).bool().flatten(1)[:, :count]
 
 
 def candidates(logits: Tensor, temperature: Tensor, min_p: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:

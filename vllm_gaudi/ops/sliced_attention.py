@@ -40,23 +40,20 @@ def attend_to_slice(
     """Every query to those listed keys that lie before the position `start` [1]. There must be at least one."""
     keys, values = (part.flatten(0, 1) for part in cache.gather(blocks.ids))
     seen = cache.key_positions(blocks).flatten() < start
-    return _attend(query, keys, values, seen, scale, softmax_mode)
+    return _attend(bounded(query), keys, values, seen, scale, softmax_mode)
 
 
 def merge(first: Partial, second: Partial) -> Partial:
-    peak = torch.maximum(first.log_sum, second.log_sum)
-    first_sum = (first.log_sum - peak).exp()
-    second_sum = (second.log_sum - peak).exp()
-    total = first_sum + second_sum
-    output = first.output * (first_sum / total) + second.output * (second_sum / total)
-    return Partial(output, peak + total.log())
+    lead = second.log_sum - first.log_sum
+    output = first.output.lerp(second.output, lead.sigmoid())
+    return Partial(output, torch.maximum(first.log_sum, second.log_sum) + (1 + (-lead.abs()).exp()).log())
 
 
 def _attend(
     query: Tensor, keys: Tensor, values: Tensor, seen: Tensor | None, scale: float, softmax_mode: SoftmaxMode
 ) -> Partial:
     """Causally, or else to the keys that are `seen` [keys]. The op does not group heads, so groups get an axis."""
-    query = _by_key_head(bounded(query), keys.shape[1])
+    query = _by_key_head(query, keys.shape[1])
     mask = None if seen is None else additive_mask(seen.view(1, 1, 1, 1, -1), query.dtype)
     output, peaks, inverse_sums, _ = torch.ops.hpu.sdpa_recomp_fwd(
         query,

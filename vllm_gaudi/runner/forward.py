@@ -62,8 +62,8 @@ class Forward:
         return (
             embeddings,
             torch.zeros_like(embeddings),
-            tokens.positions.clone(),  # the model gets its own, because some change them in place
-            tokens.positions.clone(),
-            tokens.slot_mapping.clone(),
+            tokens.positions.long(),  # the model gets its own, because some change them in place
+            tokens.positions.long(),
+            tokens.slot_mapping.long(),
             *self._layout.read_record_offsets(buffer),
         )

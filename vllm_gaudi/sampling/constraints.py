@@ -19,7 +19,8 @@ _STOPS = 1
 _ENDS_BAD_WORD = 2
 _NOT_ALLOWED = 4
 _BREAKS_GRAMMAR = 8
-_SEEN = 16  # in the prompt or the output
+_IN_PROMPT = 16
+_IN_OUTPUT = 32
 
 
 class Constraints:
@@ -34,11 +35,10 @@ class Constraints:
         self._device = compiler.device
         rows = buckets.spare_row + 1
         self._bias = torch.zeros(rows, vocabulary, dtype=torch.float32, device=self._device.type)
-        self._counts = self._bias.new_zeros(rows * vocabulary)  # in the output
-        self._penalties = self._bias.new_zeros(rows * vocabulary)  # for presence and frequency, from the counts
+        self._penalties = self._bias.new_zeros(rows * vocabulary)  # for presence and frequency
         self._marks = self._bias.new_zeros(rows * vocabulary, dtype=torch.int8)
         self._bad_words = BadWords(rows, vocabulary, self._device)
-        self._sections = (1, 4 * vocabulary, math.prod(ENCODED_SHAPE))  # of an admission's upload
+        self._sections = (1, 3 * vocabulary, math.prod(ENCODED_SHAPE))  # of an admission's upload
         self._store = compiler.compile(self._store_row)
 
     def admit(self, row: int, request: Request) -> None:
@@ -49,20 +49,22 @@ class Constraints:
         vocabulary = self._vocabulary
         packed = np.zeros(sum(self._sections), np.float32)
         row_number, tables, encoded_words = np.split(packed, np.cumsum(self._sections[:-1]))
-        bias, counts, penalties, marks = tables.reshape(4, vocabulary)
+        bias, penalties, marks = tables.reshape(3, vocabulary)
         output = request.token_ids[request.prompt_length :]
         words = [word for word in options.bad_words if max(word) < vocabulary]  # the model can never say the others
 
         row_number[0] = row
         bias[list(options.logit_bias)] = np.clip(list(options.logit_bias.values()), -_MOST_BIAS, _MOST_BIAS)
-        np.add.at(counts, output, 1)
-        penalties[output] = counts[output] * options.frequency_penalty + options.presence_penalty
+        # Summed token by token, as the device does, so that preemption changes no bit.
+        penalties[output] = options.presence_penalty
+        np.add.at(penalties, output, np.float32(options.frequency_penalty))
         if options.allowed_token_ids:
             marks[:] = _NOT_ALLOWED
             marks[list(options.allowed_token_ids)] = 0
         marks[[word[0] for word in words if len(word) == 1]] = _NOT_ALLOWED
         marks[[token for token in options.stop_token_ids if 0 <= token < vocabulary]] += _STOPS
-        marks[request.token_ids] += _SEEN  # numpy adds once to an index that repeats
+        marks[request.token_ids[: request.prompt_length]] += _IN_PROMPT  # numpy adds once to an index that repeats
+        marks[output] += _IN_OUTPUT
         encode_words((word for word in words if len(word) > 1), output, encoded_words.reshape(ENCODED_SHAPE))
         self._store(self._device.upload(packed))
 
@@ -73,11 +75,10 @@ class Constraints:
 
     def _store_row(self, packed: Tensor) -> None:
         row_number, tables, encoded_words = packed.split(self._sections)
-        bias, counts, penalties, marks = tables.view(4, -1).unbind()
+        bias, penalties, marks = tables.view(3, -1).unbind()
         row = row_number.long()
         entries = row * self._vocabulary + torch.arange(self._vocabulary, device=row.device)
         self._bias.index_copy_(0, row, bias[None])
-        self._counts.index_copy_(0, entries, counts)
         self._penalties.index_copy_(0, entries, penalties)
         self._marks.index_copy_(0, entries, marks.to(torch.int8))
         self._bad_words.store(row, encoded_words.view(ENCODED_SHAPE))
@@ -85,9 +86,9 @@ class Constraints:
     def apply(
         self, logits: Tensor, rows: Tensor, positions: Tensor, last_tokens: Tensor, options: Tensor, off_grammar: Tensor
     ) -> Tensor:
-        """Count each row's last token, then constrain its logits. `off_grammar` is int8: 1 for a forbidden token."""
+        """Count each row's last token, then constrain its logits. `off_grammar` is true for a forbidden token."""
         constrained = column(options, Column.CONSTRAINED) > 0
-        rows = torch.where(constrained[:, 0], rows, self._spare_row)
+        rows = torch.where(constrained[:, 0], rows.long(), self._spare_row)
         positions = positions[:, None]
         last_tokens = last_tokens[:, None]
         uncounted = constrained & (positions >= column(options, Column.ADMITTED_LENGTH))
@@ -98,7 +99,7 @@ class Constraints:
         logits = logits + self._bias.index_select(0, rows)
         repetition = column(options, Column.REPETITION)
         damping = torch.where(logits > 0, repetition.reciprocal(), repetition)
-        logits = logits * torch.where(marks >= _SEEN, damping, 1.0) - self._select(self._penalties, rows)
+        logits = logits * torch.where(marks >= _IN_PROMPT, damping, 1.0) - self._select(self._penalties, rows)
 
         # The tokens with the least against them remain. That is nothing, unless the options would leave no token:
         # vLLM fails a request that breaks its grammar, so the lesser options then give way.
@@ -110,12 +111,13 @@ class Constraints:
     def _count(self, entries: Tensor, uncounted: Tensor, options: Tensor) -> None:
         """`entries` [rows, 1] are the last tokens' places in the flat tables."""
         entries = entries.flatten()
-        counts = self._counts.index_select(0, entries)[:, None] + uncounted
-        penalties = counts * column(options, Column.FREQUENCY) + (counts > 0) * column(options, Column.PRESENCE)
-        marks = self._marks.index_select(0, entries) | uncounted.flatten().to(torch.int8) * _SEEN
-        self._counts.index_copy_(0, entries, counts.flatten())
+        marks = self._marks.index_select(0, entries)[:, None]
+        penalties = self._penalties.index_select(0, entries)[:, None]
+        so_far = torch.where(marks >= _IN_OUTPUT, penalties, column(options, Column.PRESENCE))
+        penalties = torch.where(uncounted, so_far + column(options, Column.FREQUENCY), penalties)
+        marks = torch.where(uncounted, marks | _IN_OUTPUT, marks)
         self._penalties.index_copy_(0, entries, penalties.flatten())
-        self._marks.index_copy_(0, entries, marks)
+        self._marks.index_copy_(0, entries, marks.flatten())
 
     def _select(self, table: Tensor, rows: Tensor) -> Tensor:
         return table.view(-1, self._vocabulary).index_select(0, rows)

@@ -55,10 +55,10 @@ class Sampler:
             return self._device.download(tokens)
 
         samples = (batch.buffer, sample_range, self.options.on_device())
+        grammar_bits = self._grammar_bits(grammar, batch.sampling, batch.shape.samples)
         logits = raw
         if grammar is not None or Needs.CONSTRAIN in needs:
-            grammar_bits = self._grammar_bits(grammar, batch.sampling, batch.shape.samples)
-            tokens, logits, raw = self._constrain(*samples, raw, last_tokens, grammar_bits)
+            tokens, logits = self._constrain(*samples, raw, last_tokens, grammar_bits)
         if Needs.FILTER in needs:
             logits = self._filter(*samples, logits)
         if Needs.DRAW in needs:
@@ -66,7 +66,7 @@ class Sampler:
         if Needs.LOGPROBS not in needs:
             return self._device.download(tokens)
         best = self._config.for_logprobs(max(request.options.best_logprobs for request in batch.sampling))
-        report = self._report(*samples, logits if self._config.processed else raw, tokens, best)
+        report = self._report(*samples, logits if self._config.processed else raw, tokens, grammar_bits, best)
         return Report(self._device.download(report), len(batch.sampling), best)
 
     # What follows is traced. The samples are the buffer's first section.
@@ -90,12 +90,11 @@ class Sampler:
         raw: Tensor,
         last_tokens: Tensor,
         grammar_bits: Tensor,
-    ) -> tuple[Tensor, Tensor, Tensor]:
+    ) -> tuple[Tensor, Tensor]:
         _, rows, positions = SAMPLES.read(buffer, sample_range)
         off_grammar = unpack_bits(grammar_bits, self._config.vocabulary)
         logits = self.constraints.apply(raw, rows, positions, last_tokens, table.index_select(0, rows), off_grammar)
-        raw = torch.where(off_grammar.bool(), -torch.inf, raw)  # vLLM's raw logprobs, too, come after the grammar
-        return self._pick(rows, logits.argmax(-1)), logits, raw
+        return self._pick(rows, logits.argmax(-1)), logits
 
     def _keep_candidates(self, buffer: Tensor, sample_range: Tensor, table: Tensor, logits: Tensor) -> Tensor:
         options = table.index_select(0, SAMPLES.read(buffer, sample_range).rows)
@@ -119,7 +118,16 @@ class Sampler:
         return self._pick(rows, tokens.flatten()), logits
 
     def _write_report(
-        self, buffer: Tensor, sample_range: Tensor, table: Tensor, logits: Tensor, tokens: Tensor, best: int
+        self,
+        buffer: Tensor,
+        sample_range: Tensor,
+        table: Tensor,
+        logits: Tensor,
+        tokens: Tensor,
+        grammar_bits: Tensor,
+        best: int,
     ) -> Tensor:
         options = table.index_select(0, SAMPLES.read(buffer, sample_range).rows)
+        if not self._config.processed:  # vLLM's raw logprobs, too, come after the grammar
+            logits = torch.where(unpack_bits(grammar_bits, self._config.vocabulary), -torch.inf, logits)
         return write_report(logits, tokens, best, self._config.normalize, logprob_token_ids(options))

@@ -19,7 +19,7 @@ from vllm_gaudi.ops.cache import PADDING_BLOCK, BlockList
 from vllm_gaudi.step.buckets import Buckets
 from vllm_gaudi.step.shapes import DecodeShape, Piece, PieceKind, Shape
 
-Column = Any  # an array where it is written, and an int64 tensor where it is read
+Column = Any  # an array where it is written, and an int32 tensor where it is read
 
 
 class Samples(NamedTuple):
@@ -70,7 +70,7 @@ class Section(Generic[Records]):
 
     def read(self, buffer: Tensor, indexes: Tensor) -> Records:
         """The records at `indexes`: an index range plus the section's record offset. Meant to be traced."""
-        columns = buffer.index_select(0, indexes).long().unbind(1)
+        columns = buffer.index_select(0, indexes).unbind(1)
         return self.columns(*columns[: len(self.columns._fields)])  # type: ignore[attr-defined]
 
 

@@ -18,7 +18,7 @@ class LastTokens:
         self._tokens = device.upload(np.zeros(buckets.spare_row + 1, np.int32))
 
     def write(self, rows: Tensor, tokens: Tensor) -> None:
-        self._tokens.index_copy_(0, rows, tokens)
+        self._tokens.index_copy_(0, rows.long(), tokens)
 
     def read(self, rows: Tensor) -> Tensor:
         return self._tokens.index_select(0, rows)
@@ -26,4 +26,4 @@ class LastTokens:
     def resolve(self, ids: Tensor) -> Tensor:
         """Replace each negative id, ~row, by that row's last token."""
         rows = (~ids).clamp(min=0)
-        return torch.where(ids < 0, self.read(rows), ids)
+        return torch.where(ids < 0, self.read(rows), ids).long()

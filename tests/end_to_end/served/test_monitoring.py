@@ -1,17 +1,38 @@
 import gzip
 
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.public_surface.released import METRICS
 from tests.support.server import prompt, until
 from vllm_gaudi.runner.monitor import STAGES
 
 
-def test_tokens_and_stage_times_are_on_metrics(server):
+def test_tokens_and_stage_times_are_on_metrics(server, device_type):
     names = ("vllm_gaudi:real_tokens_total", "vllm_gaudi:padded_tokens_total")
     server.wait_until_idle()
     before = [server.metric(name) for name in names]
     server.tokens(prompt(20, "metrics"), 4)
     server.wait_until_idle()
-    assert [server.metric(name) - then for name, then in zip(names, before, strict=True)] == [20 + 3, 12 + 3]
+    real, padding = (server.metric(name) - then for name, then in zip(names, before, strict=True))
+    fewest_rows = {"cpu": 2, "hpu": 8}[device_type]
+    assert (real, padding) == (20 + 3, 12 + 3 * (fewest_rows - 1))
     assert all(server.metric("vllm_gaudi:stage_seconds_total", stage=stage) > 0 for stage in STAGES)
+
+
+def test_the_released_metrics_are_there_with_their_labels(server):
+    model = server.http.get("/v1/models").json()["data"][0]["id"]
+    families = text_string_to_metric_families(server.http.get("/metrics").text)
+    counters = [(each.name, each.labels) for family in families if family.type == "counter" for each in family.samples]
+    for name, labels in METRICS:
+        assert (name, {"model_name": model, "engine": "0", **labels}) in counters
+
+
+def test_every_layer_is_replayed_and_the_first_starts_from_zeros(server):
+    (before,) = server.ask_workers("regions")
+    server.tokens(prompt(5), 10)
+    (after,) = server.ask_workers("regions")
+    assert after["wrapped"] == 1
+    assert [now - then >= 9 for now, then in zip(after["replayed"], before["replayed"], strict=True)] == [True, True]
 
 
 def test_a_profile_names_the_four_stages(server):

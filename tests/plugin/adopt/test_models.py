@@ -4,49 +4,70 @@ import pytest
 
 from tests.support.devices import needs_standin
 from tests.support.models import DENSE, MOE, tiny
-from tests.support.offline import answer_in_batches, assert_answers, generate, open_llm
+from tests.support.offline import answer_in_batches, assert_answers, assert_rounds_like_transformers, generate, open_llm
 from tests.support.processes import Child, isolated
 
+NO_WARMUP = {"VLLM_SKIP_WARMUP": "1"}
 # Tracing takes most of a test's time. So by default each device compiles a few models and runs the rest eagerly.
-COMPILED = {"cpu": ("gemma3", "mixtral"), "hpu": ("gpt2", "deepseek_v3")}
+COMPILED = {"cpu": ("gemma3", "mixtral"), "hpu": ("gemma3", "deepseek_v3")}
+WITHOUT_RESIDUAL = ("gpt2",)
 
 
 @pytest.mark.parametrize("name", [name for name in (*DENSE, *MOE) if name != "llama"])
-def test_it_matches_transformers_and_compiles_nothing_after_ready(device_type, name):
+def test_it_matches_transformers(device_type, name):
     folder, judge = tiny(name)
-    eager = name not in COMPILED[device_type]
-    with Child(
-        device_type, answer_in_batches, folder, enforce_eager=eager, env={"VLLM_SKIP_WARMUP": str(eager)}
-    ) as child:
-        answers, before, after = child.result()
+    compiled = name in COMPILED[device_type]
+    env = {} if compiled else NO_WARMUP
+    with Child(device_type, answer_in_batches, folder, enforce_eager=not compiled, env=env) as child:
+        session = child.result()
         assert child.log.count("MoE gating:") == (name in MOE)
-        assert "keeps residual=None" not in child.log
-    assert_answers(judge, answers)
-    assert eager or after == before
+    assert_answers(judge, session.answers)
+    if compiled:
+        session.assert_served_compiled()
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", [*DENSE, *MOE])
 def test_every_model_compiled(device_type, name):
     folder, judge = tiny(name)
-    answers, before, after = isolated(device_type, answer_in_batches, folder)
-    assert_answers(judge, answers)
-    assert after == before
+    session = isolated(device_type, answer_in_batches, folder)
+    assert_answers(judge, session.answers)
+    session.assert_served_compiled(wrapped=name not in WITHOUT_RESIDUAL)
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "compiled"),
+    [
+        ("llama", "bfloat16", True),
+        ("gemma2", "bfloat16", False),
+        ("qwen3_moe", "bfloat16", False),
+        pytest.param("llama", "float16", True, marks=pytest.mark.slow),
+        pytest.param("deepseek_v3", "bfloat16", True, marks=pytest.mark.slow),
+    ],
+)
+def test_in_16_bits_it_is_as_near_to_float32_as_transformers_is(device_type, name, dtype, compiled):
+    folder, judge = tiny(name)
+    env = {} if compiled else NO_WARMUP
+    session = isolated(device_type, answer_in_batches, folder, dtype=dtype, enforce_eager=not compiled, env=env)
+    assert_rounds_like_transformers(judge, dtype, session.answers)
+    if compiled:
+        session.assert_served_compiled()
 
 
 def test_a_model_in_transformers_own_code(device_type):
     """Gemma 3 has a scale of its own, and two kinds of layer and of rotary table."""
     folder, judge = tiny("gemma3")
     options = {"model_impl": "transformers", "enforce_eager": True, "env": {"VLLM_SKIP_WARMUP": "1"}}
-    assert_answers(judge, isolated(device_type, answer_in_batches, folder, **options)[0])
+    assert_answers(judge, isolated(device_type, answer_in_batches, folder, **options).answers)
 
 
 @needs_standin
 def test_layers_of_transformers_own_code_share_their_graphs():
     folder, judge = tiny("llama", num_hidden_layers=4)
-    answers, before, after = isolated("hpu", answer_in_batches, folder, model_impl="transformers")
-    assert_answers(judge, answers)
-    assert after == before and before[0]["graphs"] <= 15
+    session = isolated("hpu", answer_in_batches, folder, model_impl="transformers")
+    assert_answers(judge, session.answers)
+    session.assert_served_compiled(wrapped=0)
+    assert session.compiled_at_ready[0]["graphs"] <= 15
 
 
 @pytest.mark.slow
@@ -59,9 +80,9 @@ def test_the_text_half_of_a_multimodal_model(device_type, tmp_path):
     model.model.language_model.load_state_dict(text.model.state_dict())
     model.save_pretrained(tmp_path)
     options = {"language_model_only": True, "skip_tokenizer_init": True}
-    answers, before, after = isolated(device_type, answer_in_batches, str(tmp_path), **options)
-    assert_answers(tiny("gemma3")[1], answers)
-    assert after == before
+    session = isolated(device_type, answer_in_batches, str(tmp_path), **options)
+    assert_answers(tiny("gemma3")[1], session.answers)
+    session.assert_served_compiled()
 
 
 def graphs_after_one_request(folder):
@@ -86,4 +107,4 @@ def test_every_fused_kernel_can_be_turned_off():
     env = {"STANDIN_BREAK": " ".join(kernels), **{f"VLLM_GAUDI_FUSED_{name.upper()}": "0" for name in kernels}}
     env["VLLM_SKIP_WARMUP"] = "1"
     folder, judge = tiny("mixtral")
-    assert_answers(judge, isolated("hpu", answer_in_batches, folder, env=env)[0])
+    assert_answers(judge, isolated("hpu", answer_in_batches, folder, env=env).answers)

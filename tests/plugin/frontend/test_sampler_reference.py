@@ -50,7 +50,7 @@ def vllms_distribution(logits, prompt, output, options):
 def compare_samplers(device_type):
     from vllm_gaudi.plugin import compat
 
-    if not compat.HAS_COMPILED_RANK_COUNT:  # that sampler is gone; its successor needs Triton
+    if not compat.installed.compiled_rank_count_modules:  # that sampler is gone; its successor needs Triton
         return None
     rng, compared = random.Random(0), 0
     torch.manual_seed(0)
@@ -89,7 +89,7 @@ def compare_samplers(device_type):
                     assert options[row]["top_p"] < 1
                     np.testing.assert_allclose(np.maximum(ours, theirs)[swapped], ours[ours > 0].min(), atol=1e-5)
                     assert not np.minimum(ours, theirs)[swapped].any()
-                output += result.tokens[row]
+                output += result.token_ids[row]
                 compared += 1
     return compared
 

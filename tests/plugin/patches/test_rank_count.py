@@ -10,9 +10,9 @@ def scenario():
 
     rank_count.apply()
     rank_count.apply()
-    if not rank_count.compat.HAS_COMPILED_RANK_COUNT:
+    if not rank_count.installed.compiled_rank_count_modules:
         return None
-    modules = [importlib.import_module(name) for name in rank_count.MODULES]
+    modules = [importlib.import_module(name) for name in rank_count.installed.compiled_rank_count_modules]
     assert all(module.batched_count_greater_than is batched_count_greater_than for module in modules)
     ranks = modules[1].Sampler.gather_logprobs(torch.tensor([[1.0, 3.0, 3.0, 0.0]] * 2), 1, torch.tensor([2, 0]))[2]
     del modules[1].batched_count_greater_than

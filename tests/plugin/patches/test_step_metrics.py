@@ -7,7 +7,7 @@ def scenario():
     from prometheus_client import REGISTRY
     from vllm.v1.metrics.loggers import PrometheusStatLogger
 
-    from vllm_gaudi.plugin.frontend.metrics import StepStats
+    from vllm_gaudi.plugin.frontend.metrics import to_stats
     from vllm_gaudi.plugin.patches import step_metrics
     from vllm_gaudi.runner.monitor import Monitor
 
@@ -16,10 +16,11 @@ def scenario():
     step_metrics.apply()
     step_metrics.apply()
     config = SimpleNamespace(model_config=SimpleNamespace(served_model_name="m"))
-    logger, stats = PrometheusStatLogger(vllm_config=config, engine_indexes=[0]), StepStats(Monitor(True))
-    stats.monitor.compiles = 3
+    logger = PrometheusStatLogger(vllm_config=config, engine_indexes=[0])
+    monitor = Monitor(True)
+    monitor.totals.late_compiles = 3
     for _ in range(2):
-        logger.record(SimpleNamespace(cudagraph_stats=stats.take()), None)
+        logger.record(SimpleNamespace(cudagraph_stats=to_stats(monitor.take_totals(), 1.0)), None)
     del PrometheusStatLogger.record
     with pytest.raises(KeyError):
         step_metrics.apply()

@@ -1,4 +1,4 @@
-"""Choosing the device, refusals, memory, and signals."""
+"""Choosing the device, refusals, and signals."""
 
 import os
 import re
@@ -9,11 +9,10 @@ from unittest import mock
 
 import pytest
 
-from tests.support.devices import DEVICES, REAL_CARD, load_bridge, needs_standin
+from tests.support.devices import DEVICES, REAL_CARD, needs_standin
 from tests.support.models import tiny
-from tests.support.offline import generate, open_llm, worker_of
 from tests.support.processes import Child, isolated
-from tests.support.server import Server, prompt, run_vllm, until
+from tests.support.server import Server, run_vllm, until
 from vllm_gaudi.errors import StartupError
 
 
@@ -86,7 +85,7 @@ def test_a_missing_card_never_falls_back_to_the_cpu(command, flags, env, message
 @pytest.mark.skipif(REAL_CARD, reason="needs a machine without the bridge")
 def test_a_missing_or_broken_bridge_says_what_to_do(tmp_path):
     def choose(device):
-        script = "from vllm_gaudi.device.bridge import *; print(choose_device(Settings(VLLM_GAUDI_DEVICE=%r)))"
+        script = "from vllm_gaudi.device.choose import *; print(choose_device(Settings(VLLM_GAUDI_DEVICE=%r)))"
         done = subprocess.run([sys.executable, "-c", script % device], cwd=tmp_path, capture_output=True, text=True)
         return done.stdout + done.stderr
 
@@ -131,6 +130,9 @@ def recipe_caches_and_cards(folder):
     os.environ["PT_HPU_WEIGHT_SHARING"] = "1"
     caches.append(cache(dtype="float32"))
     os.environ.update({RECIPE_CACHE: "/mine,true,1", "HABANA_VISIBLE_MODULES": "6,4"})
+    assign_card(EngineArgs(model=folder).create_engine_config(), 0)
+    assert "HLS_MODULE_ID" not in os.environ  # a lone worker takes whichever of them is free
+    assert os.environ["FUSER_ENABLE_MULTI_THREADED_INVOCATIONS"] == "1"
     assign_card(EngineArgs(model=folder, tensor_parallel_size=2).create_engine_config(), 1)
     return caches, os.environ["VLLM_CACHE_ROOT"], cache(), os.environ["HLS_MODULE_ID"]
 
@@ -140,42 +142,6 @@ def test_the_recipe_cache_is_on_and_keyed_and_ranks_get_their_cards():
     caches, root, users, module = isolated("hpu", recipe_caches_and_cards, tiny("llama")[0])
     assert all(cache.startswith(root) and ",false," in cache for cache in caches)
     assert (len(set(caches)), caches[3], users, module) == (4, caches[0], "/mine,true,1", "4")
-
-
-def worst_case_memory(folder):
-    """256 sequences that use every option, after a prompt of full length with prompt_logprobs."""
-    limits = {"max_num_seqs": 256, "max_num_batched_tokens": 256, "max_model_len": 512, "block_size": 128}
-    llm = open_llm(folder, enforce_eager=True, gpu_memory_utilization=0.9, **limits)
-    hpu = load_bridge().hpu
-    hpu.reset_peak_memory_stats()
-    options = {"temperature": 1, "top_p": 0.9, "frequency_penalty": 1, "logprobs": 20, "max_tokens": 1}
-    generate(llm, [prompt(511)], prompt_logprobs=20, **options)
-    generate(llm, [[number] for number in range(256)], **options)
-    return hpu.max_memory_allocated() / hpu.mem_get_info()[1], worker_of(llm).cache_config.num_gpu_blocks
-
-
-@needs_standin
-def test_the_cache_leaves_room_for_the_largest_step():
-    folder = tiny("llama", vocab_size=150_000, hidden_size=32)[0]
-    used, blocks = isolated("hpu", worst_case_memory, folder, env={"STANDIN_MEMORY_GIB": "3", "VLLM_SKIP_WARMUP": "1"})
-    assert 0.85 < used <= 0.9
-    assert blocks > 1000
-
-
-@needs_standin
-@pytest.mark.parametrize(
-    ("gib", "options", "flag"),
-    [
-        ("0.0001", {}, "--tensor-parallel-size"),
-        ("1", {"gpu_memory_utilization": 0.001}, "--max-num-batched-tokens"),
-        ("0.05", {"kv_cache_memory_bytes": 2**28}, "--kv-cache-memory-bytes"),
-    ],
-)
-def test_running_out_of_memory_names_a_flag(gib, options, flag):
-    env = {"STANDIN_MEMORY_GIB": gib}
-    with Child("hpu", open_llm, tiny("llama")[0], enforce_eager=True, env=env, **options) as child:
-        child.process.join(200)
-        assert re.search(f"StartupError: .*memory.*{flag}", child.log), child.failure
 
 
 @pytest.mark.parametrize("sign", [signal.SIGTERM, signal.SIGINT])

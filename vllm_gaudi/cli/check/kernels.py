@@ -1,6 +1,7 @@
 """Runs each kernel compiled on the device, against the same op in plain float32 torch on the CPU."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -11,7 +12,9 @@ from vllm_gaudi.cli.check.results import Result, failure
 from vllm_gaudi.compile.compiler import Compiler
 from vllm_gaudi.config.settings import current_settings
 from vllm_gaudi.device.base import Device
-from vllm_gaudi.ops.noise import exponential_noise
+from vllm_gaudi.ops.noise import exponential_from_bits, exponential_noise
+from vllm_gaudi.ops.prefill_attention import SoftmaxMode
+from vllm_gaudi.ops.sliced_attention import attend_causally, attend_to_slice, merge
 
 TOLERANCE = 0.03  # of the largest value; bfloat16 rounds to 0.004
 _RULE = ops.AttentionRule(scale=128**-0.5)
@@ -19,9 +22,13 @@ _RULE = ops.AttentionRule(scale=128**-0.5)
 
 class Case(NamedTuple):
     name: str
-    kernel: str | None  # its field in Kernels, if it is a fused one
+    kernel: str | None  # what follows VLLM_GAUDI_FUSED_ in its switch, if it is a fused one
     run: Callable[..., Tensor]  # takes `fused`, then the inputs
     inputs: tuple[Tensor, ...]
+
+
+def _offered(device: Device, kernel: str) -> bool:
+    return device.attends_in_slices if kernel == "sdpa_slices" else getattr(device.kernels, kernel)
 
 
 def _norm(fused: bool, x: Tensor, weight: Tensor) -> Tensor:
@@ -32,9 +39,27 @@ def _rotary(fused: bool, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return torch.cat([ops.rotary(x, cos, sin, interleaved=style, fused=fused) for style in (False, True)])
 
 
-def _prefill(fused: bool, query: Tensor, positions: Tensor, keys: Tensor, values: Tensor, *blocks: Tensor) -> Tensor:
-    cache, owners = ops.KVCache(keys, values, 128), torch.zeros_like(positions)
-    return ops.prefill_attention(query, positions, owners, cache, ops.BlockList(*blocks), _RULE, fused=fused)
+def _prefill(
+    mode: SoftmaxMode, fused: bool, query: Tensor, positions: Tensor, keys: Tensor, values: Tensor, *blocks: Tensor
+) -> Tensor:
+    cache = ops.KVCache(keys, values, 128)
+    owners = torch.zeros_like(positions)
+    block_list = ops.BlockList(*blocks)
+    return ops.prefill_attention(query, positions, owners, cache, block_list, _RULE, fused=fused, softmax_mode=mode)
+
+
+def _slices(
+    mode: SoftmaxMode, fused: bool, query: Tensor, positions: Tensor, keys: Tensor, values: Tensor, *blocks: Tensor
+) -> Tensor:
+    """The blocks are listed in order, so a key's slot is its position."""
+    if not fused:
+        return _prefill(mode, False, query, positions, keys, values, *blocks)
+    own_keys = keys.index_select(0, positions)
+    own_values = values.index_select(0, positions)
+    diagonal = attend_causally(query, own_keys, own_values, _RULE.scale, mode)
+    cache = ops.KVCache(keys, values, 128)
+    earlier = attend_to_slice(query, cache, ops.BlockList(*blocks), positions[:1], _RULE.scale, mode)
+    return merge(diagonal, earlier).output
 
 
 def _decode(fused: bool, query: Tensor, positions: Tensor, keys: Tensor, values: Tensor, *blocks: Tensor) -> Tensor:
@@ -46,36 +71,45 @@ def _experts(fused: bool, x: Tensor, weights: Tensor, ids: Tensor, *matrices: Te
     return ops.mixture_of_experts(x, weights, ids, experts, fused=fused)
 
 
-def _noise(fused: bool, keys: Tensor, positions: Tensor) -> Tensor:
-    return exponential_noise(keys, positions, 4096)
+def _noise(fused: bool, keys: Tensor, positions: Tensor, extreme_bits: Tensor) -> Tensor:
+    """As logarithms, since it is the tiny values that decide whether an unlikely token wins."""
+    usual = exponential_noise(keys, positions, 4096)
+    return torch.cat((usual.flatten(), exponential_from_bits(extreme_bits))).log()
 
 
-def _cases() -> list[Case]:
+def _cases(mode: SoftmaxMode) -> list[Case]:
     generator = torch.Generator().manual_seed(0)
 
     def normal(*shape: int, scale: float = 1.0) -> Tensor:
         return (scale * torch.randn(shape, generator=generator)).bfloat16().float()
 
-    angles, cache = normal(64, 64), (normal(512, 2, 128), normal(512, 2, 128))
-    one, two = ops.BlockList.join([[3, 1]], 128, pad_to=3), ops.BlockList.join([[3, 1], [2]], 128, pad_to=4)
+    angles = normal(64, 64)
+    cache = (normal(1280, 2, 128), normal(1280, 2, 128))
+    one_table = ops.BlockList.join([[3, 1]], 128, pad_to=3)
+    two_tables = ops.BlockList.join([[3, 1], [2]], 128, pad_to=4)
+    whole_cache = ops.BlockList.join([range(10)], 128)
+    tile = (normal(64, 8, 128), torch.arange(150, 214), *cache, *one_table)
+    long_run = (normal(1024, 4, 128), torch.arange(200, 1224), *cache, *whole_cache)
     weights, ids = normal(64, 16).softmax(-1).topk(2)
     matrices = [normal(*shape, scale=0.1) for shape in ((256, 256), (256, 128)) for _ in range(12)]
     keys = torch.randint(-(2**31), 2**31, (4, 2), generator=generator).int()
+    extreme_bits = torch.tensor([0, *(1 << power for power in range(31)), 2**31 - 1]).int()
     return [
         Case("FusedRMSNorm", "rms_norm", _norm, (normal(64, 512), normal(512))),
         Case("fused rotary", "rotary", _rotary, (normal(64, 8, 128), angles.cos(), angles.sin())),
-        Case("FusedSDPA", "sdpa", _prefill, (normal(64, 8, 128), torch.arange(150, 214), *cache, *one)),
+        Case("FusedSDPA", "sdpa", partial(_prefill, mode), tile),
+        Case("FusedSDPA in slices", "sdpa_slices", partial(_slices, mode), long_run),
         Case("mixture_of_experts", "moe", _experts, (normal(64, 256), weights, ids, *matrices)),
-        Case("paged attention", None, _decode, (normal(2, 8, 128), torch.tensor([200, 30]), *cache, *two)),
-        Case("sampling noise", None, _noise, (keys, torch.arange(4))),
+        Case("paged attention", None, _decode, (normal(2, 8, 128), torch.tensor([200, 30]), *cache, *two_tables)),
+        Case("sampling noise", None, _noise, (keys, torch.arange(4), extreme_bits)),
     ]
 
 
 @torch.inference_mode()
 def check_kernels(device: Device) -> Iterator[Result]:
-    for case in _cases():
+    for case in _cases(device.softmax_mode):
         switch = f"VLLM_GAUDI_FUSED_{case.kernel.upper()}" if case.kernel else None
-        if case.kernel and not getattr(device.kernels, case.kernel):
+        if case.kernel and not _offered(device, case.kernel):
             wanted = getattr(current_settings(), f"fused_{case.kernel}")
             yield Result(case.name, "skip", f"not offered on this {device.type}" if wanted else f"{switch} is off")
             continue

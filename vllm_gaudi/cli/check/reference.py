@@ -10,7 +10,8 @@ from torch import Tensor
 class Reference:
     def __init__(self, model: Any, tolerance: float) -> None:
         """`tolerance` is how far apart two logits may be and still count as a tie."""
-        self.model, self.tolerance = model.eval(), tolerance
+        self.model = model.eval()
+        self.tolerance = tolerance
 
     @torch.inference_mode()
     def logits(self, prompt: Sequence[int], output: Sequence[int]) -> Tensor:
@@ -30,7 +31,8 @@ class Reference:
                 gap = float(floor - scores[token])
                 return f"token {place} is {token}, but the reference picks {int(scores.argmax())} ({gap:.3f} logits up)"
             if completion.logprobs:
-                actual, expected = completion.logprobs[place][token].logprob, float(raw.log_softmax(-1)[token])
+                actual = completion.logprobs[place][token].logprob
+                expected = float(raw.log_softmax(-1)[token])
                 if not abs(actual - expected) <= self.tolerance:
                     return f"token {place} has logprob {actual:.3f}, but {expected:.3f} in the reference"
         return None

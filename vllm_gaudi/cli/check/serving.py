@@ -42,7 +42,8 @@ class ServingCheck:
         self.reference = Reference(reference, tolerance=0.01 if model.dtype == torch.float32 else 0.5)
 
     def scenarios(self) -> Iterator[Result]:
-        greedy, block = self._params(), self.config.cache_config.block_size
+        greedy = self._params()
+        block = self.config.cache_config.block_size
         yield self._judge("mixed batch", [(self._prompt(length), greedy) for length in (1, 9, block, block + 1)])
 
         budget = self.config.scheduler_config.max_num_batched_tokens
@@ -60,8 +61,7 @@ class ServingCheck:
             expected = self.config.cache_config.enable_prefix_caching and block < self.longest
             yield Result("prefix hits", "FAIL" if expected else "skip", "a repeated prompt was not found in the cache")
 
-        jobs = [(self._prompt(length), self._params(frequency_penalty=0.5)) for length in (6, 40)]
-        yield self._judge("preemption", jobs, self._generate(jobs, preempt=True))
+        yield self._check_preemption()
 
         options: list[dict[str, Any]] = [
             {"temperature": 0.8, "top_k": 5, "top_p": 0.9, "seed": 1},
@@ -70,6 +70,20 @@ class ServingCheck:
             {"logprobs": min(1, abs(self.config.model_config.max_logprobs))},
         ]
         yield self._judge("sampling options", [(self._prompt(20), self._params(**each)) for each in options])
+
+    def _check_preemption(self) -> Result:
+        """The bias keeps the choice among a few tokens, so one that has lost its penalty is soon picked again."""
+        few_tokens = dict.fromkeys(range(40, 56), 50.0)
+        params = self._params(logit_bias=few_tokens, frequency_penalty=2.0, presence_penalty=2.0)
+        jobs = [(self._prompt(length), params) for length in (6, 40)]
+        before = self._count_preemptions()
+        outputs = self._generate(jobs, preempt=True)
+        if self._count_preemptions() == before:
+            return Result("preemption", "FAIL", "no request was preempted")
+        return self._judge("preemption", jobs, outputs)
+
+    def _count_preemptions(self) -> int:
+        return sum(metric.value for metric in self.engine.get_metrics() if metric.name == "vllm:num_preemptions")
 
     def aftermath(self) -> Iterator[Result]:
         ranks = self.engine.collective_rpc("stop_watching")
@@ -90,7 +104,8 @@ class ServingCheck:
 
     def _prompt(self, length: int) -> list[int]:
         """Prose if there is a tokenizer, since rounding matters far more on nonsense. No two start alike."""
-        length, model = min(length, self.longest), self.config.model_config
+        length = min(length, self.longest)
+        model = self.config.model_config
         if model.skip_tokenizer_init:
             return self.random.choices(range(model.get_vocab_size()), k=length)
         text = "".join(TEXT.format(self.random.randrange(1000)) for _ in range(length // 30 + 1))

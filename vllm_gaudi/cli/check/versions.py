@@ -7,7 +7,7 @@ from importlib import metadata
 import torch
 
 from vllm_gaudi.cli.check.results import Result
-from vllm_gaudi.device.bridge import bridge_version
+from vllm_gaudi.device.bridge import bridge_version, old_software_warning
 from vllm_gaudi.errors import StartupError
 from vllm_gaudi.ops.kernels import torch_for
 
@@ -26,6 +26,9 @@ def check_versions() -> Iterator[Result]:
     else:
         detail = f"{torch.__version__}, but habana-torch-plugin {bridge} needs {needed}"
         yield Result("torch", "FAIL", detail, "Restore the torch that came with the Gaudi software.")
+    if bridge is not None:
+        too_old = old_software_warning()
+        yield Result("cache writes", "warn" if too_old else "ok", too_old or "this software makes them in place")
 
     try:
         from vllm_gaudi.plugin import compat

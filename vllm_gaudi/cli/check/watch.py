@@ -9,8 +9,12 @@ class WatchedWorker:
 
     runner: Any
     hardware: Any
+    continue_warm_up: Any
 
     def start_watching(self) -> None:
+        warm = False
+        while not warm:  # the bridge cannot tell a quick warm-up's planned compiles from late ones
+            warm, _ = self.continue_warm_up()
         self._watching = contextlib.ExitStack()
         self._metrics = {}
         if self.hardware.type == "hpu":

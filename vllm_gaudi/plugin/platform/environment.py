@@ -9,7 +9,7 @@ import vllm.envs
 from vllm_gaudi.config.ignored import IGNORED
 from vllm_gaudi.config.review import review
 from vllm_gaudi.config.settings import Settings, current_settings
-from vllm_gaudi.device.bridge import bridge_installed
+from vllm_gaudi.device.bridge import bridge_installed, old_software_warning
 from vllm_gaudi.device.host import make_fork_safe
 from vllm_gaudi.errors import StartupError
 from vllm_gaudi.log import logger
@@ -46,6 +46,8 @@ def prepare_vllm(device: str) -> None:
 
     for warning in review(current_settings()):
         logger.warning(warning)
+    if device == "hpu" and (too_old := old_software_warning()):
+        logger.warning(too_old)
     if device == "cpu":
         why = "as asked" if current_settings().device == "cpu" else "because there is no Gaudi card or bridge here"
         logger.info("vllm_gaudi serves on the CPU, %s.", why)

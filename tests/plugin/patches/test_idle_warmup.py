@@ -1,0 +1,55 @@
+import os
+import queue
+from types import SimpleNamespace
+
+import pytest
+
+
+def scenario():
+    from vllm.v1.engine.core import EngineCoreProc
+
+    from vllm_gaudi.plugin.patches import idle_warmup
+
+    original = EngineCoreProc._notify_idle_state_callbacks
+    idle_warmup.apply()
+    assert EngineCoreProc._notify_idle_state_callbacks is original
+    os.environ["VLLM_GAUDI_QUICK_WARMUP"] = "1"
+    idle_warmup.apply()
+    idle_warmup.apply()
+    assert EngineCoreProc._notify_idle_state_callbacks.__wrapped__ is original
+
+    compiled = []
+
+    def compile_one_of_five(method):
+        compiled.append(method)
+        if len(compiled) == 2:
+            engine.input_queue.put("a request")
+        return [(len(compiled) == 5, len(compiled))]
+
+    def idle():
+        EngineCoreProc._notify_idle_state_callbacks(engine)
+        return len(compiled)
+
+    engine = SimpleNamespace(
+        _idle_state_callbacks=[],
+        input_queue=queue.Queue(),
+        output_queue=queue.Queue(),
+        is_running=lambda: True,
+        has_work=lambda: False,
+        model_executor=SimpleNamespace(collective_rpc=compile_one_of_five),
+        scheduler=SimpleNamespace(requests={}, make_stats=lambda: SimpleNamespace()),
+    )
+    counts = [idle(), idle()]
+    engine.scheduler.requests["paused"] = engine.input_queue.get()
+    counts.append(idle())
+    engine.scheduler.requests.clear()
+    counts += [idle(), idle()]
+
+    del EngineCoreProc._notify_idle_state_callbacks
+    with pytest.raises(KeyError):
+        idle_warmup.apply()
+    return counts, [outputs.scheduler_stats.cudagraph_stats for _, outputs in engine.output_queue.queue]
+
+
+def test_shapes_are_compiled_only_while_no_request_is_present_and_each_is_reported(in_vllm):
+    assert in_vllm(scenario) == ([2, 2, 2, 5, 5], [1, 2, 3, 4, 5])
