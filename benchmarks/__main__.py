@@ -12,9 +12,18 @@ from typing import Any
 ROOT = Path(__file__).parents[1]
 LOOPBACK = {"VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1", "GLOO_SOCKET_IFNAME": "lo"}
 ON_STANDIN = {"PYTHONPATH": str(ROOT / "tests" / "standin"), "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+UNWARMED = {**ON_STANDIN, "VLLM_SKIP_WARMUP": "1", "STANDIN_MEMORY_GIB": "8"}
 ON_CPU = {"VLLM_GAUDI_DEVICE": "cpu"}
 BENCHMARKS = {
     **{name: (f"counts.traffic({name!r}, {{seed}})", ON_STANDIN) for name in ("llama", "mixtral", "qwen3_moe")},
+    "quick": ("counts.traffic('llama', {seed})", {**ON_STANDIN, "VLLM_GAUDI_QUICK_WARMUP": "1"}),
+    "deep": ("counts.deep()", UNWARMED),
+    "long-prompt": ("traffic.long_prompt()", UNWARMED),
+    "longest-prompt": ("traffic.longest_prompt()", UNWARMED),
+    "longest-capped-prompt": ("traffic.longest_prompt(soft_cap=True)", UNWARMED),
+    "sampling": ("traffic.sampling()", UNWARMED),
+    "history": ("traffic.history()", UNWARMED),
+    "window": ("traffic.history(window=256)", UNWARMED),
     "no-delay": ("counts.one_decode('llama')", {**ON_STANDIN, "VLLM_DELAYED_SAMPLING": "0"}),
     "no-wrapper": ("counts.one_decode('llama')", {**ON_STANDIN, "VLLM_GAUDI_ZERO_RESIDUAL": "0"}),
     "production": ("counts.production()", {**ON_STANDIN, "STANDIN_MEMORY_GIB": "0.75"}),

@@ -19,15 +19,22 @@ OPTIONS: list[dict[str, Any]] = [
 def traffic(model: str, seed: int = 0, thin: bool = False) -> dict[str, Any]:
     """64 requests of chat-like lengths and mixed options, one every other step; then 32 that only decode."""
     engine = Engine(model, THIN if thin else None, seed)
-    prefix, arrivals = engine.tokens(300), []
-    for number in range(64):
-        own = engine.tokens(min(1500, 1 + int(engine.random.lognormvariate(5.3, 1.0))))
-        engine.add(own if number % 3 else prefix + own, engine.random.randint(8, 96), **OPTIONS[number % len(OPTIONS)])
-        arrivals.append(engine.step()["launches"])
-        engine.step()
-    engine.drain()
-    done, useful = since(engine.at_ready)["flops"], engine.useful_flops()
-    work = {"gflop": round(done / 1e9, 1), "useful_gflop": round(useful / 1e9, 1)}
+    prefix = engine.tokens(300)
+    arrivals = []
+    with engine.counting_decode_blocks() as blocks:
+        for number in range(64):
+            own = engine.tokens(min(1500, 1 + int(engine.random.lognormvariate(5.3, 1.0))))
+            prompt = own if number % 3 else prefix + own
+            engine.add(prompt, engine.random.randint(8, 96), **OPTIONS[number % len(OPTIONS)])
+            arrivals.append(engine.step()["launches"])
+            engine.step()
+        engine.drain()
+    done = since(engine.at_ready)["flops"]
+    work = {
+        "gflop": round(done / 1e9, 1),
+        "work_over_useful": round(done / engine.useful_flops(), 3),
+        "listed_over_needed_blocks": round(blocks["listed"] / blocks["needed"], 3),
+    }
     decode = engine.decode_cost([engine.tokens(140) for _ in range(32)])
     mixed = {"median": statistics.median(arrivals), "most": max(arrivals)}
     return {**engine.compiles(), **work, "mixed_step_launches": mixed, "decode_step": decode}
@@ -38,6 +45,18 @@ def one_decode(model: str) -> dict[str, Any]:
     engine = Engine(model, THIN)
     stalls = engine.decode_cost([engine.tokens(140) for _ in range(32)])["stalls"]
     return {**engine.compiles(), "stalls_per_decode_step": stalls}
+
+
+def deep() -> dict[str, Any]:
+    """32 layers: a decode step, and a chunk of 2,048 tokens beside a decode."""
+    engine = Engine("llama", {**THIN, "num_hidden_layers": 32}, max_model_len=4096, max_num_batched_tokens=2049)
+    decode = engine.decode_cost([engine.tokens(140) for _ in range(32)])
+    engine.add(engine.tokens(8), 20)
+    for _ in range(5):
+        engine.step()
+    engine.add(engine.tokens(2048), 1)
+    mixed = engine.step()
+    return {"decode_step": decode, "mixed_step": {name: mixed[name] for name in ("launches", "uploads")}}
 
 
 def production() -> dict[str, Any]:

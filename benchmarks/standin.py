@@ -1,16 +1,23 @@
 """Engines of random weights on the stand-in device, and what one of their steps costs."""
 
+import contextlib
 import json
 import random
 import statistics
 import tempfile
 import time
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
+import numpy as np
 from habana_frameworks.torch._compile import snapshot
 from vllm import LLM, SamplingParams
+
+from vllm_gaudi.step.shapes import DecodeShape
+from vllm_gaudi.step.types import Request, StepPlan
 
 VOCABULARY = 1024
 SHAPE = {
@@ -27,6 +34,8 @@ SHAPE = {
 _TOP_2 = {"num_experts_per_tok": 2, "intermediate_size": 1024}
 MODELS: dict[str, dict[str, Any]] = {
     "llama": {"architectures": ["LlamaForCausalLM"]},
+    "mistral": {"architectures": ["MistralForCausalLM"]},
+    "gemma2": {"architectures": ["Gemma2ForCausalLM"], "layer_types": ["full_attention"]},
     "mixtral": {"architectures": ["MixtralForCausalLM"], "num_local_experts": 8, **_TOP_2},
     "qwen3_moe": {"architectures": ["Qwen3MoeForCausalLM"], "num_experts": 8, "moe_intermediate_size": 1024, **_TOP_2},
 }
@@ -42,10 +51,15 @@ class Engine:
             Path(folder, "config.json").write_text(json.dumps(config))
             self.engine = LLM(folder, load_format="dummy", skip_tokenizer_init=True, **{**LIMITS, **limits}).llm_engine
         self.at_ready = snapshot()
-        self.random, self.sent, self._vllm_seconds = random.Random(seed), 0, 0.0
+        self.random = random.Random(seed)
+        self.sent = 0
+        self._vllm_seconds = 0.0
         self.config = config
         self.finished: list[Any] = []
-        scheduler, outputs = self.engine.engine_core.engine_core.scheduler, self.engine.output_processor
+        core = self.engine.engine_core.engine_core
+        self.runner = core.model_executor.driver_worker.worker.runner
+        scheduler = core.scheduler
+        outputs = self.engine.output_processor
         for owner, name in ((scheduler, "schedule"), (scheduler, "update_from_output"), (outputs, "process_outputs")):
             setattr(owner, name, self._clocked(getattr(owner, name)))
 
@@ -59,7 +73,7 @@ class Engine:
         return call
 
     def tokens(self, count: int) -> list[int]:
-        return self.random.choices(range(VOCABULARY), k=count)
+        return self.random.choices(range(self.config["vocab_size"]), k=count)
 
     def add(self, prompt: list[int], count: int, **options: Any) -> None:
         self.sent += 1
@@ -68,13 +82,18 @@ class Engine:
 
     def step(self) -> dict[str, float]:
         """The plugin's host time is the step's, less the graphs' and vLLM's scheduling and output processing."""
-        before, self._vllm_seconds, started = snapshot(), 0.0, time.perf_counter()
+        before = snapshot()
+        self._vllm_seconds = 0.0
+        started = time.perf_counter()
         outputs = self.engine.step()
-        seconds, used = time.perf_counter() - started, since(before)
+        seconds = time.perf_counter() - started
+        used = since(before)
         self.finished += [output for output in outputs if output.finished]
         return {
             "launches": used["graph_calls"] + used["eager_ops"],
-            "uploads": used["copies_to_device"],
+            "uploads": used["copies_to_device"] + used["hidden_uploads"],
+            "bytes": used["bytes"],
+            "heavy_bytes": used["heavy_bytes"],
             "reads": used["reads_to_host"],
             "stalls": used["stalls"],
             "plugin_ms": 1e3 * (seconds - used["graph_seconds"] - self._vllm_seconds),
@@ -87,30 +106,62 @@ class Engine:
 
     def useful_flops(self) -> int:
         """The matrix products that the finished requests needed: no padding, no masked score, no cached token."""
-        config, total = self.config, 0
-        width, inner = config["hidden_size"], config["intermediate_size"] * config.get("num_experts_per_tok", 1)
+        config = self.config
+        total = 0
+        width = config["hidden_size"]
+        inner = config["intermediate_size"] * config.get("num_experts_per_tok", 1)
         queries, keys = (config[heads] * config["head_dim"] for heads in ("num_attention_heads", "num_key_value_heads"))
         for request in self.finished:
             sampled = len(request.outputs[0].token_ids)
             contexts = range(request.num_cached_tokens + 1, len(request.prompt_token_ids) + sampled)
             layer = len(contexts) * width * (2 * queries + 2 * keys + 3 * inner) + sum(contexts) * 2 * queries
-            total += 2 * (config["num_hidden_layers"] * layer + sampled * width * VOCABULARY)
+            total += 2 * (config["num_hidden_layers"] * layer + sampled * width * config["vocab_size"])
         return total
 
-    def decode_cost(self, prompts: list[list[int]], settle: int = 12, steps: int = 40) -> dict[str, float]:
-        """Medians over steps in which all `prompts` decode greedily."""
+    def decode_cost(
+        self, prompts: list[list[int]], settle: int = 12, steps: int = 40, **options: Any
+    ) -> dict[str, float]:
+        """Medians over steps in which all `prompts` decode, greedily unless `options` say otherwise."""
         for prompt in prompts:
-            self.add(prompt, settle + steps + 2)
+            self.add(prompt, settle + steps + 2, **options)
         costs = [self.step() for _ in range(settle + steps)][settle:]
         self.drain()
         cost = {key: round(statistics.median(each[key] for each in costs), 2) for key in costs[0]}
         return {**cost, "plugin_over_vllm": round(cost["plugin_ms"] / cost["vllm_ms"], 2)}
+
+    @contextlib.contextmanager
+    def counting_decode_blocks(self) -> Iterator[Counter[str]]:
+        """How many blocks the decode steps within need, and how many they list."""
+        blocks: Counter[str] = Counter()
+        layout = self.runner.cache.layout
+        pack = layout.pack
+
+        def count_and_pack(shape: Any, samples: Any, tokens: Any, attention: Any) -> Any:
+            if isinstance(shape, DecodeShape):
+                blocks.update(listed=sum(shape.block_lists), needed=sum(len(each.ids) for each in attention))
+            return pack(shape, samples, tokens, attention)
+
+        with mock.patch.object(layout, "pack", count_and_pack):
+            yield blocks
+
+    def peak_of_step(self, start: int, length: int) -> int:
+        """Bytes held at once by one chunk of a prompt whose earlier blocks are taken as computed."""
+        end = start + length
+        request = Request("long", np.array(self.tokens(end)), end)
+        blocks = {"long": range(1, 1 + self.runner.buckets.limits.blocks_per_request)}
+
+        def run() -> None:
+            self.runner.execute_model(StepPlan((), [request], blocks, ["long"], [start], [length]))
+            self.runner.sample_tokens()()
+
+        return self.runner.device.peak_memory(run)
 
     def compiles(self) -> dict[str, int]:
         later = since(self.at_ready)
         return {
             "graphs_at_ready": self.at_ready["graphs"],
             "shapes_at_ready": self.at_ready["recipes"] + self.at_ready["eager_recipes"],
+            "ops_at_ready": self.at_ready["recipe_ops"] + self.at_ready["eager_recipes"],
             "graphs_after_ready": later["graphs"],
             "shapes_after_ready": later["recipes"] + later["eager_recipes"],
         }

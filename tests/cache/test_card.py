@@ -6,46 +6,17 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-import torch
 
+from tests.support.planner import PLAIN, planner, recipes_of
 from tests.support.toy import plan, request
-from vllm_gaudi.cache.card import CardCache
-from vllm_gaudi.cache.layer import LayerAttention
-from vllm_gaudi.cache.opaque import AttentionSpec
 from vllm_gaudi.cache.tiles import FEWEST_QUERIES, TILE_AREA
-from vllm_gaudi.compile.compiler import Compiler
-from vllm_gaudi.device.cpu import Cpu
-from vllm_gaudi.ops import AttentionRule
-from vllm_gaudi.runner.prepare import Prepare
 from vllm_gaudi.runner.quick_warmup import QuickWarmup
-from vllm_gaudi.runner.rows import Rows
 from vllm_gaudi.runner.warmup import every_shape
-from vllm_gaudi.step.buckets import Buckets, Ladders, Limits, cdiv
+from vllm_gaudi.step.buckets import Ladders, Limits, cdiv
 from vllm_gaudi.step.shapes import MixedShape, PieceKind
 from vllm_gaudi.step.types import Request, StepPlan
 
-PLAIN = AttentionRule(1.0)
 RULES = [(PLAIN,), (replace(PLAIN, window=256),), (replace(PLAIN, chunk=300), replace(PLAIN, soft_cap=5.0))]
-
-
-class Planner(Cpu):
-    """Offers slices, and keeps an upload at its used size."""
-
-    attends_in_slices = True
-
-    def upload_padded(self, array, rows):
-        return array
-
-
-def planner(limits, rules=(PLAIN,), chosen=None):
-    layers = [LayerAttention(AttentionSpec(1, 1, 1, torch.float32, rule)) for rule in rules]
-    cache = CardCache(layers, Buckets(limits, chosen), Compiler(Planner(), enabled=False))
-    prepare = Prepare(Rows(limits.max_rows, [cache.block_table]), cache)
-    return SimpleNamespace(cache=cache, buckets=cache.buckets, prepare=prepare)
-
-
-def recipes_of(families):
-    return {recipe for family in families for shape in family for recipe in shape.recipes()}
 
 
 def step_on_one_prefix(limits, starts, lengths):

@@ -3,9 +3,10 @@
 import numpy as np
 
 from tests.support.devices import needs_standin
+from tests.support.planner import planner, recipes_of
 from tests.support.processes import isolated
-from vllm_gaudi.runner.warmup import every_step
-from vllm_gaudi.step.buckets import Buckets, Limits, round_up
+from vllm_gaudi.runner.warmup import every_shape
+from vllm_gaudi.step.buckets import Limits, round_up
 
 
 def traffic():
@@ -18,15 +19,16 @@ def traffic():
 def test_compiles_launches_and_copies():
     result = isolated("hpu", traffic, env={"VLLM_ENABLE_V1_MULTIPROCESSING": "0"})
     step = result["decode_step"]
-    assert result["graphs_at_ready"] <= 18 and result["shapes_at_ready"] <= 200
+    assert result["graphs_at_ready"] <= 14
+    assert result["shapes_at_ready"] <= 180
     assert (result["graphs_after_ready"], result["shapes_after_ready"]) == (0, 0)
     assert (step["launches"], step["uploads"], step["reads"], step["stalls"]) == (7, 1, 1, 0)
 
 
 def test_production_limits_need_few_shapes_and_little_padding_on_a_card_of_any_size():
-    buckets = Buckets(Limits(8192, 256, 32768, 128, gather_blocks=10**9))
-    parts = set().union(*(shape.parts() for steps in every_step(buckets) for shape in steps))
-    recipes = {"mixed step": 4, "sampler": 5 + 2}  # with the two graphs around a decode step's layers
-    assert sum(recipes.get(part[0], 1) for part in parts) <= 460  # loading and measuring add about 30
+    runner = planner(Limits(8192, 256, 32768, 128, gather_blocks=10**9, free_rows=8))
+    graphs = {"mixed step": 4, "sampler": 5 + 2}  # with the two graphs around a decode step's layers
+    shapes = sum(graphs.get(recipe.family, 1) for recipe in recipes_of(every_shape(runner)))
+    assert shapes <= 460  # loading and measuring add about 30
     sizes = np.arange(128, 8193)
-    assert sum(round_up(buckets.tokens, size) for size in sizes) / sizes.sum() < 1.09
+    assert sum(round_up(runner.buckets.tokens, size) for size in sizes) / sizes.sum() < 1.09

@@ -98,7 +98,8 @@ def test_only_the_options_that_leave_a_grammar_no_token_give_way(device):
     bench = Bench(device, 6, [asked])
     grammar = GrammarMask(["a"], np.array([[0b01110]], np.int32))
     first = bench.step([FALLING], grammar)
-    assert first.token_ids + [bench.tokens([FALLING], grammar)] == [[1], [3]]
+    assert first.token_ids == [[1]]
+    assert bench.tokens([FALLING], grammar) == [3]
     assert first.logprobs.values[0, 0] == pytest.approx(torch.tensor(FALLING[1:4]).log_softmax(0)[0])
 
 

@@ -1,0 +1,37 @@
+"""A card's prepare stage alone, for steps too large to run."""
+
+from types import SimpleNamespace
+
+import torch
+
+from vllm_gaudi.cache.card import CardCache
+from vllm_gaudi.cache.layer import LayerAttention
+from vllm_gaudi.cache.opaque import AttentionSpec
+from vllm_gaudi.compile.compiler import Compiler
+from vllm_gaudi.device.cpu import Cpu
+from vllm_gaudi.ops import AttentionRule
+from vllm_gaudi.runner.prepare import Prepare
+from vllm_gaudi.runner.rows import Rows
+from vllm_gaudi.step.buckets import Buckets
+
+PLAIN = AttentionRule(1.0)
+
+
+class Planner(Cpu):
+    """Offers slices, and keeps an upload at its used size."""
+
+    attends_in_slices = True
+
+    def upload_padded(self, array, rows):
+        return array
+
+
+def planner(limits, rules=(PLAIN,), chosen=None):
+    layers = [LayerAttention(AttentionSpec(1, 1, 1, torch.float32, rule)) for rule in rules]
+    cache = CardCache(layers, Buckets(limits, chosen), Compiler(Planner(), enabled=False))
+    prepare = Prepare(Rows(limits.max_rows, [cache.block_table]), cache)
+    return SimpleNamespace(cache=cache, buckets=cache.buckets, prepare=prepare)
+
+
+def recipes_of(families):
+    return {recipe for family in families for shape in family for recipe in shape.recipes()}
