@@ -15,6 +15,9 @@ _OLD = VERSION == "0.26.0"
 # 0.26.0 has two formats for the scheduler's output and picks one by model; the newer one needs Triton there.
 REQUIRED_ENVIRONMENT = {"VLLM_USE_V2_MODEL_RUNNER": "0"} if _OLD else {}
 HAS_COMPILED_RANK_COUNT = _OLD
+HAS_ONE_GRAMMAR_BACKEND = _OLD  # see `grammar_backends`
+COUNTS_TOKENS_TO_DISCARD = _OLD  # see `cache_reset`
+MESSAGES_ROUTE_HIDES_REFUSALS = _OLD  # see `messages_errors`
 KEEPS_ATTENTION_APART = _OLD  # see `transformers_backend`
 
 # Fields of SamplingParams that only one version has; see `request_options`.
