@@ -1,0 +1,90 @@
+"""A compiled grammar whose faults end only its own request, with a reason that the front end turns into a 400."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from vllm.v1.structured_output.backend_types import StructuredOutputGrammar
+
+MAX_STEP_SECONDS = 2.0  # of processor time for one token, during which the engine serves nobody
+FAULT = "The grammar cannot go on: "
+DEAD_END = "no token can follow"
+
+
+@StructuredOutputGrammar.register
+class GuardedGrammar:
+    """After a fault it allows any token and then rejects it, which is how vLLM's scheduler ends a request."""
+
+    def __init__(self, grammar: Any, vocabulary: int, report: Callable[[str], None]) -> None:
+        self.grammar = grammar
+        self.report = report
+        self.fault: str | None = None
+        self._vocabulary = vocabulary
+        self._mask: torch.Tensor | None = None
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.grammar, name)
+
+    def is_terminated(self) -> bool:
+        return self.fault is None and self.grammar.is_terminated()
+
+    def validate_tokens(self, tokens: list[int]) -> list[int]:
+        return [] if self.fault else self.grammar.validate_tokens(tokens)
+
+    def fill_bitmask(self, bitmask: torch.Tensor, row: int) -> None:
+        self._attempt(self._fill_own_mask)
+        target = bitmask.numpy()[row]
+        if self.fault:
+            target[:] = -1
+            return
+        words = self._words()[: len(target)]
+        target[: len(words)] = words
+        target[len(words) :] = 0
+
+    def accept_tokens(self, request_id: str, tokens: list[int]) -> bool:
+        if self._attempt(lambda: self.grammar.accept_tokens(request_id, tokens)):
+            return True
+        # A token that the mask had ruled out is the sampler's fault, and stays a server error.
+        if self.fault is None and self._mask is not None and self.allowed()[tokens[0]]:
+            self.fault = "it rejected a token that it had offered"
+        if self.fault:
+            self.report(FAULT + self.fault)
+        return False
+
+    def allowed(self) -> np.ndarray:
+        """For each token, whether the last mask allowed it."""
+        return np.unpackbits(self._words().view(np.uint8), count=self._vocabulary, bitorder="little")
+
+    def _words(self) -> np.ndarray:
+        assert self._mask is not None
+        return self._mask.numpy()[0]
+
+    def _fill_own_mask(self) -> None:
+        """The libraries differ in how wide a mask they insist on, and in the bits they leave past the vocabulary."""
+        if self._mask is None:
+            sized = getattr(self.grammar, "ll_tokenizer", self.grammar)
+            tokens = getattr(sized, "vocab_size", self._vocabulary)
+            self._mask = torch.from_numpy(np.zeros((1, (tokens + 31) // 32), np.int32))
+        self.grammar.fill_bitmask(self._mask, 0)
+        whole_words = self._words()[: self._vocabulary // 32]
+        if not whole_words.any() and not self.allowed().any():
+            self.fault = DEAD_END
+        # llguidance answers its own errors with a mask of EOS alone, which would pass for a finished answer.
+        matcher = getattr(self.grammar, "ll_matcher", None)
+        if matcher is not None and matcher.is_error():
+            self.fault = matcher.get_error().partition("\n")[0]
+
+    def _attempt(self, step: Callable[[], Any]) -> Any:
+        if self.fault:
+            return None
+        start = time.thread_time()
+        try:
+            result = step()
+        except Exception as error:
+            self.fault = str(error) or type(error).__name__
+            return None
+        if time.thread_time() - start > MAX_STEP_SECONDS:
+            self.fault = f"one token took more than {MAX_STEP_SECONDS:g} seconds"
+        return result

@@ -1,0 +1,35 @@
+"""Guards each grammar that the engine compiles.
+
+Target: `StructuredOutputManager._create_grammar`.
+Reason: a grammar that reaches a dead end gets a 500, one that raises kills the engine, and an ambiguous one can slow
+    every step without bound.
+Versions: 0.26.0, 0.35.0.
+Remove when: vLLM ends such a request itself, as the client's error.
+"""
+
+import functools
+import weakref
+from typing import Any
+
+from vllm.v1.structured_output import StructuredOutputManager
+
+from vllm_gaudi.plugin.frontend.guarded_grammar import GuardedGrammar
+
+
+def apply() -> None:
+    original = vars(StructuredOutputManager)["_create_grammar"]
+    if getattr(original, "gaudi_patch", False):
+        return
+
+    @functools.wraps(original)
+    def _create_grammar(self: Any, request: Any, *args: Any) -> GuardedGrammar:
+        report = functools.partial(setattr, weakref.proxy(request), "stop_reason")
+        guarded = GuardedGrammar(None, self.vllm_config.model_config.get_vocab_size(), report)
+        try:
+            guarded.grammar = original.__get__(self)(request, *args)  # a static method in some versions
+        except Exception as error:
+            guarded.fault = str(error) or type(error).__name__
+        return guarded
+
+    _create_grammar.gaudi_patch = True  # type: ignore[attr-defined]
+    StructuredOutputManager._create_grammar = _create_grammar
