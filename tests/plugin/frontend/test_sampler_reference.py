@@ -106,7 +106,7 @@ def fields():
 
     from vllm_gaudi.plugin.frontend import request_options as ours
 
-    classed = [*ours.RUNNER_FIELDS, *ours.FRONT_END_FIELDS, *ours.REFUSED_FIELDS]
+    classed = [*ours.RUNNER_FIELDS, *ours.FRONT_END_FIELDS, *ours.IGNORED_FIELDS, *ours.REFUSED_FIELDS]
     return classed, [name for name in SamplingParams.__struct_fields__ if not name.startswith("_")]
 
 

@@ -1,15 +1,16 @@
-"""What becomes of each field of vLLM's SamplingParams: the runner applies it, vLLM does, or the request is refused."""
+"""What becomes of each field of vLLM's SamplingParams: the runner or vLLM applies it, or it is ignored or refused."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import astuple
 from typing import Any
 
-from vllm.exceptions import VLLMValidationError
-from vllm.sampling_params import SamplingParams, SamplingType
+from vllm.sampling_params import BeamSearchParams, SamplingParams, SamplingType
 
 from vllm_gaudi.plugin import compat
-from vllm_gaudi.step.types import MAX_BAD_WORD_TOKENS, MAX_LOGPROB_TOKEN_IDS, Options
+from vllm_gaudi.plugin.frontend import limits
+from vllm_gaudi.plugin.frontend.refusal import refusal
+from vllm_gaudi.step.types import MAX_BAD_WORD_TOKENS, Options
 
 RUNNER_FIELDS = (
     *("temperature", "top_k", "top_p", "min_p", "seed"),
@@ -23,7 +24,10 @@ FRONT_END_FIELDS = (  # applied by vLLM's scheduler, detokenizer or output proce
     *("flat_logprobs", "output_kind", "output_text_buffer_length", "skip_clone"),
     *compat.FRONT_END_FIELDS,
 )
-REFUSED_FIELDS = ("extra_args", "thinking_token_budget", "routed_experts_prompt_start", *compat.REFUSED_FIELDS)
+REFUSED_FIELDS = ("thinking_token_budget", "routed_experts_prompt_start", *compat.REFUSED_FIELDS)
+IGNORED_FIELDS = ("extra_args",)
+# vLLM moves these fields of a request into `extra_args`.
+REFUSED_EXTRA_ARGS = ("kv_transfer_params", "ec_transfer_params")
 
 
 def to_options(params: SamplingParams, vocabulary: int) -> Options:
@@ -50,20 +54,27 @@ def to_options(params: SamplingParams, vocabulary: int) -> Options:
     )
 
 
-def validate_text(params: Any) -> None:
-    """What must be caught before vLLM tokenizes it."""
-    if not all(word.strip() for word in getattr(params, "bad_words", None) or ()):
-        raise _bad("bad_words", "cannot hold a word of white space alone")
+def validate_text(params: SamplingParams) -> None:
+    """What must be caught before vLLM copies or tokenizes it."""
+    lists = {name: getattr(params, name) for name in limits.MAX_ENTRIES}
+    limits.check_lists(lists)
+    for name, entries in lists.items():
+        limits.check_content(name, entries)
+    if not all(word.strip() for word in params.bad_words or ()):
+        raise refusal("bad_words", "cannot hold a word of white space alone")
+    for name in REFUSED_EXTRA_ARGS:
+        if (params.extra_args or {}).get(name):
+            raise refusal(name, "is not supported by vllm_gaudi")
 
 
 def validate(prompt: Sequence[int], params: SamplingParams, vocabulary: int) -> None:
     """Raise, in the front end, for whatever the runner cannot honour. vLLM turns the error into a 400."""
     for name in REFUSED_FIELDS:
         if _is_set(name, getattr(params, name)):
-            raise _bad(name, "is not supported by vllm_gaudi")
+            raise refusal(name, "is not supported by vllm_gaudi")
     for name, ids in (("prompt", prompt), ("allowed_token_ids", params.allowed_token_ids)):
         if ids and not 0 <= min(ids) <= max(ids) < vocabulary:
-            raise _bad(name, f"holds a token id outside the model's vocabulary, 0 to {vocabulary - 1}")
+            raise refusal(name, f"holds a token id outside the model's vocabulary, 0 to {vocabulary - 1}")
     for name, numbers in (
         ("seed", [params.seed or 0]),
         ("top_k", [params.top_k]),
@@ -71,27 +82,28 @@ def validate(prompt: Sequence[int], params: SamplingParams, vocabulary: int) -> 
         ("stop_token_ids", params.stop_token_ids or ()),
     ):
         if not all(-(2**63) <= number < 2**63 for number in numbers):
-            raise _bad(name, "does not fit in 64 bits")
+            raise refusal(name, "does not fit in 64 bits")
     if not all(map(math.isfinite, (params.logit_bias or {}).values())):
-        raise _bad("logit_bias", "must hold finite numbers")
+        raise refusal("logit_bias", "must hold finite numbers")
     if params.prompt_logprobs is not None and not params.skip_reading_prefix_cache:
-        raise _bad("skip_reading_prefix_cache", "cannot be off with prompt_logprobs: cached tokens have no logprobs")
-    if len(params.logprob_token_ids or ()) > MAX_LOGPROB_TOKEN_IDS:
-        raise _bad("logprob_token_ids", f"may hold at most {MAX_LOGPROB_TOKEN_IDS} ids")
+        raise refusal("skip_reading_prefix_cache", "cannot be off with prompt_logprobs: cached tokens have no logprobs")
 
     words = params.bad_words_token_ids or ()
     if sum(len(word) for word in words if len(word) > 1) > MAX_BAD_WORD_TOKENS:
-        raise _bad("bad_words", f"may take at most {MAX_BAD_WORD_TOKENS} tokens in all")
+        raise refusal("bad_words", f"may take at most {MAX_BAD_WORD_TOKENS} tokens in all")
     banned = {word[-1] for word in words} | (params.all_stop_token_ids if params.min_tokens else set())
     if params.allowed_token_ids and banned.issuperset(params.allowed_token_ids):
-        raise _bad("allowed_token_ids", "may leave no token once bad_words and min_tokens are applied")
+        raise refusal("allowed_token_ids", "may leave no token once bad_words and min_tokens are applied")
+
+
+def validate_beams(params: BeamSearchParams) -> None:
+    if not abs(params.length_penalty) <= limits.MAX_LENGTH_PENALTY:
+        raise refusal("length_penalty", f"must lie within ±{limits.MAX_LENGTH_PENALTY}")
+    if params.beam_width < 1:
+        raise refusal("n", "must be at least 1, as the width of a beam search")
 
 
 def _is_set(name: str, value: Any) -> bool:
     if isinstance(value, bool | dict):
         return bool(value)
     return value is not None and not (name == "routed_experts_prompt_start" and value == 0)
-
-
-def _bad(name: str, problem: str) -> VLLMValidationError:
-    return VLLMValidationError(f"{name} {problem}.", parameter=name)

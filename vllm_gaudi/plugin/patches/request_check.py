@@ -1,19 +1,19 @@
-"""Refuses in the front end any request that the runner cannot honour.
+"""Refuses in the front end any request that the runner or the engine cannot honour.
 
 Target: `InputProcessor.process_inputs`.
-Reason: `Platform.validate_request` sees neither the vocabulary's size nor the tokenized bad words, and vLLM lets
-    through token ids that would kill the engine.
+Reason: `Platform.validate_request` sees neither the vocabulary's size nor the tokenized bad words, and runs after
+    native code has read the grammar. vLLM lets through values that would kill the engine.
 Versions: 0.26.0, 0.35.0.
-Remove when: that hook is given the model's config and the final sampling parameters.
+Remove when: that hook runs both before vLLM's validation and on the final sampling parameters.
 """
 
 import functools
 from typing import Any
 
-from vllm.exceptions import VLLMValidationError
+from vllm.sampling_params import SamplingParams
 from vllm.v1.engine.input_processor import InputProcessor
 
-from vllm_gaudi.plugin.frontend.request_options import validate, validate_text
+from vllm_gaudi.plugin.frontend.admission import admit
 
 
 def apply() -> None:
@@ -23,14 +23,10 @@ def apply() -> None:
 
     @functools.wraps(original)
     def process_inputs(self: Any, request_id: str, prompt: Any, params: Any, *args: Any, **kwargs: Any) -> Any:
-        validate_text(params)
-        request = original(self, request_id, prompt, params, *args, **kwargs)
-        if request.resumable:
-            raise VLLMValidationError("Streaming input is not supported by vllm_gaudi.")
-        if request.prompt_token_ids is None:
-            raise VLLMValidationError("prompt_embeds is not supported by vllm_gaudi.", parameter="prompt_embeds")
-        validate(request.prompt_token_ids, request.sampling_params, self.model_config.get_vocab_size())
-        return request
+        def process(checked: Any) -> Any:
+            return original(self, request_id, prompt, checked, *args, **kwargs)
+
+        return admit(self, params, process) if isinstance(params, SamplingParams) else process(params)
 
     process_inputs.gaudi_patch = True  # type: ignore[attr-defined]
     InputProcessor.process_inputs = process_inputs

@@ -1,0 +1,71 @@
+"""The way from a caller's sampling parameters to a request that the engine can be given."""
+
+import copy
+from collections.abc import Callable
+from numbers import Integral
+from typing import Any
+
+import msgspec
+from vllm.exceptions import VLLMValidationError
+from vllm.sampling_params import SamplingParams
+from vllm.v1.engine import EngineCoreRequest
+from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
+
+from vllm_gaudi.plugin.frontend.grammar_trial import trials_of
+from vllm_gaudi.plugin.frontend.refusal import refusal
+from vllm_gaudi.plugin.frontend.request_options import validate, validate_text
+
+# What Python raises for a value of the wrong form. vLLM answers most of these with a 500.
+_MALFORMED = (ValueError, TypeError, LookupError, ArithmeticError, RecursionError)
+_UNSENDABLE = (*_MALFORMED, msgspec.MsgspecError)
+_DECODER = MsgpackDecoder(EngineCoreRequest)
+
+
+def admit(processor: Any, params: SamplingParams, process: Callable[[SamplingParams], Any]) -> EngineCoreRequest:
+    """`process` is vLLM's own step. It gets no grammar, which only a trial may read."""
+    validate_text(params)
+    grammar = params.structured_outputs and trials_of(processor).check(params.structured_outputs)
+    plain = copy.copy(params)
+    plain.structured_outputs = None
+    plain.extra_args = None
+    try:
+        request = process(plain)
+    except VLLMValidationError:
+        raise
+    except _MALFORMED as error:
+        raise VLLMValidationError(str(error)) from error
+    if request.resumable:
+        raise VLLMValidationError("Streaming input is not supported by vllm_gaudi.")
+    if request.prompt_token_ids is None:
+        raise refusal("prompt_embeds", "is not supported by vllm_gaudi")
+
+    final = request.sampling_params
+    final.structured_outputs = grammar
+    model = processor.model_config
+    validate(request.prompt_token_ids, final, model.get_vocab_size())
+    # vLLM 0.26.0 never ends a request that is short of its min_tokens, even when the context is full.
+    final.min_tokens = min(final.min_tokens, max(model.max_model_len - len(request.prompt_token_ids), 0))
+    _check_wire_form(request)
+    return request
+
+
+def check_sendable(name: str, value: Any) -> None:
+    try:
+        MsgpackEncoder().encode(value)
+    except _UNSENDABLE as error:
+        raise refusal(name, f"cannot be sent to the engine: {error}") from error
+
+
+def _check_wire_form(request: EngineCoreRequest) -> None:
+    """A request that the engine cannot decode kills the thread that reads all requests."""
+    for kind in set(map(type, request.prompt_token_ids)):
+        if kind is bool or not issubclass(kind, Integral):
+            raise refusal("prompt", f"holds a token id of type {kind.__name__}")
+    request = msgspec.structs.replace(request, prompt_token_ids=None)  # how these travel depends on the version
+    try:
+        _DECODER.decode(MsgpackEncoder().encode(request))
+    except _UNSENDABLE as error:
+        for holder in (request.sampling_params, request):
+            for name in holder.__struct_fields__:
+                check_sendable(name, getattr(holder, name))
+        raise VLLMValidationError(f"The request cannot be sent to the engine: {error}") from error

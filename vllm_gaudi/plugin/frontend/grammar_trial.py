@@ -1,0 +1,157 @@
+"""Tries each new grammar in a disposable process, before the server or the engine lets native code read it.
+
+The trial does what they would: vLLM's validation, which picks a library and may rewrite the grammar; compiling; and a
+few steps of matching. The validated parameters come back, so the server itself never parses a grammar.
+"""
+
+import asyncio
+import contextlib
+import functools
+import importlib
+import json
+import pickle
+import random
+import threading
+import weakref
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import cachetools
+import torch
+from vllm.exceptions import VLLMValidationError
+from vllm.sampling_params import SamplingParams, StructuredOutputsParams
+from vllm.v1.structured_output.request import get_structured_output_key
+
+from vllm_gaudi.plugin.frontend import limits
+from vllm_gaudi.plugin.frontend.disposable import TaskFailed, run_disposably
+from vllm_gaudi.plugin.frontend.guarded_grammar import DEAD_END, GuardedGrammar
+
+SECONDS = 20.0
+MEMORY = 2 * 2**30
+AT_ONCE = 4
+STEPS = 16
+NAME = "The grammar (of structured_outputs, response_format or tools)"
+
+_BACKENDS = {
+    "xgrammar": ("backend_xgrammar", "XgrammarBackend"),
+    "guidance": ("backend_guidance", "GuidanceBackend"),
+    "outlines": ("backend_outlines", "OutlinesBackend"),
+    "lm-format-enforcer": ("backend_lm_format_enforcer", "LMFormatEnforcerBackend"),
+}
+_PRELOADED = ("xgrammar", "llguidance.hf", "llguidance.torch", "outlines_core")
+
+
+class GrammarTrials:
+    def __init__(self, config: Any, tokenizer: Any) -> None:
+        self._config = config
+        self._tokenizer = tokenizer
+        self._vocabulary = config.model_config.get_vocab_size()
+        self._backends: dict[str, Any] = {}
+        self._threads = ThreadPoolExecutor(AT_ONCE, "grammar-trial")
+        self._loading = threading.Lock()
+        # Verdicts expire, because a busy machine can be the reason for a timeout.
+        verdicts: cachetools.TTLCache[Any, Future] = cachetools.TTLCache(maxsize=256, ttl=600)
+        self._start = cachetools.cached(verdicts, lock=threading.Lock())(self._submit)
+        self._passed: weakref.WeakValueDictionary[int, StructuredOutputsParams] = weakref.WeakValueDictionary()
+
+    def check(self, grammar: StructuredOutputsParams) -> StructuredOutputsParams:
+        """The parameters to hand to the engine. Raises the error for a 400."""
+        if id(grammar) in self._passed:
+            return grammar
+        return _outcome(self._start(_pack(grammar)).result())
+
+    async def check_async(self, grammar: StructuredOutputsParams) -> StructuredOutputsParams:
+        trial = asyncio.wrap_future(self._start(_pack(grammar)))
+        return _outcome(await asyncio.shield(trial))  # other requests may be waiting for the same trial
+
+    def _submit(self, packed: bytes) -> Future:
+        return self._threads.submit(self._judge, packed)
+
+    def _judge(self, packed: bytes) -> StructuredOutputsParams | str:
+        """The validated parameters, or what is wrong with them."""
+        with self._loading:
+            _preload()
+        attempt = functools.partial(self._try, packed)
+        try:
+            grammar, compiled = run_disposably(attempt, SECONDS, MEMORY)
+            if not compiled:
+                self._load_backend(grammar._backend)
+                run_disposably(attempt, SECONDS, MEMORY)
+        except TaskFailed as failure:
+            return str(failure)
+        self._passed[id(grammar)] = grammar
+        return grammar
+
+    def _load_backend(self, name: str) -> None:
+        """In the parent, so that a library reads the vocabulary once and not in every trial."""
+        module, class_name = _BACKENDS[name.partition(":")[0]]
+        with self._loading:
+            if name not in self._backends:
+                backend = getattr(importlib.import_module(f"vllm.v1.structured_output.{module}"), class_name)
+                self._backends[name] = backend(self._config, tokenizer=self._tokenizer, vocab_size=self._vocabulary)
+
+    def _try(self, packed: bytes) -> tuple[StructuredOutputsParams, bool]:
+        """In the child. Also says whether the chosen library was at hand to compile the grammar."""
+        params = SamplingParams(structured_outputs=pickle.loads(packed))
+        config = self._config
+        params._validate_structured_outputs(config.model_config, config.structured_outputs_config, self._tokenizer)
+        grammar = params.structured_outputs
+        backend = self._backends.get(grammar._backend)
+        if backend is not None:
+            self._walk(backend.compile_grammar(*get_structured_output_key(grammar)))
+        return grammar, backend is not None
+
+    def _walk(self, compiled: Any) -> None:
+        grammar = GuardedGrammar(compiled, self._vocabulary, report=lambda reason: None)
+        bitmask = torch.empty(1, (self._vocabulary + 31) // 32, dtype=torch.int32)
+        chooser = random.Random(0)
+        for step in range(STEPS):
+            grammar.fill_bitmask(bitmask, 0)
+            if grammar.fault == DEAD_END and step > 0:
+                return  # the model may never come this way
+            if grammar.fault:
+                raise ValueError(grammar.fault)
+            token = int(chooser.choice(grammar.allowed().nonzero()[0]))
+            if not grammar.accept_tokens("trial", [token]) or grammar.is_terminated():
+                return
+
+
+def trials_of(processor: Any) -> GrammarTrials:
+    """The trials that belong to one of vLLM's InputProcessors."""
+    if not hasattr(processor, "gaudi_trials"):
+        processor.gaudi_trials = GrammarTrials(processor.vllm_config, processor.tokenizer)
+    return processor.gaudi_trials
+
+
+@functools.cache
+def _preload() -> None:
+    """Or each child would import these anew. Not every installation has all of them."""
+    own = (f"vllm.v1.structured_output.{module}" for module, _ in _BACKENDS.values())
+    for module in (*_PRELOADED, *own):
+        with contextlib.suppress(ImportError):
+            importlib.import_module(module)
+
+
+def _pack(grammar: StructuredOutputsParams) -> bytes:
+    fields = vars(grammar)
+    for name, value in fields.items():
+        limits.check_content(name, value)
+    given = [value for value in fields.values() if isinstance(value, str | list | dict)]
+    texts = (value if isinstance(value, str) else json.dumps(value, ensure_ascii=False) for value in given)
+    if sum(len(text.encode()) for text in texts) > limits.MAX_GRAMMAR_BYTES:
+        raise _refuse(f"it may take at most {limits.MAX_GRAMMAR_BYTES} bytes")
+    for name in ("json", "structural_tag"):
+        if isinstance(fields[name], str):
+            limits.check_json_text(name, fields[name])
+    return pickle.dumps(grammar)
+
+
+def _outcome(verdict: StructuredOutputsParams | str) -> StructuredOutputsParams:
+    if isinstance(verdict, str):
+        raise _refuse(verdict)
+    return verdict
+
+
+def _refuse(reason: str) -> VLLMValidationError:
+    printable = reason[:1000].encode(errors="replace").decode()
+    return VLLMValidationError(f"{NAME} cannot be used: {printable}")
