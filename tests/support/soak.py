@@ -2,8 +2,11 @@
 
 import collections
 import random
+import re
+from functools import partial
 
 from tests.support.models import EOS, VOCABULARY
+from tests.support.option_judge import OptionJudge
 from tests.support.server import prompt, together
 
 NEUTRAL = [{}, {}, {"logprobs": 3}, {"echo": True, "logprobs": 1}, {"seed": 5}, {"min_p": 0.2}]
@@ -22,7 +25,8 @@ OTHER = [
     {"stop": ["e"]},
     {"logprobs": 20, "prompt_logprobs": 0},
 ]
-GRAMMARS = [{"regex": "[a-c]{3,30}"}, {"choice": ["yes", "no"]}]
+# Each with a pattern for its texts, which max_tokens may cut short.
+GRAMMARS = [({"regex": "[a-c]{3,30}"}, "[a-c]{1,30}"), ({"choice": ["yes", "no"]}, "y|ye|yes|n|no")]
 REFUSED = [
     {"temperature": -1},
     {"top_p": 0},
@@ -40,30 +44,42 @@ REFUSED = [
 
 
 def soak(server, requests, seed):
-    """Fails on a wrong greedy answer or an unexpected status. Returns how many requests of each kind it sent."""
+    """Fails on a wrong answer or an unexpected status. Returns how many requests of each kind it sent."""
+    option_judge = OptionJudge(server.judge)
 
     def send(number):
+        """The request's kind, and the checks to run on its answer once the traffic is over."""
         rng = random.Random(f"{seed}-{number}")
         tokens = prompt(100, rng.randrange(3))[: rng.choice([0, 0, 40, 100])]
         tokens += prompt(min(300, 1 + int(rng.lognormvariate(3, 1.3))), rng.random())
         count = rng.choice([1, 2, rng.randint(1, 40), rng.randint(1, 40)])
         kind = rng.choices(["greedy", "options", "grammar", "cancelled", "refused"], [9, 6, 1, 2, 2])[0]
         if kind == "greedy":
-            return kind, (tokens, server.tokens(tokens, count, **rng.choice(NEUTRAL)), count)
+            output = server.tokens(tokens, count, **rng.choice(NEUTRAL))
+            return kind, [partial(server.judge.assert_greedy, tokens, output, count)]
         if kind == "options":
-            assert 1 <= len(server.tokens(tokens, count, **{**rng.choice(OTHER), **rng.choice(OTHER)})) <= count
-        elif kind == "grammar":
-            assert server.tokens(tokens, count, structured_outputs=rng.choice(GRAMMARS), ignore_eos=False)
+            options = {**rng.choice(OTHER), **rng.choice(OTHER), "seed": rng.getrandbits(32)}
+            response = server.post(tokens, count, **options)
+            assert response.status_code == 200, (options, response.text)
+            outputs = [choice["token_ids"] for choice in response.json()["choices"]]
+            assert len(outputs) == options.get("n", 1)
+            return kind, [partial(option_judge.assert_answer, tokens, count, options, output) for output in outputs]
+        if kind == "grammar":
+            grammar, pattern = rng.choice(GRAMMARS)
+            # vLLM would add a prompt's unfinished last character to the text, so this one ends with a letter.
+            text = server.complete([*tokens, 64], count, structured_outputs=grammar)["text"]
+            assert re.fullmatch(pattern, text)
         elif kind == "cancelled":
             server.stream(tokens, 90, leave_after=rng.randrange(4), **rng.choice(OTHER))
         else:
             response = server.post(tokens, count, **(bad := rng.choice(REFUSED)))
             assert response.status_code == 400, (bad, response.text)
-        return kind, None
+        return kind, []
 
     outcomes = together(send, range(requests), workers=16)
-    for _, answer in outcomes:
-        if answer:
-            server.judge.assert_greedy(*answer)
+    for _, checks in outcomes:
+        for check in checks:
+            check()
+    option_judge.assert_odds()
     server.wait_until_idle()
     return collections.Counter(kind for kind, _ in outcomes)

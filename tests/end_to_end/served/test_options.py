@@ -1,15 +1,17 @@
 """Request options, through the OpenAI API."""
 
+import bisect
 import json
 import re
 from functools import partial
 
 import jsonschema
 import pytest
-import torch
 
 from tests.support.models import EOS, VOCABULARY
+from tests.support.option_judge import penalised
 from tests.support.server import prompt, together
+from vllm_gaudi.step.types import MAX_LOGPROB_TOKEN_IDS
 
 SCHEMA = {
     "type": "object",
@@ -18,14 +20,6 @@ SCHEMA = {
     "additionalProperties": False,
 }
 NO_SPACES = {"logit_bias": dict.fromkeys(["197", "198", "201", "220"], -100)}  # or a random model pads JSON forever
-
-
-def penalised(tokens, options, scores, history):
-    counts = torch.tensor(history, dtype=torch.int64).bincount(minlength=VOCABULARY)
-    seen = torch.isin(torch.arange(VOCABULARY), torch.tensor(tokens + history))
-    factor = torch.where(seen, options.get("repetition_penalty", 1.0), 1.0)
-    scores = torch.where(scores > 0, scores / factor, scores * factor)
-    return scores - options.get("frequency_penalty", 0) * counts - options.get("presence_penalty", 0) * (counts > 0)
 
 
 def test_penalties_see_the_whole_history_under_preemption(server):
@@ -74,6 +68,23 @@ def test_logprobs_of_chosen_tokens(server):
     answer = server.complete(prompt(7), 1, logprobs=2, logprob_token_ids=[9, 200], return_tokens_as_token_ids=True)
     expected, (report,) = server.judge.logits(prompt(7))[-1].log_softmax(-1), answer["logprobs"]["top_logprobs"]
     assert [report["token_id:9"], report["token_id:200"]] == pytest.approx(expected[[9, 200]].tolist(), abs=1e-3)
+
+
+def test_the_runner_has_room_for_all_the_chosen_tokens_that_vllm_admits(server):
+    def ask(count):
+        chosen = list(range(count))
+        return server.post(prompt(7), 1, logprobs=1, logprob_token_ids=chosen, return_tokens_as_token_ids=True)
+
+    assert ask(MAX_LOGPROB_TOKEN_IDS + 1).status_code == 400
+    most = bisect.bisect(range(1, VOCABULARY), 200, key=lambda count: ask(count).status_code)
+    assert most >= 128
+    (report,) = ask(most).json()["choices"][0]["logprobs"]["top_logprobs"]
+    expected = server.judge.logits(prompt(7))[-1].log_softmax(-1)[:most].tolist()
+    assert [report[f"token_id:{token}"] for token in range(most)] == pytest.approx(expected, abs=1e-3)
+
+
+def test_tags_in_vllm_xargs_are_ignored(server):
+    server.judge.assert_greedy(prompt(5), server.tokens(prompt(5), 4, vllm_xargs={"tenant": "a", "tier": 2}), 4)
 
 
 def test_grammars_bind_only_their_own_requests(server):
@@ -126,8 +137,9 @@ def test_beam_search_finds_the_best_beams(server):
         ({"bad_words": ["\n"]}, "bad_words"),
         ({"allowed_token_ids": [64], "bad_words": ["aa"]}, "allowed_token_ids"),
         ({"repetition_detection": {"max_pattern_size": 2**64, "min_count": 2}}, "repetition_detection"),
-        ({"logprobs": 1, "logprob_token_ids": list(range(257))}, "logprob_token_ids"),
-        ({"vllm_xargs": {"mine": 1}}, "extra_args"),
+        ({"kv_transfer_params": {"do_remote_decode": True}}, "kv_transfer_params"),
+        ({"ec_transfer_params": {"a": 1}}, "ec_transfer_params"),
+        ({"priority": 2**64}, "priority"),
         ({"top_k": 2**64, "temperature": 1}, "top_k"),
         ({"stop_token_ids": [2**64]}, "stop_token_ids"),
         ({"allowed_token_ids": [EOS], "min_tokens": 2}, "allowed_token_ids"),
