@@ -1,0 +1,47 @@
+"""Sends seeded hostile requests, and judges what comes back."""
+
+import collections
+import json
+import random
+import re
+
+import httpx
+
+from tests.support.hostile_bodies import Bodies, declared_fields
+from tests.support.server import together
+
+# A stream has sent its 200 before it can fail. Quotes in generated text are escaped, so that cannot match.
+_STREAMED_CODE = re.compile(r'"code": ?"?(\d{3})\b')
+_STREAMED_FAILURE = re.compile(r'"(finish_reason|type)": ?"(error|internal_error|response\.failed)"')
+
+
+def send(client, route, body):
+    """The status, which for a stream that failed is the error's own, and the text."""
+    headers = {"Content-Type": "application/json"}
+    response = client.http.post(route, content=json.dumps(body), headers=headers)
+    if response.status_code != 200:
+        return response.status_code, response.text
+    if code := _STREAMED_CODE.search(response.text):
+        return int(code[1]), response.text
+    if '"invalid_request_error"' in response.text:
+        return 400, response.text
+    return (500 if _STREAMED_FAILURE.search(response.text) else 200), response.text
+
+
+def bombard(client, requests, seed, huge=False):
+    """Returns how often each route gave each status, and the requests that got neither an answer nor a refusal."""
+    declared = declared_fields(client)
+
+    def attempt(number):
+        route, body = Bodies(random.Random(f"{seed}-{number}"), huge, declared).request()
+        try:
+            status, answer = send(client, route, body)
+        except httpx.TransportError as error:
+            status, answer = None, repr(error)
+        fault = None
+        if status != 200 and status not in range(400, 500):
+            fault = f"{seed}-{number} {route} {json.dumps(body)[:700]} -> {status} {answer[-300:]}"
+        return (route, status), fault
+
+    outcomes = together(attempt, range(requests), workers=6)
+    return collections.Counter(kind for kind, _ in outcomes), [fault for _, fault in outcomes if fault]
