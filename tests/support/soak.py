@@ -12,6 +12,8 @@ from tests.support.server import prompt, together
 NEUTRAL = [{}, {}, {"logprobs": 3}, {"echo": True, "logprobs": 1}, {"seed": 5}, {"min_p": 0.2}]
 OTHER = [
     {"temperature": 0.8},
+    {"temperature": 0.4},
+    {"temperature": 0.5, "n": 4},
     {"temperature": 2, "top_k": 5},
     {"temperature": 1e-4, "top_p": 1e-9},
     {"temperature": 1, "min_p": 1, "n": 2},
@@ -54,6 +56,8 @@ def soak(server, requests, seed):
         tokens += prompt(min(300, 1 + int(rng.lognormvariate(3, 1.3))), rng.random())
         count = rng.choice([1, 2, rng.randint(1, 40), rng.randint(1, 40)])
         kind = rng.choices(["greedy", "options", "grammar", "cancelled", "refused"], [9, 6, 1, 2, 2])[0]
+        if kind in ("options", "grammar"):
+            tokens.append(64)  # a letter: vLLM adds a prompt's unfinished last characters to the answer's text
         if kind == "greedy":
             output = server.tokens(tokens, count, **rng.choice(NEUTRAL))
             return kind, [partial(server.judge.assert_greedy, tokens, output, count)]
@@ -66,8 +70,7 @@ def soak(server, requests, seed):
             return kind, [partial(option_judge.assert_answer, tokens, count, options, output) for output in outputs]
         if kind == "grammar":
             grammar, pattern = rng.choice(GRAMMARS)
-            # vLLM would add a prompt's unfinished last character to the text, so this one ends with a letter.
-            text = server.complete([*tokens, 64], count, structured_outputs=grammar)["text"]
+            text = server.complete(tokens, count, structured_outputs=grammar)["text"]
             assert re.fullmatch(pattern, text)
         elif kind == "cancelled":
             server.stream(tokens, 90, leave_after=rng.randrange(4), **rng.choice(OTHER))

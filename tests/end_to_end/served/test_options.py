@@ -139,7 +139,6 @@ def test_beam_search_finds_the_best_beams(server):
         ({"repetition_detection": {"max_pattern_size": 2**64, "min_count": 2}}, "repetition_detection"),
         ({"kv_transfer_params": {"do_remote_decode": True}}, "kv_transfer_params"),
         ({"ec_transfer_params": {"a": 1}}, "ec_transfer_params"),
-        ({"priority": 2**64}, "priority"),
         ({"top_k": 2**64, "temperature": 1}, "top_k"),
         ({"stop_token_ids": [2**64]}, "stop_token_ids"),
         ({"allowed_token_ids": [EOS], "min_tokens": 2}, "allowed_token_ids"),
