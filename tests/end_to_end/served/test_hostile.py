@@ -37,7 +37,8 @@ def test_many_random_requests_with_huge_grammars(server, seed):
 
 
 REFUSED = {
-    "a regex that crashes": ({"structured_outputs": {"regex": "\0"}}, "grammar"),
+    "a NUL in a regex": ({"structured_outputs": {"regex": "\0"}}, "holds a NUL"),
+    "a NUL in a schema as text": ({"structured_outputs": {"json": '{"pattern": "\\u0000"}'}}, "holds a NUL"),
     "a schema that is only itself": ({"structured_outputs": {"json": {"$ref": "#"}}}, "grammar"),
     "a rule that is only itself": ({"structured_outputs": {"grammar": "root ::= root"}}, "no token can follow"),
     "a later dead end": ({"structured_outputs": {"grammar": DEAD_END}}, "no token can follow"),

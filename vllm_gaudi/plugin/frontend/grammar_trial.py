@@ -142,8 +142,19 @@ def _pack(grammar: StructuredOutputsParams) -> bytes:
         raise _refuse(f"it may take at most {limits.MAX_GRAMMAR_BYTES} bytes")
     for name in ("json", "structural_tag"):
         if isinstance(fields[name], str):
-            limits.check_json_text(name, fields[name])
+            given.append(limits.check_json_text(name, fields[name]))
+    # xgrammar does not reliably crash on a NUL, so passing a trial would prove nothing.
+    if _holds_nul(given):
+        raise _refuse("it holds a NUL character; write that as an escape of the grammar's own")
     return pickle.dumps(grammar)
+
+
+def _holds_nul(value: Any) -> bool:
+    if isinstance(value, dict):
+        return _holds_nul([*value, *value.values()])
+    if isinstance(value, list):
+        return any(map(_holds_nul, value))
+    return isinstance(value, str) and "\0" in value
 
 
 def _outcome(verdict: StructuredOutputsParams | str) -> StructuredOutputsParams:
