@@ -41,6 +41,7 @@ REFUSED = {
     "a NUL in a schema as text": ({"structured_outputs": {"json": '{"pattern": "\\u0000"}'}}, "holds a NUL"),
     "a schema that is only itself": ({"structured_outputs": {"json": {"$ref": "#"}}}, "grammar"),
     "a rule that is only itself": ({"structured_outputs": {"grammar": "root ::= root"}}, "no token can follow"),
+    "an unknown token": ({"structured_outputs": {"grammar": 'root ::= "a"{20} Token(999)'}}, "cannot be used"),
     "a later dead end": ({"structured_outputs": {"grammar": DEAD_END}}, "no token can follow"),
     "a long grammar": ({"structured_outputs": {"regex": "a" * (limits.MAX_GRAMMAR_BYTES + 1)}}, "bytes"),
     "a deep schema as text": ({"structured_outputs": {"json": "[" * 5000 + "]" * 5000}}, "levels deep"),

@@ -24,6 +24,7 @@ from vllm.v1.structured_output.request import get_structured_output_key
 
 from vllm_gaudi.plugin.frontend import limits
 from vllm_gaudi.plugin.frontend.disposable import TaskFailed, run_disposably
+from vllm_gaudi.plugin.frontend.grammar_tokens import named_token_ids
 from vllm_gaudi.plugin.frontend.guarded_grammar import DEAD_END, GuardedGrammar
 
 SECONDS = 20.0
@@ -98,8 +99,16 @@ class GrammarTrials:
         grammar = params.structured_outputs
         backend = self._backends.get(grammar._backend)
         if backend is not None:
-            self._walk(backend.compile_grammar(*get_structured_output_key(grammar)))
+            compiled = backend.compile_grammar(*get_structured_output_key(grammar))
+            if grammar._backend.startswith("xgrammar"):
+                self._check_token_ids(str(compiled.ctx.grammar))
+            self._walk(compiled)
         return grammar, backend is not None
+
+    def _check_token_ids(self, printed: str) -> None:
+        for token in named_token_ids(printed):
+            if not 0 <= token < self._vocabulary:
+                raise ValueError(f"it names token {token}, which is outside the model's vocabulary")
 
     def _walk(self, compiled: Any) -> None:
         grammar = GuardedGrammar(compiled, self._vocabulary, report=lambda reason: None)
