@@ -38,6 +38,9 @@ class V0_26(Version):
     required_environment: ClassVar[Mapping[str, str]] = {"VLLM_USE_V2_MODEL_RUNNER": "0"}
     serve_flags_module = "vllm.entrypoints.openai.cli_args"
     compiled_rank_count_modules = ("vllm.v1.sample.ops.logprobs", "vllm.v1.sample.sampler")
+    has_one_grammar_backend = True
+    counts_tokens_to_discard = True
+    messages_route_hides_refusals = True
     own_rotary_types = (
         "vllm.model_executor.layers.rotary_embedding.telechat3_scaling_rope.TeleChat3RoPEScaledRotaryEmbedding",
     )

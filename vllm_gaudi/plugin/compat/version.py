@@ -23,9 +23,14 @@ class Version(ABC):
     number: ClassVar[str]
     required_environment: ClassVar[Mapping[str, str]] = {}
     serve_flags_module: ClassVar[str]  # has `make_arg_parser`
-    compiled_rank_count_modules: ClassVar[tuple[str, ...]] = ()  # see the patch `rank_count`
     own_rotary_types: ClassVar[tuple[str, ...]] = ()  # see `adopt.norm_and_rotary`
     types_with_attention_apart: ClassVar[tuple[str, ...]] = ()  # see `adopt.transformers_backend`
+
+    # What patches ask.
+    compiled_rank_count_modules: ClassVar[tuple[str, ...]] = ()  # `rank_count`
+    has_one_grammar_backend: ClassVar[bool] = False  # `grammar_backends`
+    counts_tokens_to_discard: ClassVar[bool] = False  # `cache_reset`
+    messages_route_hides_refusals: ClassVar[bool] = False  # `messages_errors`
 
     # Fields of SamplingParams that not every version has; see `frontend.request_options`.
     front_end_fields: ClassVar[tuple[str, ...]] = ()
