@@ -16,7 +16,8 @@ import torch
 from vllm_gaudi.ops import Gating, Routing, select_gating
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-PROMPT_TOKENS, NEW_TOKENS = 128, 64
+PROMPT_TOKENS = 128
+NEW_TOKENS = 64
 
 
 def _seconds(work: Callable[[], Any]) -> float:
@@ -43,8 +44,10 @@ def throughput(model: str = MODEL, rounds: int = 3) -> dict[str, Any]:
     from transformers import AutoModelForCausalLM
     from vllm import LLM, SamplingParams
 
-    llm, theirs = LLM(model, dtype="float32"), AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
-    generator, results = torch.Generator().manual_seed(0), {}
+    llm = LLM(model, dtype="float32")
+    theirs = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+    generator = torch.Generator().manual_seed(0)
+    results = {}
 
     def race(batch: int, count: int) -> tuple[float, float]:
         ids = torch.randint(100, 40_000, (batch, PROMPT_TOKENS), generator=generator)
@@ -84,7 +87,8 @@ def gating() -> dict[str, Any]:
     results = {}
     for name, routing in shapes.items():
         for tokens in (32, 1024):
-            logits, bias = torch.randn(tokens, routing.experts), torch.randn(routing.experts) / 10
+            logits = torch.randn(tokens, routing.experts)
+            bias = torch.randn(routing.experts) / 10
             results[f"{name}, {tokens} tokens"] = {
                 each.kernel: round(min(timeit.repeat(partial(each, logits, logits, bias), number=10, repeat=10)) * 1e5)
                 for each in (select_gating(routing), Gating(routing, "masked groups"))

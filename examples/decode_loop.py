@@ -12,7 +12,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from vllm_gaudi import ops
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-BLOCK_SIZE, NEW_TOKENS = 128, 12
+BLOCK_SIZE = 128
+NEW_TOKENS = 12
 
 
 def next_token(
@@ -24,7 +25,8 @@ def next_token(
     angles = positions[:, None] * model.model.rotary_emb.inv_freq
     x = model.model.embed_tokens(ids)
     for layer, cache in zip(model.model.layers, caches, strict=True):
-        attention, normed = layer.self_attn, norm(x, layer.input_layernorm)
+        attention = layer.self_attn
+        normed = norm(x, layer.input_layernorm)
         query, key, value = (
             project(normed).view(len(ids), -1, attention.head_dim)
             for project in (attention.q_proj, attention.k_proj, attention.v_proj)
@@ -39,7 +41,8 @@ def next_token(
 @torch.inference_mode()
 def generate(prompt: list[int], device: str) -> list[int]:
     model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32).to(device)
-    config, fused = model.config, device == "hpu"
+    config = model.config
+    fused = device == "hpu"
     count = (len(prompt) + NEW_TOKENS) // BLOCK_SIZE + 1
     shape = (count, BLOCK_SIZE, config.num_key_value_heads, config.head_dim)
     caches = [ops.KVCache.zeros(*shape, torch.float32, device) for _ in model.model.layers]

@@ -23,12 +23,10 @@ class Overflowing(Layer):
 
 
 def overflowing_toy(dtype, rule, spoiled, value, length=LIMITS.max_length):
-    model = Toy(layer=Overflowing, rules=(rule,), length=length).to(dtype)
+    model = Toy(layer=Overflowing, rules=(rule,), length=length).in_dtype(dtype)
     model.embed.weight[13, 0] = 1000
     model.layers[0].spoiled = spoiled
     model.layers[0].value = value
-    for layer in model.layers:
-        layer.paged.spec = replace(layer.paged.spec, dtype=dtype)
     return model
 
 

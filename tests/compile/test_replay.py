@@ -1,5 +1,6 @@
 """A replayed launch must never give another result than Dynamo would."""
 
+import collections
 import dataclasses
 import logging
 import random
@@ -40,6 +41,7 @@ class Layer(nn.Module):
         self.table = torch.tensor([5.0, 7.0])
         self.negate = False
         self.terms = [1, 2]
+        self.queue = collections.deque([1])
         self.named = {"last": 0}
         self.helper = Helper()
         self.inner = nn.ReLU()
@@ -49,6 +51,7 @@ class Layer(nn.Module):
         x = x + x.is_contiguous() + (self.table.dtype == torch.float64) + (x.dtype == torch.float64)
         x = self.helper.scale(self.inner(x * self.weight + self.table))
         x = x + sum(self.terms) + self.named["last"] + OFFSET + getattr(self, "late", 0) + torch.is_grad_enabled()
+        x = x + len(self.queue)
         return -x if self.negate else x
 
 
@@ -74,6 +77,8 @@ CHANGES = {
     "a new attribute": lambda layer, patch: patch.setattr(layer, "late", 9, raising=False),
     "a list's length": lambda layer, patch: layer.terms.append(3),
     "a list's item": lambda layer, patch: layer.terms.__setitem__(0, layer.terms[0] + 1),
+    "a deque's length": lambda layer, patch: layer.queue.append(1),
+    "an object's first attribute": lambda layer, patch: setattr(layer.helper, "scale", torch.neg),
     "a dict's item": lambda layer, patch: layer.named.update(last=layer.named["last"] + 1),
     "a submodule": lambda layer, patch: setattr(layer, "inner", nn.Tanh()),
     "an object's class": lambda layer, patch: setattr(layer.helper, "__class__", OtherHelper),
@@ -135,6 +140,14 @@ def test_an_argument_that_is_returned_as_it_is_is_fresh_too(compiler):
     region = replaying(compiler, lambda x, y: (x + 1, y), torch.ones(2), torch.ones(2))
     fresh = torch.zeros(2)
     assert region(torch.ones(2), fresh)[1] is fresh
+
+
+def test_an_attribute_of_an_argument_is_never_frozen(compiler):
+    region = compiler.compile(lambda x: x * getattr(x, "factor", 2))
+    x = torch.ones(2)
+    assert [int(region(x)[0]) for _ in range(3)] == [2, 2, 2]
+    x.factor = 5
+    assert region(x)[0] == 5
 
 
 def test_a_plain_field_of_the_context_is_never_frozen(compiler, monkeypatch):

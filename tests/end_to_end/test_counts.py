@@ -1,6 +1,7 @@
 """The benchmarks' deterministic counts, on thin layers: those change the arithmetic and none of these figures."""
 
 import numpy as np
+import pytest
 
 from tests.support.devices import needs_standin
 from tests.support.planner import planner, recipes_of
@@ -21,6 +22,7 @@ def test_compiles_launches_and_copies():
     step = result["decode_step"]
     assert result["graphs_at_ready"] <= 14
     assert result["shapes_at_ready"] <= 180
+    assert result["ops_at_ready"] <= 5000
     assert (result["graphs_after_ready"], result["shapes_after_ready"]) == (0, 0)
     assert (step["launches"], step["uploads"], step["reads"], step["stalls"]) == (7, 1, 1, 0)
 
@@ -32,3 +34,25 @@ def test_production_limits_need_few_shapes_and_little_padding_on_a_card_of_any_s
     assert shapes <= 460  # loading and measuring add about 30
     sizes = np.arange(128, 8193)
     assert sum(round_up(runner.buckets.tokens, size) for size in sizes) / sizes.sum() < 1.09
+
+
+def measure(name, *arguments):
+    from benchmarks import traffic
+
+    return getattr(traffic, name)(*arguments)
+
+
+@needs_standin
+@pytest.mark.parametrize(
+    ("call", "most"),
+    [
+        (["long_prompt"], {"launches_per_layer": 16, "heavy_bytes_per_pair": 2.5, "bytes_per_pair": 8}),
+        (["sampling"], {"greedy_step": 17, "top_p_extra": 30, "penalty_extra": 40}),
+        pytest.param(["history", 256], {"whole_step": 2.3}, marks=pytest.mark.slow),
+    ],
+    ids=["long prompt", "sampling", "window"],
+)
+def test_bytes_moved(call, most):
+    env = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_SKIP_WARMUP": "1", "STANDIN_MEMORY_GIB": "8"}
+    result = isolated("hpu", measure, *call, env=env)
+    assert {name: result[name] for name in most if result[name] > most[name]} == {}

@@ -23,6 +23,7 @@ def record_decoding(folder, **options):
     with load_bridge()._compile.recording() as record:
         for _ in range(20):
             outputs = engine.step()
+    engine.collective_rpc("compiled")  # for the stand-in's findings
     return record.events, {output.request_id: list(output.outputs[0].token_ids[:20]) for output in outputs}
 
 

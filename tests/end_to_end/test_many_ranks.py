@@ -70,7 +70,7 @@ def test_two_compiled_ranks_serve_during_a_quick_warm_up_and_finish_it_in_step()
     with Server("hpu", "--tensor-parallel-size 2 --max-num-seqs 16 --enable-prompt-tokens-details", env=env) as server:
         server.assert_right([(prompt(7 * number + 1), 5) for number in range(12)])
         until(lambda: server.metric("vllm_gaudi:warmup_progress") == 1)
-        assert server.ask_workers("recipes_not_warmed") == [0, 0]
+        assert server.ask_workers("recipes_not_warmed") == [[], []]
         assert re.search(r"Quick warm-up: (\d+) of \1 finer shapes are compiled", server.child.log)
 
         server.compiled_at_ready = server.ask_workers("compiled")

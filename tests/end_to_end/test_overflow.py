@@ -35,6 +35,7 @@ def answer_around_overflows(folder, dtype):
         answers += generate(llm, [prompt(5), overflowing[:20], prompt(9), overflowing], logprobs=0)[::2]
         generate(llm, [[*prompt(number, "bad"), *overflowing] for number in range(4)])  # reaches every block
         answers += generate(llm, [prompt(45, seed) for seed in range(10)], logprobs=0)
+    llm.collective_rpc("compiled")  # for the stand-in's findings
     return answers
 
 

@@ -3,7 +3,10 @@ from dataclasses import replace
 import pytest
 import torch
 
+from tests.support.devices import load_bridge, needs_standin
 from tests.support.toy import LIMITS, RULE, Toy, forward_logits, plan, request, toy_runner
+from vllm_gaudi.config.settings import Settings
+from vllm_gaudi.device.card import Card
 from vllm_gaudi.step.context import current_step
 
 RULES = [
@@ -26,21 +29,41 @@ def test_chunks_and_decodes_in_scattered_blocks_match_the_plain_model(device, ru
     torch.testing.assert_close(actual, Toy(rules=rules).plain_logits(tokens), atol=1e-3, rtol=0)
 
 
-@pytest.mark.parametrize("compiled", [False, True])
-def test_long_chunks_beside_a_decode_match_the_plain_model(device, compiled):
-    """On a card these run as diagonals and slices, from positions inside a block."""
-    model = Toy(length=4500)
+LONG_PROMPT = torch.randint(50, (4500,), generator=torch.Generator().manual_seed(0)).tolist()
+
+
+def long_prompts_logits(device, dtype, compiled):
+    """On a card its chunks run as diagonals and slices, from positions inside a block and beside a single token."""
+    model = Toy(length=4500).in_dtype(dtype)
     runner = toy_runner(device, compiled, model, replace(LIMITS, max_tokens=2400, max_length=4500), blocks=300)
-    tokens = torch.randint(50, (4500,), generator=torch.Generator().manual_seed(0)).tolist()
-    blocks = {"long": list(range(299, 1, -1)), "short": [1]}
-    actual = [
-        forward_logits(runner, model, plan([request("long", tokens), request("short", [4])], blocks, long=(0, 2100)))
-    ]
-    actual.append(forward_logits(runner, model, plan(long=(2100, 1303), short=(0, 1)))[1:])
-    actual.append(forward_logits(runner, model, plan(long=(3403, 1097))))
-    torch.testing.assert_close(torch.cat(actual), Toy(length=4500).plain_logits(tokens), atol=1e-3, rtol=0)
     sliced = any("slice" in recipe.family for shapes in runner.cache.shapes() for recipe in shapes[0].recipes())
-    assert sliced == (device.type == "hpu")
+    assert sliced == device.attends_in_slices
+    admitted = [request("long", LONG_PROMPT), request("short", [4])]
+    blocks = {"long": list(range(299, 1, -1)), "short": [1]}
+    first = forward_logits(runner, model, plan(admitted, blocks, long=(0, 2100)))
+    second = forward_logits(runner, model, plan(long=(2100, 1303), short=(0, 1)))[1:]
+    third = forward_logits(runner, model, plan(long=(3403, 1097)))
+    return torch.cat((first, second, third))
+
+
+def test_long_chunks_match_the_plain_model(device):
+    actual = long_prompts_logits(device, torch.float32, compiled=False)
+    torch.testing.assert_close(actual, Toy(length=4500).plain_logits(LONG_PROMPT), atol=1e-3, rtol=0)
+
+
+@needs_standin
+@pytest.mark.parametrize("softmax", ["default", "fast"])
+def test_slices_in_bfloat16_are_as_precise_as_tiles_and_break_no_rule_of_the_bridge(softmax):
+    bridge = load_bridge()._compile
+    bridge.clear_findings()
+    expected = Toy(length=4500).bfloat16().float().plain_logits(LONG_PROMPT)
+    sliced = Card(Settings(VLLM_GAUDI_SOFTMAX=softmax))
+    tiled = Card(Settings(VLLM_GAUDI_SOFTMAX="fp32"))
+    assert (sliced.attends_in_slices, tiled.attends_in_slices) == (True, False)
+    slices_error = (long_prompts_logits(sliced, torch.bfloat16, compiled=softmax == "default") - expected).abs()
+    tiles_error = (long_prompts_logits(tiled, torch.bfloat16, compiled=False) - expected).abs()
+    assert slices_error.mean() < 1.2 * tiles_error.mean() < 0.02 * expected.std()
+    assert bridge.findings() == []
 
 
 def test_a_token_past_the_admitted_ones_comes_from_the_device(device):

@@ -146,7 +146,7 @@ def test_a_quick_warm_up_serves_rightly_throughout_and_ends_like_a_full_one(card
     def compiled():
         return load_bridge()._compile.snapshot()["recipes"]
 
-    runner = toy_runner(card, compiled=True)
+    runner = toy_runner(card, compiled=True, verify=False)  # so that real replays drive a whole runner too
     quick = QuickWarmup(runner)
     warm_up(runner, quick.coarse, show_progress=False)
     quick.start()

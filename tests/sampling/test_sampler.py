@@ -103,6 +103,14 @@ def test_only_the_options_that_leave_a_grammar_no_token_give_way(device):
     assert first.logprobs.values[0, 0] == pytest.approx(torch.tensor(FALLING[1:4]).log_softmax(0)[0])
 
 
+@pytest.mark.parametrize("overflow", [np.inf, np.nan])
+@pytest.mark.parametrize("options", [{}, {"temperature": 1.0}, {"temperature": 1.0, "top_p": 0.5}])
+def test_logits_that_overflow_still_obey_a_grammar_and_the_allowed_tokens(device, overflow, options):
+    bench = Bench(device, 6, [request("a", [0], allowed_token_ids=[3, 4], **options), request("b", [0], **options)])
+    logits = [overflow, 1, 2, overflow, 1, 0]
+    assert bench.tokens([logits, logits], GrammarMask(["b"], np.array([[0b11000]], np.int32))) == [3, 3]
+
+
 def test_penalties_are_equal_to_the_bit_after_preemption(device):
     def scores(output, steps):
         options = {"frequency_penalty": 0.3, "presence_penalty": 0.7, "logit_bias": {2: 90}, "logprobs": 6}

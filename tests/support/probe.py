@@ -34,7 +34,7 @@ class Probe:
 
     def recipes_not_warmed(self):
         every_recipe = {recipe for family in every_shape(self.runner) for shape in family for recipe in shape.recipes()}
-        return len(every_recipe - self.runner.monitor.recipes)
+        return sorted(map(str, every_recipe - self.runner.monitor.recipes))
 
     def memory_in_use(self):
         gc.collect()

@@ -1,5 +1,7 @@
 """A small decoder in vLLM's style, without vLLM, and its plain reference."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 from torch import nn
@@ -66,6 +68,11 @@ class Toy(nn.Module):
         self.norm, self.head = nn.LayerNorm(WIDTH), nn.Linear(WIDTH, VOCABULARY)
         self.requires_grad_(False)
 
+    def in_dtype(self, dtype):
+        for layer in self.layers:
+            layer.paged.spec = replace(layer.paged.spec, dtype=dtype)
+        return self.to(dtype)
+
     def embed_input_ids(self, ids):
         return self.embed(ids)
 
@@ -87,10 +94,10 @@ class Toy(nn.Module):
 
 
 @torch.inference_mode()
-def toy_runner(device, compiled=False, model=None, limits=LIMITS, blocks=CACHE_BLOCKS, max_logprobs=5):
+def toy_runner(device, compiled=False, model=None, limits=LIMITS, blocks=CACHE_BLOCKS, max_logprobs=5, verify=True):
     model = (model or Toy()).to(device.type)
     buckets = Buckets(limits)
-    compiler = Compiler(device, compiled, verify_replay=True)
+    compiler = Compiler(device, compiled, verify_replay=verify)
     if device.compiles_per_shape:
         cache = CardCache(attention_layers(model), buckets, compiler)
     else:

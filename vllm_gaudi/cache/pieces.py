@@ -1,5 +1,8 @@
 """A mixed step's attention on a card: each piece is a small graph of its own."""
 
+from collections.abc import Callable
+from functools import partial
+
 import torch
 from torch import Tensor
 
@@ -38,9 +41,10 @@ class PieceAttention(OpaqueAttention):
             self._partial_outputs = torch.zeros(size, dtype=torch.float32, device=device.type)
             self._partial_log_sums = torch.zeros(*size[:2], 1, dtype=torch.float32, device=device.type)
 
-        self._graphs = {
-            PieceKind.GROUP: compiler.compile(self._attend_group),
-            PieceKind.TILE: compiler.compile(self._attend_tile),
+        attend_queries = compiler.compile(self._attend_queries)
+        self._graphs: dict[PieceKind, Callable[..., Tensor]] = {
+            PieceKind.GROUP: partial(attend_queries, True),
+            PieceKind.TILE: partial(attend_queries, False),
             PieceKind.DIAGONAL: compiler.compile(self._attend_diagonal),
             PieceKind.SLICE: compiler.compile(self._attend_slice),
         }
@@ -61,8 +65,9 @@ class PieceAttention(OpaqueAttention):
 
     # What follows is traced.
 
-    def _attend_group(
+    def _attend_queries(
         self,
+        is_group: bool,
         queries: Tensor,
         keys: Tensor,
         values: Tensor,
@@ -71,42 +76,19 @@ class PieceAttention(OpaqueAttention):
         query_range: Tensor,
         block_range: Tensor,
     ) -> Tensor:
-        query_records = query_range + offset
-        block_records = block_range + offset_after(query_records)
-        token_indexes, _, positions = QUERIES.read(buffer, query_records)
-        output = paged_attention(
-            queries.index_select(0, token_indexes),
-            positions,
-            KVCache(keys, values, self._block_size),
-            BLOCKS.read(buffer, block_records),
-            self._rule,
-        )
-        self._results.index_copy_(0, token_indexes.long(), output)
-        return offset_after(block_records)
-
-    def _attend_tile(
-        self,
-        queries: Tensor,
-        keys: Tensor,
-        values: Tensor,
-        buffer: Tensor,
-        offset: Tensor,
-        query_range: Tensor,
-        block_range: Tensor,
-    ) -> Tensor:
+        """A group or a tile."""
         query_records = query_range + offset
         block_records = block_range + offset_after(query_records)
         token_indexes, owners, positions = QUERIES.read(buffer, query_records)
-        output = prefill_attention(
-            queries.index_select(0, token_indexes),
-            positions,
-            owners,
-            KVCache(keys, values, self._block_size),
-            BLOCKS.read(buffer, block_records),
-            self._rule,
-            fused=self._fused,
-            softmax_mode=self._softmax_mode,
-        )
+        query = queries.index_select(0, token_indexes)
+        cache = KVCache(keys, values, self._block_size)
+        blocks = BLOCKS.read(buffer, block_records)
+        if is_group:
+            output = paged_attention(query, positions, cache, blocks, self._rule)
+        else:
+            output = prefill_attention(
+                query, positions, owners, cache, blocks, self._rule, fused=self._fused, softmax_mode=self._softmax_mode
+            )
         self._results.index_copy_(0, token_indexes.long(), output)
         return offset_after(block_records)
 
@@ -117,14 +99,14 @@ class PieceAttention(OpaqueAttention):
         token_indexes = self._token_indexes(run, query_range)
         key_tokens = torch.minimum(token_indexes, run.first_token + run.length - 1)  # padding repeats the last
         slots = TOKENS.read(buffer, key_tokens + self._tokens_offset).slot_mapping
-        partial = attend_causally(
+        attended = attend_causally(
             queries.index_select(0, token_indexes),
             keys.index_select(0, slots),
             values.index_select(0, slots),
             self._rule.scale,
             self._softmax_mode,
         )
-        self._keep(token_indexes, partial)
+        self._keep(token_indexes, attended)
         return offset_after(offset)
 
     def _attend_slice(
@@ -140,7 +122,7 @@ class PieceAttention(OpaqueAttention):
         run = LONG_RUN.read(buffer, offset)
         token_indexes = self._token_indexes(run, query_range)
         block_records = block_range + offset_after(offset)
-        partial = attend_to_slice(
+        attended = attend_to_slice(
             queries.index_select(0, token_indexes),
             KVCache(keys, values, self._block_size),
             BLOCKS.read(buffer, block_records),
@@ -152,14 +134,14 @@ class PieceAttention(OpaqueAttention):
             self._partial_outputs.index_select(0, token_indexes),
             self._partial_log_sums.index_select(0, token_indexes),
         )
-        self._keep(token_indexes, merge(so_far, partial))
+        self._keep(token_indexes, merge(so_far, attended))
         return offset_after(block_records)
 
     def _token_indexes(self, run: LongRun, query_range: Tensor) -> Tensor:
         return torch.where(query_range < run.length, query_range + run.first_token, self._spare_token)
 
-    def _keep(self, token_indexes: Tensor, partial: Partial) -> None:
+    def _keep(self, token_indexes: Tensor, attended: Partial) -> None:
         """Any piece may be its run's last, so each also leaves a finished result."""
-        self._partial_outputs.index_copy_(0, token_indexes, partial.output)
-        self._partial_log_sums.index_copy_(0, token_indexes, partial.log_sum)
-        self._results.index_copy_(0, token_indexes, partial.output.to(self._results.dtype))
+        self._partial_outputs.index_copy_(0, token_indexes, attended.output)
+        self._partial_log_sums.index_copy_(0, token_indexes, attended.log_sum)
+        self._results.index_copy_(0, token_indexes, attended.output.to(self._results.dtype))

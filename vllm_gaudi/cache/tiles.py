@@ -75,12 +75,13 @@ class PrefillTiles:
         ]
 
     def _can_occur(self, queries: int, blocks: int) -> bool:
+        """A tile is either shared, and then small, or holds one run as `_cut_chunk` makes it."""
         if self._fits(queries, blocks, SHARED_TILE_AREA):
             return True
         one_run_sees_them = blocks in up_to(self.buckets.context, self.reach.most_blocks(queries))
         return one_run_sees_them and (queries == self.queries[0] or self._fits(queries, blocks, TILE_AREA))
 
     def most_records(self) -> tuple[int, int]:
-        """For each chunk, and beyond that for cutting a step's chunks."""
+        """For each chunk, and for all cuts of a step: each adds a tile, and has a smallest tile's queries before it."""
         largest = max(count_records(piece_sections(piece)) for piece in self.pieces())
         return largest, largest * (self.buckets.limits.max_tokens // self.queries[0])

@@ -7,7 +7,7 @@ call then goes through Dynamo.
 
 import functools
 import gc
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, MutableSequence, MutableSet, Sequence
 from itertools import repeat
 from operator import is_
 from types import CodeType, FunctionType, MappingProxyType, MethodType, ModuleType
@@ -23,7 +23,7 @@ from vllm_gaudi.compile.trace import Trace
 _MISSING = object()
 _LIVE = object()  # an argument, the context, or a part of either: the replay itself checks those
 _FUNCTION_FIELDS = ("__code__", "__defaults__", "__kwdefaults__")
-_WATCHED_OR_FIXED = (Tensor, dict, MappingProxyType, list, set, tuple, frozenset, type(None))
+_WATCHED_OR_FIXED = (Tensor, dict, MappingProxyType, MutableSequence, MutableSet, tuple, frozenset, type(None))
 
 
 class CannotReplay(Exception):
@@ -103,10 +103,13 @@ class _Walk:
         return self._values[source]
 
     def _follow(self, source: Any) -> Any:
+        """The source's value. Whatever could make it lead elsewhere is watched from now on."""
         if isinstance(source, LocalSource):
             return self._locals.get(source.local_name, _LIVE)
         base = self._visit(source.base) if hasattr(source, "base") else None
-        if base is _LIVE or (self._is_context(base) and not isinstance(source, AttrSource)):
+        if base is _LIVE or self._is_context(base):
+            if isinstance(source, AttrSource):
+                _require_live(base, source.member)
             return _LIVE
         if isinstance(source, AttrSource):
             return self._follow_attribute(base, source.member)
@@ -114,7 +117,13 @@ class _Walk:
             value = eval(_compiled(source.name), self._scope)
         except Exception as error:
             raise CannotReplay(f"{source.name} cannot be watched") from error
-        if isinstance(source, GlobalSource) and not self._is_context(value):
+        if value is not base and not self._is_context(value):
+            self._watch_link(source, base)
+        return value
+
+    def _watch_link(self, source: Any, base: Any) -> None:
+        """For a link that is no plain attribute. Most are items of a container, which is watched already."""
+        if isinstance(source, GlobalSource):
             self.global_names.append(source.global_name)
         elif isinstance(base, FunctionType):
             self.attributes += [(base, name) for name in _FUNCTION_FIELDS if name in source.name]
@@ -122,17 +131,12 @@ class _Walk:
             self._watch_class(base)
         elif isinstance(source, TypeSource):
             self.attributes.append((base, "__class__"))
-        elif value is not base and not (isinstance(base, _WATCHED_OR_FIXED) or _own_dict(base)):
+        elif not isinstance(base, _WATCHED_OR_FIXED) and _own_dict(base) is None:
             raise CannotReplay(f"{source.name} lies within a {type(base).__name__}, which cannot be watched")
-        return value
 
     def _follow_attribute(self, owner: Any, name: str) -> Any:
         value = getattr(owner, name, _MISSING)
-        if self._is_context(owner):
-            if name in vars(owner) and not isinstance(value, Tensor | tuple):
-                raise CannotReplay(f"it reads the context's {name}, which is no tensor")
-            return _LIVE
-        if self._is_context(value) or name in _own_dict(owner):
+        if self._is_context(value) or name in (_own_dict(owner) or ()):
             return value
         if value is getattr(owner, name, _MISSING):
             self.attributes.append((owner, name))
@@ -151,10 +155,10 @@ class _Walk:
             self.dicts[id(value)] = value
         elif isinstance(value, MappingProxyType):  # the read-only face of a class's dict
             self._watch_contents(gc.get_referents(value)[0])
-        elif isinstance(value, list | set):
+        elif isinstance(value, MutableSequence | MutableSet):
             self.collections[id(value)] = value
         own = _own_dict(value)
-        if own and id(own) not in self.dicts:
+        if own is not None and id(own) not in self.dicts:
             self.dicts[id(own)] = own
             self.attributes.append((value, "__class__"))
 
@@ -166,9 +170,18 @@ class _Walk:
         return value is not None and value is self._context
 
 
-def _own_dict(value: Any) -> dict[str, Any]:
-    """Empty for modules, classes and tensors. Others write to those, so only the names that were read are watched."""
-    return {} if isinstance(value, ModuleType | type | Tensor) else getattr(value, "__dict__", {})
+def _require_live(owner: Any, name: str) -> None:
+    """A replay checks a live tensor's own properties and the context's tensors, and nothing else of either."""
+    if owner is _LIVE:
+        if not hasattr(Tensor, name):
+            raise CannotReplay(f"it reads the attribute {name} of an argument")
+    elif name in vars(owner) and not isinstance(getattr(owner, name), Tensor | tuple):
+        raise CannotReplay(f"it reads the context's {name}, which is no tensor")
+
+
+def _own_dict(value: Any) -> dict[str, Any] | None:
+    """None for modules, classes and tensors. Others write to those, so only the names that were read are watched."""
+    return None if isinstance(value, ModuleType | type | Tensor) else getattr(value, "__dict__", None)
 
 
 @functools.cache

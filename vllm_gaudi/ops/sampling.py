@@ -46,6 +46,8 @@ def candidates(logits: Tensor, temperature: Tensor, min_p: Tensor, top_k: Tensor
 def draw(logits: Tensor, keys: Tensor, positions: Tensor) -> Tensor:
     """int64 [rows, 1]: a token from each row's softmax. It depends only on that row, its key and its position.
 
+    A row whose logits have overflowed has no softmax, and gets -1.
+
     A race of exponential clocks picks a group of neighbouring ids, and another a token of that group. That is as exact
     as one race of all tokens, and needs noise for twice the square root of their number. Similar distributions that
     share the noise mostly pick the same token.
@@ -62,7 +64,7 @@ def draw(logits: Tensor, keys: Tensor, positions: Tensor) -> Tensor:
     group = (group_odds / clocks[:, size:]).argmax(-1, keepdim=True)
     ids, real = _members(group, size, vocabulary)
     winner = (odds.gather(1, ids) * real / clocks[:, :size]).argmax(-1, keepdim=True)
-    return ids.gather(1, winner)
+    return torch.where(odds[:, :1].isnan(), -1, ids.gather(1, winner))
 
 
 def _count_leading(values: Tensor, holds: Callable[[Tensor], Tensor]) -> Tensor:

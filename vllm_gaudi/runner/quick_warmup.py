@@ -10,9 +10,10 @@ from vllm_gaudi.runner.synthetic import run_shape
 from vllm_gaudi.runner.warmup import every_shape, own_recipe
 from vllm_gaudi.step.shapes import Recipe, Shape
 
-# By what factor the coarse set may enlarge a size. Tokens cost most, since each goes through every weight.
-_MOST_PADDING = {"mixed step": 2, "sampler": 16}
-_USUAL_PADDING = 4
+# The coarse set enlarges a size by less than these factors.
+_WORK_PADDING = 2  # tokens, rows and queries: each goes through every weight or past every key
+_BLOCK_PADDING = 8
+_SAMPLER_PADDING = 16  # its graphs are many to compile and quick to run
 _REPORTS = 10  # log lines on the way
 
 
@@ -62,15 +63,21 @@ class QuickWarmup:
 
 
 def _coarse_set(family: Sequence[Shape]) -> list[Shape]:
-    """From the largest down, each shape that no chosen one holds with little enough padding."""
+    """From the largest down, each shape for which no chosen one can stand in."""
     chosen: list[Shape] = []
     for shape in sorted(family, key=lambda shape: own_recipe(shape).sizes, reverse=True):
-        needed = own_recipe(shape)
-        factor = _MOST_PADDING.get(needed.family, _USUAL_PADDING)
-        at_most = Recipe(needed.family, tuple(factor * size for size in needed.sizes))
-        if not any(_holds(own_recipe(other), needed) and _holds(at_most, own_recipe(other)) for other in chosen):
+        if not any(_can_stand_in(own_recipe(other), own_recipe(shape)) for other in chosen):
             chosen.append(shape)
     return chosen[::-1]
+
+
+def _can_stand_in(larger: Recipe, needed: Recipe) -> bool:
+    first_factor = _SAMPLER_PADDING if needed.family == "sampler" else _WORK_PADDING
+    factors = (first_factor, *[_BLOCK_PADDING] * (len(needed.sizes) - 1))
+    return all(
+        size == needed_size or needed_size < size < factor * needed_size
+        for size, needed_size, factor in zip(larger.sizes, needed.sizes, factors, strict=True)
+    )
 
 
 def _holds(larger: Recipe, smaller: Recipe) -> bool:

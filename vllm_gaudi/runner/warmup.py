@@ -25,7 +25,7 @@ def every_shape(runner: Runner) -> Families:
 
 
 def own_recipe(shape: Shape) -> Recipe:
-    """The one for whose sake a shape is in `every_shape`."""
+    """The one for whose sake a shape is in `every_shape`: that of its sampler, or else its piece, or else its step."""
     return shape.recipes()[-1]
 
 
@@ -35,7 +35,7 @@ def largest_shapes(runner: Runner) -> list[Shape]:
     shapes: list[Shape] = []
     for family in every_shape(runner):
         widest = max(family, key=lambda shape: (prod(filter(None, own_recipe(shape).sizes)), own_recipe(shape).sizes))
-        longest = max(family, key=lambda shape: own_recipe(shape).sizes[::-1])
+        longest = max(family, key=lambda shape: own_recipe(shape).sizes[::-1])  # blocks are the last size
         for shape in (widest, longest):
             shapes.append(replace(shape, tokens=most_tokens) if isinstance(shape, MixedShape) else shape)
     return list(dict.fromkeys(shapes))

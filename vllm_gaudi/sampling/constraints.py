@@ -104,8 +104,10 @@ class Constraints:
         # The tokens with the least against them remain. That is nothing, unless the options would leave no token:
         # vLLM fails a request that breaks its grammar, so the lesser options then give way.
         too_short = positions + 1 < column(options, Column.MIN_LENGTH)
-        against = marks & (too_short.to(torch.int8) * _STOPS + _NOT_ALLOWED)
-        against = against.add(ends_bad_word, alpha=_ENDS_BAD_WORD).add(off_grammar, alpha=_BREAKS_GRAMMAR)
+        marks_in_force = too_short.to(torch.int8) * _STOPS + _NOT_ALLOWED
+        against = marks & marks_in_force
+        against = against.add(ends_bad_word, alpha=_ENDS_BAD_WORD)
+        against = against.add(off_grammar, alpha=_BREAKS_GRAMMAR)
         return torch.where(against == against.amin(-1, keepdim=True), logits, -torch.inf)
 
     def _count(self, entries: Tensor, uncounted: Tensor, options: Tensor) -> None:

@@ -114,7 +114,7 @@ class Sampler:
         options = table.index_select(0, rows)
         logits = logits / column(options, Column.TEMPERATURE)
         drawn = draw(logits, noise_keys(options), positions)
-        tokens = torch.where(column(options, Column.DRAWS) > 0, drawn.int(), best_tokens[:, None])
+        tokens = torch.where((column(options, Column.DRAWS) > 0) & (drawn >= 0), drawn, best_tokens[:, None])
         return self._pick(rows, tokens.flatten()), logits
 
     def _write_report(

@@ -11,7 +11,7 @@ import pytest
 from tests.support.models import EOS, VOCABULARY
 from tests.support.option_judge import penalised
 from tests.support.server import prompt, together
-from vllm_gaudi.step.types import MAX_LOGPROB_TOKEN_IDS
+from vllm_gaudi.step.options import MAX_LOGPROB_TOKEN_IDS
 
 SCHEMA = {
     "type": "object",

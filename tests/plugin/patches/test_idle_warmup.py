@@ -27,7 +27,11 @@ def scenario():
         return [(len(compiled) == 5, len(compiled))]
 
     def idle():
+        """As the engine's loop does, until it has a request or would wait for one."""
         EngineCoreProc._notify_idle_state_callbacks(engine)
+        while engine.input_queue.queue and engine.input_queue.queue[0] != "a request":
+            EngineCoreProc._handle_client_request(engine, *engine.input_queue.get())
+            EngineCoreProc._notify_idle_state_callbacks(engine)
         return len(compiled)
 
     engine = SimpleNamespace(

@@ -76,4 +76,4 @@ def events_of_loading(folder):
 def test_each_weight_is_on_the_card_before_the_next_is_read():
     folder, judge = tiny("llama")
     events = isolated("hpu", events_of_loading, folder, env={"VLLM_SKIP_WARMUP": "1"})
-    assert events.count("US") >= len(judge.model.state_dict())
+    assert events.replace("E", "").count("US") >= len(judge.model.state_dict())

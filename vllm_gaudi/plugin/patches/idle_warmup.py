@@ -9,7 +9,7 @@ Remove when: a worker can ask to be called while the engine is idle.
 import functools
 from typing import Any
 
-from vllm.v1.engine import EngineCoreOutputs
+from vllm.v1.engine import EngineCoreOutputs, EngineCoreRequestType
 from vllm.v1.engine.core import EngineCoreProc
 
 from vllm_gaudi.config.settings import current_settings
@@ -23,11 +23,13 @@ def apply() -> None:
     @functools.wraps(original)
     def on_idle(self: Any) -> None:
         original(self)
-        while not getattr(self, "gaudi_warm", False) and _has_nothing_to_do(self):
-            self.gaudi_warm, worker_stats = self.model_executor.collective_rpc("continue_warm_up")[0]
-            if stats := self.scheduler.make_stats():
-                stats.cudagraph_stats = worker_stats
-                self.output_queue.put_nowait((0, EngineCoreOutputs(scheduler_stats=stats)))
+        if getattr(self, "gaudi_warm", False) or not _has_nothing_to_do(self):
+            return
+        self.gaudi_warm, worker_stats = self.model_executor.collective_rpc("continue_warm_up")[0]
+        if stats := self.scheduler.make_stats():
+            stats.cudagraph_stats = worker_stats
+            self.output_queue.put_nowait((0, EngineCoreOutputs(scheduler_stats=stats)))
+        self.input_queue.put_nowait((EngineCoreRequestType.WAKEUP, None))  # so that the engine comes by again
 
     on_idle.gaudi_patch = True  # type: ignore[attr-defined]
     EngineCoreProc._notify_idle_state_callbacks = on_idle

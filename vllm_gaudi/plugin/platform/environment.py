@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 BRIDGE_DEFAULTS = {
     "PT_HPU_LAZY_MODE": "0",
     "PT_HPU_WEIGHT_SHARING": "0",
+    "PT_HPU_ENABLE_SYNAPSE_INPUT_REUSE": "0",  # see `compile_options`; this also reaches software before 1.24
     "FUSER_ENABLE_MULTI_THREADED_INVOCATIONS": "1",  # as Intel's plugin does, to compile sooner
 }
 
