@@ -45,12 +45,12 @@ def random_step(rng, limits):
 @pytest.mark.parametrize(
     ("limits", "chosen"),
     [
-        (Limits(8192, 256, 32768, 128, 6144, free_rows=8), None),
-        (Limits(1024, 32, 2048, 128, 1024, free_rows=8), None),
+        (Limits(8192, 256, 32768, 128, 6144, fewest_rows=8, fewest_tokens=64), None),
+        (Limits(1024, 32, 2048, 128, 1024, fewest_rows=8, fewest_tokens=64), None),
         (Limits(2048, 64, 262144, 128, 100), None),
         (Limits(20000, 8, 40000, 48, 1000), None),
         (Limits(128, 8, 500, 16, 40), None),
-        (Limits(64, 1, 64, 128, 1000, free_rows=8), None),
+        (Limits(64, 1, 64, 128, 1000, fewest_rows=8, fewest_tokens=64), None),
         (Limits(387, 3, 129, 128, 1000), None),
         (Limits(2, 2, 3, 1, 0), None),
         (Limits(512, 20, 3000, 128, 200), Ladders(tokens=[100], rows=[1, 7], blocks=[1, 9, 10**6], context=[1, 5])),

@@ -28,7 +28,7 @@ def test_compiles_launches_and_copies():
 
 
 def test_production_limits_need_few_shapes_and_little_padding_on_a_card_of_any_size():
-    runner = planner(Limits(8192, 256, 32768, 128, gather_blocks=10**9, free_rows=8))
+    runner = planner(Limits(8192, 256, 32768, 128, gather_blocks=10**9, fewest_rows=8, fewest_tokens=64))
     graphs = {"mixed step": 4, "sampler": 5 + 2}  # with the two graphs around a decode step's layers
     shapes = sum(graphs.get(recipe.family, 1) for recipe in recipes_of(every_shape(runner)))
     assert shapes <= 460  # loading and measuring add about 30

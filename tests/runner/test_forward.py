@@ -7,6 +7,7 @@ from tests.support.devices import load_bridge, needs_standin
 from tests.support.toy import LIMITS, RULE, Toy, forward_logits, plan, request, toy_runner
 from vllm_gaudi.config.settings import Settings
 from vllm_gaudi.device.card import Card
+from vllm_gaudi.runner.synthetic import run_shape
 from vllm_gaudi.step.context import current_step
 
 RULES = [
@@ -64,6 +65,19 @@ def test_slices_in_bfloat16_are_as_precise_as_tiles_and_break_no_rule_of_the_bri
     tiles_error = (long_prompts_logits(tiled, torch.bfloat16, compiled=False) - expected).abs()
     assert slices_error.mean() < 1.2 * tiles_error.mean() < 0.02 * expected.std()
     assert bridge.findings() == []
+
+
+@needs_standin
+def test_warming_a_diagonal_or_a_slice_leaves_the_cache_of_requests_alone(card):
+    runner = toy_runner(card, model=Toy(length=2400), limits=replace(LIMITS, max_tokens=2400, max_length=2400))
+    for family in runner.cache.shapes():
+        run_shape(runner, family[0])
+    assert {"prefill diagonal of attention 0", "prefill slice of attention 0"} < {
+        r.family for r in runner.monitor.recipes
+    }
+    for layer in runner.cache.layers:
+        written = layer.cache.keys.cpu().flatten(1).any(-1)
+        assert written.nonzero().tolist() == [[0]]
 
 
 def test_a_token_past_the_admitted_ones_comes_from_the_device(device):

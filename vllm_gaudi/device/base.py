@@ -30,7 +30,9 @@ class Device:
     type: ClassVar[str]
     collectives: ClassVar[str]  # the torch.distributed backend
     compiles_per_shape: ClassVar[bool]  # whether one traced graph is compiled again for each new shape
-    free_rows: ClassVar[int]  # a product with up to this many rows is bound by reading the weights
+    # Smaller steps than these take no less time, so they need no buckets of their own.
+    fewest_rows: ClassVar[int]
+    fewest_tokens: ClassVar[int]
     kernels: Kernels
     softmax_mode: SoftmaxMode = "None"
     attends_in_slices = False  # whether `ops.sliced_attention` may be used

@@ -22,7 +22,8 @@ class Card(Device):
     type = "hpu"
     collectives = "hccl"
     compiles_per_shape = True
-    free_rows = 8
+    fewest_rows = 8
+    fewest_tokens = 64
 
     def __init__(self, settings: Settings) -> None:
         self.hpu = importlib.import_module("habana_frameworks.torch.hpu")

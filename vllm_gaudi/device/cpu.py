@@ -15,7 +15,8 @@ class Cpu(Device):
     type = "cpu"
     collectives = "gloo"
     compiles_per_shape = False
-    free_rows = 2
+    fewest_rows = 2
+    fewest_tokens = 32
     kernels = Kernels()
 
     def __init__(self) -> None:

@@ -33,7 +33,9 @@ def with_least_sizes(ladder: Ladder) -> Iterator[tuple[int, int]]:
     return zip((1, *(size + 1 for size in ladder)), ladder, strict=False)
 
 
-def make_ladder(first: int, top: int, fine_from: int = 0, steps_per_doubling: int = 1) -> Ladder:
+def make_ladder(
+    first: int, top: int, fine_from: int = 0, steps_per_doubling: int = 1, smallest_step: int = 1
+) -> Ladder:
     """Doubles from `first`, in even steps once it has reached `fine_from`, and ends at `top`."""
     sizes = []
     size = max(first, SMALLEST)
@@ -41,7 +43,7 @@ def make_ladder(first: int, top: int, fine_from: int = 0, steps_per_doubling: in
     while size < top:
         sizes.append(size)
         power = 1 << (size.bit_length() - 1)
-        size += power if size < fine_from else max(1, power // steps_per_doubling)
+        size += power if size < fine_from else max(smallest_step, power // steps_per_doubling)
     return (*sizes, top)
 
 
@@ -52,7 +54,8 @@ class Limits:
     max_length: int  # tokens in one request
     block_size: int
     gather_blocks: int  # cache blocks that one decode launch has room to gather
-    free_rows: int = SMALLEST  # up to this many, a step's time does not depend on its rows
+    fewest_rows: int = SMALLEST  # the first default buckets
+    fewest_tokens: int = 32
 
     @property
     def blocks_per_request(self) -> int:
@@ -86,8 +89,8 @@ class Buckets:
         many_blocks = cdiv(8192, limits.block_size)
 
         # Padded tokens cost as much as real ones, so that ladder is the finest.
-        tokens = make_ladder(32, limits.max_tokens, fine_from=128, steps_per_doubling=4)
-        rows = make_ladder(limits.free_rows, limits.max_rows, fine_from=32, steps_per_doubling=2)
+        tokens = make_ladder(limits.fewest_tokens, limits.max_tokens, steps_per_doubling=4, smallest_step=32)
+        rows = make_ladder(limits.fewest_rows, limits.max_rows, fine_from=32, steps_per_doubling=2)
         blocks = make_ladder(few_blocks, limits.longest_block_list, fine_from=many_blocks, steps_per_doubling=2)
         context = make_ladder(few_blocks, limits.blocks_per_request, steps_per_doubling=2)
         self.tokens = _complete("step tokens", chosen.tokens, tokens)

@@ -78,7 +78,7 @@ SAMPLES = Section(Samples, lambda buckets: (0, buckets.spare_row, 0))
 DIRECTORY = Section(Directory, lambda buckets: (0, 0, 0))
 TOKENS = Section(Tokens, lambda buckets: (0, 0, 0))  # written to block 0, which no request owns
 QUERIES = Section(Queries, lambda buckets: (buckets.spare_token, -1, 0))
-LONG_RUN = Section(LongRun, lambda buckets: (0, 0, 0))
+LONG_RUN = Section(LongRun, lambda buckets: (0, 1, 0))  # only warm-up pads one, and a run is never empty
 BLOCKS = Section(BlockList, lambda buckets: PADDING_BLOCK)
 
 SizedSections = list[tuple[Section[Any], int]]
@@ -129,7 +129,7 @@ class Layout:
         for own_sections in self._attention(shape):
             record_offsets.append(count_records(sections))
             sections += own_sections
-        buffer = np.empty((count_records(sections), 3), np.int32)
+        buffer = np.zeros((count_records(sections), 3), np.int32)
         assert len(buffer) <= self.capacity, f"{shape} needs {len(buffer)} records, of {self.capacity}"
 
         offset = 0

@@ -66,7 +66,8 @@ def _build_cache(model: nn.Module, config: Any, compiler: Compiler, settings: Se
         max_length=max_length,
         block_size=block_size,
         gather_blocks=_least_of_ranks(memory.gather_blocks(compiler.device, layers, block_size)),
-        free_rows=compiler.device.free_rows,
+        fewest_rows=compiler.device.fewest_rows,
+        fewest_tokens=compiler.device.fewest_tokens,
     )
     buckets = Buckets(limits, user_ladders(settings, limits))
     if isinstance(compiler.device, Cpu):
