@@ -35,7 +35,7 @@ _TOP_2 = {"num_experts_per_tok": 2, "intermediate_size": 1024}
 MODELS: dict[str, dict[str, Any]] = {
     "llama": {"architectures": ["LlamaForCausalLM"]},
     "mistral": {"architectures": ["MistralForCausalLM"]},
-    "gemma2": {"architectures": ["Gemma2ForCausalLM"], "layer_types": ["full_attention"]},
+    "gemma2": {"architectures": ["Gemma2ForCausalLM"], "layer_types": ["full_attention"], "sliding_window": None},
     "mixtral": {"architectures": ["MixtralForCausalLM"], "num_local_experts": 8, **_TOP_2},
     "qwen3_moe": {"architectures": ["Qwen3MoeForCausalLM"], "num_experts": 8, "moe_intermediate_size": 1024, **_TOP_2},
 }

@@ -75,7 +75,7 @@ def test_a_long_tail_of_unlikely_tokens_gets_its_share():
     keys = torch.randint(-(2**31), 2**31, (600, 2), generator=torch.Generator().manual_seed(0)).int()
     logits = torch.zeros(20_001)
     logits[0] = np.log(20_000)  # as likely as all the others together
-    wins = sum(int((draw(logits.expand(100, -1), part, torch.zeros(100)) == 0).sum()) for part in keys.split(100))
+    wins = sum(int((draw(logits.expand(100, -1), part, torch.zeros(100))[0] == 0).sum()) for part in keys.split(100))
     assert abs(wins - 300) < 40
 
 
@@ -147,7 +147,7 @@ def test_every_token_of_an_uneven_vocabulary_is_drawn_as_often_as_it_should_be()
     generator = torch.Generator().manual_seed(0)
     logits = torch.randn(301, generator=generator) / 2
     keys = torch.randint(-(2**31), 2**31, (200, 2), generator=generator).int()
-    draws = torch.cat([draw(logits.expand(200, -1), keys, torch.full((200,), position)) for position in range(300)])
+    draws = torch.cat([draw(logits.expand(200, -1), keys, torch.full((200,), position))[0] for position in range(300)])
     odds = logits.double().softmax(0).numpy()
     assert chisquare(draws.flatten().bincount(minlength=301), odds * len(draws)).pvalue > 1e-3
 

@@ -36,7 +36,7 @@ def paged_attention(query: Tensor, positions: Tensor, cache: KVCache, blocks: Bl
 
     # Rescale each block to its row's peak. The peaks start above _HIDDEN, so a block that is all hidden counts for 0.
     row_peaks = block_peaks.new_full((rows, *block_peaks.shape[1:]), _HIDDEN / 2)
-    row_peaks = row_peaks.index_reduce(0, owners, block_peaks, "amax")
+    row_peaks.index_reduce_(0, owners, block_peaks, "amax")
     # A block's sum follows from its peak and the weight of that peak.
     block_sums = (block_peaks - row_peaks.index_select(0, owners)).exp() / weights.amax(-1, keepdim=True)
     owned = owners == torch.arange(rows, device=query.device)[:, None]  # [rows, blocks]

@@ -17,12 +17,6 @@ def batched_count_greater_than(x: Tensor, values: Tensor) -> Tensor:
     return torch.ge(x, values).sum(dim=-1)
 
 
-def unpack_bits(packed: Tensor, count: int) -> Tensor:
-    """bool [rows, count], from int8 with eight to a byte, the lowest bit first."""
-    bits = (1 << torch.arange(8, dtype=torch.int32, device=packed.device)).to(torch.int8)
-    return (packed[..., None] & bits).bool().flatten(1)[:, :count]
-
-
 def candidates(logits: Tensor, temperature: Tensor, min_p: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
     """Which tokens survive min-p, top-k and top-p, in that order. The best one always does.
 
@@ -43,10 +37,10 @@ def candidates(logits: Tensor, temperature: Tensor, min_p: Tensor, top_k: Tensor
     return torch.where(wins_tie, logits >= edge, logits > edge)
 
 
-def draw(logits: Tensor, keys: Tensor, positions: Tensor) -> Tensor:
+def draw(logits: Tensor, keys: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
     """int64 [rows, 1]: a token from each row's softmax. It depends only on that row, its key and its position.
 
-    A row whose logits have overflowed has no softmax, and gets -1.
+    Also says for which rows that holds: one whose logits have overflowed has no softmax.
 
     A race of exponential clocks picks a group of neighbouring ids, and another a token of that group. That is as exact
     as one race of all tokens, and needs noise for twice the square root of their number. Similar distributions that
@@ -64,7 +58,7 @@ def draw(logits: Tensor, keys: Tensor, positions: Tensor) -> Tensor:
     group = (group_odds / clocks[:, size:]).argmax(-1, keepdim=True)
     ids, real = _members(group, size, vocabulary)
     winner = (odds.gather(1, ids) * real / clocks[:, :size]).argmax(-1, keepdim=True)
-    return torch.where(odds[:, :1].isnan(), -1, ids.gather(1, winner))
+    return ids.gather(1, winner), odds[:, :1] >= 0
 
 
 def _count_leading(values: Tensor, holds: Callable[[Tensor], Tensor]) -> Tensor:

@@ -52,7 +52,7 @@ class BadWords:
         matched = torch.where(uncounted, (_shifted(matched) | begins) & (tokens == last_tokens), matched)
         self._matched.index_copy_(0, rows, matched)
         completes = _shifted(matched) & ends
-        return completes.new_zeros(rows.shape[0], self._vocabulary).scatter_add(1, tokens.long(), completes)
+        return completes.new_zeros(rows.shape[0], self._vocabulary).scatter_add_(1, tokens.long(), completes)
 
 
 def _shifted(flags: Tensor) -> Tensor:

@@ -15,6 +15,8 @@ class GrammarBits:
 
     def __init__(self, buckets: Buckets, vocabulary: int, device: Device) -> None:
         self._device = device
+        self._vocabulary = vocabulary
+        self._bit_values = device.upload((1 << np.arange(8)).astype(np.int8))
         self._words = cdiv(vocabulary, 32)
         self._without_grammar = {samples: self._upload(self._nothing_forbidden(samples)) for samples in buckets.rows}
 
@@ -27,6 +29,10 @@ class GrammarBits:
             if request_id in places:
                 forbidden[places[request_id]] = ~np.pad(allowed, (0, self._words - len(allowed)))
         return self._upload(forbidden)
+
+    def unpack(self, bits: Tensor) -> Tensor:
+        """bool [samples, vocabulary]. Meant to be traced."""
+        return (bits[..., None] & self._bit_values).bool().flatten(1)[:, : self._vocabulary]
 
     def _nothing_forbidden(self, samples: int) -> np.ndarray:
         return np.zeros((samples, self._words), "<i4")

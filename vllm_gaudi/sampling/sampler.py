@@ -7,7 +7,7 @@ from torch import Tensor
 
 from vllm_gaudi.compile.compiler import Compiler
 from vllm_gaudi.device.base import Download
-from vllm_gaudi.ops.sampling import candidates, draw, unpack_bits
+from vllm_gaudi.ops.sampling import candidates, draw
 from vllm_gaudi.sampling.config import SamplerConfig
 from vllm_gaudi.sampling.constraints import Constraints
 from vllm_gaudi.sampling.grammar import GrammarBits
@@ -92,7 +92,7 @@ class Sampler:
         grammar_bits: Tensor,
     ) -> tuple[Tensor, Tensor]:
         _, rows, positions = SAMPLES.read(buffer, sample_range)
-        off_grammar = unpack_bits(grammar_bits, self._config.vocabulary)
+        off_grammar = self._grammar_bits.unpack(grammar_bits)
         logits = self.constraints.apply(raw, rows, positions, last_tokens, table.index_select(0, rows), off_grammar)
         return self._pick(rows, logits.argmax(-1)), logits
 
@@ -113,8 +113,8 @@ class Sampler:
         _, rows, positions = SAMPLES.read(buffer, sample_range)
         options = table.index_select(0, rows)
         logits = logits / column(options, Column.TEMPERATURE)
-        drawn = draw(logits, noise_keys(options), positions)
-        tokens = torch.where((column(options, Column.DRAWS) > 0) & (drawn >= 0), drawn, best_tokens[:, None])
+        drawn, is_sound = draw(logits, noise_keys(options), positions)
+        tokens = torch.where((column(options, Column.DRAWS) > 0) & is_sound, drawn, best_tokens[:, None])
         return self._pick(rows, tokens.flatten()), logits
 
     def _write_report(
@@ -129,5 +129,5 @@ class Sampler:
     ) -> Tensor:
         options = table.index_select(0, SAMPLES.read(buffer, sample_range).rows)
         if not self._config.processed:  # vLLM's raw logprobs, too, come after the grammar
-            logits = torch.where(unpack_bits(grammar_bits, self._config.vocabulary), -torch.inf, logits)
+            logits = torch.where(self._grammar_bits.unpack(grammar_bits), -torch.inf, logits)
         return write_report(logits, tokens, best, self._config.normalize, logprob_token_ids(options))
