@@ -83,6 +83,7 @@ CHANGES = {
     "a submodule": lambda layer, patch: setattr(layer, "inner", nn.Tanh()),
     "an object's class": lambda layer, patch: setattr(layer.helper, "__class__", OtherHelper),
     "a class attribute": lambda layer, patch: patch.setattr(Helper, "factor", Helper.factor + 1),
+    "a module's function": lambda layer, patch: patch.setattr(torch.nn.functional, "relu", lambda x, inplace: -x),
     "a global": lambda layer, patch: patch.setitem(globals(), "OFFSET", OFFSET + 1),
 }
 

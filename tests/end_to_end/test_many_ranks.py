@@ -79,7 +79,9 @@ def test_two_compiled_ranks_serve_during_a_quick_warm_up_and_finish_it_in_step()
         server.judge.assert_greedy(prompt(78), answer["choices"][0]["token_ids"], 5)
         server.assert_right([(prompt(9 * number + 1, "later"), 5) for number in range(12)])
         server.assert_nothing_compiled()
-        assert all(rank["wrapped"] == 1 and min(rank["replayed"]) > 0 for rank in server.ask_workers("regions"))
+        for rank in server.ask_workers("regions"):
+            assert rank["wrapped"] == rank["in_vllms_code"]
+            assert min(rank["replayed"]) > 0
 
 
 def test_a_rank_that_dies_ends_the_server():

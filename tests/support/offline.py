@@ -49,7 +49,7 @@ class Session(NamedTuple):
         assert self.compiled_at_end == self.compiled_at_ready
         for rank in self.regions:
             assert min(rank["replayed"]) > 3 * COUNT, rank
-            assert rank["wrapped"] == wrapped
+            assert rank["wrapped"] == (wrapped and rank["in_vllms_code"])
 
 
 def answer_in_batches(folder, **options):

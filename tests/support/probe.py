@@ -30,7 +30,11 @@ class Probe:
         forwards = [vars(module).get("forward") for module in self.model.modules()]
         wrapped = [forward.inner for forward in forwards if isinstance(forward, ZeroResidual)]
         layers = [forward for forward in (*wrapped, *forwards) if isinstance(forward, Region)]
-        return {"replayed": [layer.replayed_calls for layer in layers], "wrapped": len(wrapped)}
+        return {
+            "replayed": [layer.replayed_calls for layer in layers],
+            "wrapped": len(wrapped),
+            "in_vllms_code": not type(self.model).__name__.startswith("Transformers"),  # or it has no residual
+        }
 
     def recipes_not_warmed(self):
         every_recipe = {recipe for family in every_shape(self.runner) for shape in family for recipe in shape.recipes()}

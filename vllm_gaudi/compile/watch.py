@@ -7,9 +7,10 @@ call then goes through Dynamo.
 
 import functools
 import gc
-from collections.abc import Callable, MutableSequence, MutableSet, Sequence
-from itertools import repeat
-from operator import is_
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, MutableSequence, MutableSet, Sequence
+from itertools import compress, repeat
+from operator import is_, ne
 from types import CodeType, FunctionType, MappingProxyType, MethodType, ModuleType
 from typing import Any
 
@@ -35,6 +36,28 @@ def guard_tensors(tensors: Sequence[Tensor]) -> Callable[..., bool]:
     return TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
+class _Namespaces:
+    """The names that were read from modules. Others write to those too, so a new version alone breaks nothing."""
+
+    def __init__(self, names: Iterable[tuple[dict[str, Any], str]]) -> None:
+        self._namespaces: list[dict[str, Any]] = []
+        self._values: dict[int, dict[str, Any]] = {}  # by a namespace's id
+        for namespace, name in names:
+            if id(namespace) not in self._values:
+                self._namespaces.append(namespace)
+            self._values.setdefault(id(namespace), {})[name] = namespace.get(name, _MISSING)
+        self._versions = list(map(dict_version, self._namespaces))
+
+    def hold(self) -> bool:
+        versions = list(map(dict_version, self._namespaces))
+        for namespace in compress(self._namespaces, map(ne, versions, self._versions)):
+            for name, value in self._values[id(namespace)].items():
+                if namespace.get(name, _MISSING) is not value:
+                    return False
+        self._versions = versions
+        return True
+
+
 class Watch:
     def __init__(self, trace: Trace, function: Any, context: Any) -> None:
         found = _Walk(trace, function, context)
@@ -42,27 +65,29 @@ class Watch:
         self._tensors = list(found.tensors.values())
         self._tensors_match = guard_tensors(self._tensors)
         self._torch_state_matches = GlobalStateGuard().check
+        self._namespaces = _Namespaces(found.global_names)
+        self._collections = [(collection, list(collection)) for collection in found.collections.values()]
 
         self._dicts = list(found.dicts.values())
         self._versions = list(map(dict_version, self._dicts))
+
+        self._objects = list(found.objects.values())
+        self._types = list(map(type, self._objects))
 
         attributes = {(id(owner), name): owner for owner, name in found.attributes}
         self._owners = list(attributes.values())
         self._names = [name for _, name in attributes]
         self._attributes = list(map(getattr, self._owners, self._names, repeat(_MISSING)))
 
-        self._globals = trace.globals
-        self._global_names = found.global_names
-        self._global_values = list(map(self._globals.get, self._global_names))
-
-        self._collections = [(collection, list(collection)) for collection in found.collections.values()]
-
     def holds(self) -> bool:
+        for now, then in self._collections:
+            if len(now) != len(then) or not all(map(is_, now, then)):
+                return False
         return (
             list(map(dict_version, self._dicts)) == self._versions
+            and list(map(type, self._objects)) == self._types
             and all(map(is_, map(getattr, self._owners, self._names, repeat(_MISSING)), self._attributes))
-            and all(map(is_, map(self._globals.get, self._global_names), self._global_values))
-            and all(len(now) == len(then) and all(map(is_, now, then)) for now, then in self._collections)
+            and self._namespaces.hold()
             and self._tensors_match(*self._tensors)
             and self._torch_state_matches()
         )
@@ -76,7 +101,9 @@ class _Walk:
         self.dicts: dict[int, dict[Any, Any]] = {}
         self.collections: dict[int, Any] = {}
         self.attributes: list[tuple[Any, str]] = []  # each an owner and a name
-        self.global_names: list[str] = []
+        self.objects: dict[int, Any] = {}  # whose class could be changed
+        self.global_names: list[tuple[dict[str, Any], str]] = []  # each a module's namespace and a name
+        self._globals = trace.globals
         self._context = context
         self._values: dict[Any, Any] = {}
 
@@ -124,13 +151,13 @@ class _Walk:
     def _watch_link(self, source: Any, base: Any) -> None:
         """For a link that is no plain attribute. Most are items of a container, which is watched already."""
         if isinstance(source, GlobalSource):
-            self.global_names.append(source.global_name)
+            self.global_names.append((self._globals, source.global_name))
         elif isinstance(base, FunctionType):
             self.attributes += [(base, name) for name in _FUNCTION_FIELDS if name in source.name]
         elif isinstance(base, type):
             self._watch_class(base)
         elif isinstance(source, TypeSource):
-            self.attributes.append((base, "__class__"))
+            self.objects[id(base)] = base
         elif not isinstance(base, _WATCHED_OR_FIXED) and _own_dict(base) is None:
             raise CannotReplay(f"{source.name} lies within a {type(base).__name__}, which cannot be watched")
 
@@ -138,7 +165,9 @@ class _Walk:
         value = getattr(owner, name, _MISSING)
         if self._is_context(value) or name in (_own_dict(owner) or ()):
             return value
-        if value is getattr(owner, name, _MISSING):
+        if isinstance(owner, ModuleType) and name in vars(owner):
+            self.global_names.append((vars(owner), name))
+        elif value is getattr(owner, name, _MISSING):
             self.attributes.append((owner, name))
         elif isinstance(value, MethodType) or name == "__dict__":  # made anew each time, from what a class holds
             self._watch_class(owner if isinstance(owner, type) else type(owner))
@@ -158,9 +187,9 @@ class _Walk:
         elif isinstance(value, MutableSequence | MutableSet):
             self.collections[id(value)] = value
         own = _own_dict(value)
-        if own is not None and id(own) not in self.dicts:
+        if own is not None:
             self.dicts[id(own)] = own
-            self.attributes.append((value, "__class__"))
+            self.objects[id(value)] = value
 
     def _watch_class(self, kind: type) -> None:
         for ancestor in kind.__mro__:
@@ -180,8 +209,9 @@ def _require_live(owner: Any, name: str) -> None:
 
 
 def _own_dict(value: Any) -> dict[str, Any] | None:
-    """None for modules, classes and tensors. Others write to those, so only the names that were read are watched."""
-    return None if isinstance(value, ModuleType | type | Tensor) else getattr(value, "__dict__", None)
+    """None where only the names that were read are watched: others write to these, or they seldom have any."""
+    by_name = isinstance(value, ModuleType | type | Tensor | FunctionType) or type(value) is OrderedDict
+    return None if by_name else getattr(value, "__dict__", None)
 
 
 @functools.cache

@@ -1,7 +1,9 @@
 """Each row's scalar sampling options, as one float32 table that is uploaded only after it has changed."""
 
 import enum
+import functools
 import hashlib
+import operator
 import random
 
 import numpy as np
@@ -56,7 +58,7 @@ class OptionTable:
         # All ranks admit the same requests in the same order, so they draw the same seeds for unseeded ones.
         self._seeds = random.Random(seed)
         rows = buckets.spare_row + 1
-        self._needs = np.zeros(rows, np.int64)
+        self._needs: dict[int, Needs] = {}  # by row, for those that are not plainly greedy
         self._host = np.zeros((rows, Column.LOGPROB_IDS + MAX_LOGPROB_TOKEN_IDS), np.float32)
         self._uploaded: Tensor | None = None
         self.admit(buckets.spare_row, _NO_REQUEST)
@@ -80,16 +82,21 @@ class OptionTable:
             key = hashlib.blake2b(str(seed).encode(), digest_size=8).digest()
             values[Column.KEY : Column.LOGPROB_IDS] = np.frombuffer(key, "<i2")
         values[Column.LOGPROB_IDS :][: len(options.logprob_token_ids)] = options.logprob_token_ids
-        self._needs[row] = options.needs
+        if needs := options.needs:
+            self._needs[row] = needs
         self._uploaded = None
 
     def release(self, row: int) -> None:
         """The device's copy may keep the row: no step names it before it is admitted again."""
         self._host[row] = 0
-        self._needs[row] = 0
+        self._needs.pop(row, None)
 
     def needs(self, rows: np.ndarray) -> Needs:
-        return Needs(int(np.bitwise_or.reduce(self._needs[rows])))
+        """What any of the rows needs."""
+        if not self._needs:
+            return Needs.NOTHING
+        distinct = set(map(self._needs.get, rows.tolist()))
+        return functools.reduce(operator.or_, filter(None, distinct), Needs.NOTHING)
 
     def on_device(self) -> Tensor:
         if self._uploaded is None:

@@ -11,6 +11,7 @@ MAX_LOGPROB_TOKEN_IDS = 256
 class Needs(enum.IntFlag):
     """The sampler graphs that a request needs beyond the greedy pick."""
 
+    NOTHING = 0
     CONSTRAIN = 1
     FILTER = 2
     DRAW = 4
@@ -45,7 +46,7 @@ class Options:
 
     @property
     def needs(self) -> Needs:
-        needs = Needs(0)
+        needs = Needs.NOTHING
         if self.constrained:
             needs |= Needs.CONSTRAIN
         if self.temperature > 0:

@@ -31,7 +31,7 @@ def test_every_layer_is_replayed_and_the_first_starts_from_zeros(server):
     (before,) = server.ask_workers("regions")
     server.tokens(prompt(5), 10)
     (after,) = server.ask_workers("regions")
-    assert after["wrapped"] == 1
+    assert after["wrapped"] == after["in_vllms_code"]
     assert [now - then >= 9 for now, then in zip(after["replayed"], before["replayed"], strict=True)] == [True, True]
 
 
