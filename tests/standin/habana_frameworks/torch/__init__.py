@@ -1,6 +1,7 @@
 """Registers a torch "hpu" device on host memory, with the part of the bridge's Python surface that has a source.
 
 STANDIN_MEMORY_GIB (2) is the card's memory, and STANDIN_CARDS (8) how many cards there are.
+STANDIN_GENERATION (GAUDI3) may be GAUDI2, whose FP8 ends at 240.
 """
 
 import contextlib
@@ -14,7 +15,7 @@ from ._build import load_device
 
 load_device()
 
-from . import _attention, _compile, _kernels, _metrics  # noqa: E402, F401
+from . import _attention, _compile, _kernels, _metrics, _quantized  # noqa: E402, F401
 
 _device = torch.ops.standin
 
@@ -43,7 +44,7 @@ def _memory_limit():
 def _get_device_name(device=None):
     """On a card this call claims the device, so from here on its memory is limited."""
     _device.set_memory_limit(_memory_limit())
-    return "GAUDI3"
+    return _quantized.generation()
 
 
 class _Event:

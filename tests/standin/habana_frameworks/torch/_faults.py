@@ -1,4 +1,4 @@
-"""STANDIN_BREAK names kernels (sdpa, rms_norm, rotary, moe) that give a wrong result. device.cpp adds log1p."""
+"""STANDIN_BREAK names kernels that give a wrong result. device.cpp adds log1p."""
 
 import os
 

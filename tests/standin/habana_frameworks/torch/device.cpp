@@ -126,6 +126,15 @@ std::optional<at::Tensor> inexact_log1p(const std::string& op, const c10::IValue
   return argument.toTensor().to(at::kFloat).add(1).log();
 }
 
+bool is_fp8(const at::Tensor& tensor) { return tensor.defined() && tensor.scalar_type() == at::kFloat8_e4m3fn; }
+
+// Gaudi 2 reads the top exponent of e4m3 as inf or NaN. _quantized.py does the same for the fused kernels.
+at::Tensor within_fp8_range(const at::Tensor& tensor) {
+  if (variable("STANDIN_GENERATION") != "GAUDI2") return tensor;
+  const auto wide = tensor.to(at::kFloat);
+  return wide.masked_fill(wide.abs() > 240, NAN);
+}
+
 void fallback(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const auto& schema = op.schema();
   const auto& name = schema.name();
@@ -143,6 +152,8 @@ void fallback(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
     // An in-place op names its tensor twice. With two aliases, its kernel would first copy the tensor onto itself.
     const bool repeats_first = i > 0 && value.isTensor() && value.is(first);
     auto alias = repeats_first ? (*stack)[base] : to_host(value, name);
+    if (name == "aten::index_copy" && alias.isTensor() && is_fp8(alias.toTensor()))  // which the CPU lacks for FP8
+      alias = alias.toTensor().view(at::kByte);
     const auto* info = schema.arguments()[i].alias_info();
     if (value.isTensor() && info && info->isWrite()) written.emplace_back(value.toTensor(), alias.toTensor());
     else argument_bytes += distinct_bytes(value);
@@ -204,7 +215,8 @@ at::Tensor copy_from(const at::Tensor& from, const at::Tensor& to, bool) {
   if (from.is_cpu()) ledger.note('U');
   else if (to.is_cpu()) ledger.blocking_read();
   else count_eager("copy", {from, to});
-  host(to).copy_(host(from));
+  const bool converts_fp8 = from.is_hpu() && to.is_hpu() && is_fp8(from) != is_fp8(to);
+  host(to).copy_(converts_fp8 ? within_fp8_range(host(from)) : host(from));
   return to;
 }
 

@@ -25,7 +25,8 @@ struct Traffic {
   const Names gathers{"aten::embedding", "aten::gather", "aten::index", "aten::index_select"};
   const Names stores{"aten::_index_put_impl_", "aten::index_copy", "aten::index_copy_", "aten::index_put_"};
   const Names unfused{"aten::addmm", "aten::baddbmm", "aten::bmm",            "aten::mm",
-                      "aten::sort",  "aten::topk",    "hpu::sdpa_recomp_fwd", "hpu::standin_sdpa"};
+                      "aten::sort",  "aten::topk",    "hpu::sdpa_recomp_fwd", "hpu::standin_sdpa",
+                      "hpu::fp8_gemm_v2"};
   std::atomic<int64_t> bytes{0};
   std::atomic<int64_t> heavy_bytes{0};
 
