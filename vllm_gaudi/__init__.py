@@ -14,5 +14,7 @@ def register_layers() -> None:
 
     if is_serving():
         from vllm_gaudi.plugin.patches import apply_patches
+        from vllm_gaudi.plugin.quantization.names import register_intel_names
 
         apply_patches()
+        register_intel_names()

@@ -5,7 +5,10 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tests.support.toy import LIMITS, RULE, Layer, Toy, forward_logits, plan, request, toy_runner
+from tests.support.devices import open_device
+from tests.support.toy import KV_HEADS, LIMITS, RULE, Layer, Toy, forward_logits, plan, request, toy_runner
+from vllm_gaudi.cache.fp8_scales import Fp8Scales
+from vllm_gaudi.cache.layer import LayerAttention
 
 PROMPT = [1, 2, 3, 4, 5, 6]
 
@@ -63,6 +66,26 @@ def test_a_query_that_overflows_reads_nothing_of_its_neighbour(device, dtype):
         return forward_logits(toy_runner(device, model=model), model, step)[9:]
 
     torch.testing.assert_close(own_logits(range(20, 29)), own_logits(range(30, 39)), atol=0, rtol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("generation", ["GAUDI2", "GAUDI3"])
+def test_an_fp8_cache_saturates_and_spares_the_others(device_type, generation, monkeypatch):
+    monkeypatch.setenv("STANDIN_GENERATION", generation)
+    device = open_device(device_type)
+
+    def logits(spoiled, value):
+        model = overflowing_toy(torch.bfloat16, RULE, spoiled, value)
+        for layer in model.layers:
+            scales = Fp8Scales.for_device(*torch.ones(2, KV_HEADS), device.fp8_limit, device.type)
+            layer.paged = LayerAttention(replace(layer.paged.spec, fp8=True), scales)
+        found = torch.cat(others_logits(device, model))
+        assert all(layer.paged.cache.keys.float().isfinite().all() for layer in model.layers)
+        return found
+
+    expected = logits("", 0.0)
+    assert expected.isfinite().all()
+    for value in (300.0, 500.0, -torch.inf, torch.nan):
+        assert torch.equal(logits("qkv", value), expected), value
 
 
 def test_a_long_run_ignores_an_overflow_left_in_its_blocks(device):

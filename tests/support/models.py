@@ -66,13 +66,17 @@ MOE = {
         "phimoe",
         {"num_local_experts": 16, "attention_bias": True, "lm_head_bias": True, "architectures": ["PhiMoEForCausalLM"]},
     ),
+    "deepseek_v2": (
+        "deepseek_v2",
+        {**_DEEPSEEK, "n_routed_experts": 16, "q_lora_rank": None, "scoring_func": "softmax", "topk_method": "greedy"},
+    ),
     "deepseek_v3": ("deepseek_v3", {**_DEEPSEEK, "n_routed_experts": 256, "n_group": 8, "topk_group": 4}),
     "kimi_k2": ("deepseek_v3", {**_DEEPSEEK, "n_routed_experts": 384, "n_group": 1, "topk_group": 1}),
 }
 
 
 @functools.cache
-def _scratch():
+def scratch():
     return tempfile.TemporaryDirectory(prefix="tiny-models-")
 
 
@@ -83,6 +87,8 @@ def tiny(name, **changes):
 
     kind, config = {**DENSE, **MOE}[name]
     config = {**BASE, **config, **changes}
+    if "rope_parameters" in config:
+        config["rope_parameters"] = dict(config["rope_parameters"])  # given as pairs, which can be a key of the cache
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **config), attn_implementation="eager").eval()
     for key, value in model.state_dict().items():
@@ -92,7 +98,7 @@ def tiny(name, **changes):
             value += 0.1 * torch.randn_like(value)
         elif key.endswith(("gate.weight", "router.weight")):
             value.normal_(std=0.2)
-    folder = Path(tempfile.mkdtemp(dir=_scratch().name))
+    folder = Path(tempfile.mkdtemp(dir=scratch().name))
     model.save_pretrained(folder)
     if "architectures" in config:
         saved = json.loads((folder / "config.json").read_text())

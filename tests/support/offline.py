@@ -73,16 +73,26 @@ def assert_answers(judge, answers, greedy=True):
 
 def assert_rounds_like_transformers(judge, dtype, answers):
     """Against float32, our logprobs may be off by twice as much as those of transformers in the same dtype."""
-    rounded = judge.in_dtype(dtype)
+    assert_rounds_like(judge, judge.in_dtype(dtype), answers)
+
+
+def assert_rounds_like(judge, rounded, answers):
+    """Against `judge`, our logprobs may be off by twice as much as those of `rounded`, and our picks twice as often."""
     ours = []
     theirs = []
+    our_picks = []
+    their_picks = []
     for tokens, output, logprobs in answers:
         first = len(tokens) - 1
         exact = np.array(judge.logprobs(tokens, output)[first:])
         ours += list(abs(logprobs - exact))
         theirs += list(abs(rounded.logprobs(tokens, output)[first:] - exact))
-        best = judge.logits([*tokens, *output[:-1]])[first:].log_softmax(-1).amax(-1).numpy()
-        assert np.median(best - exact) < 1e-5  # most picks are float32's own
+        best, their_best = (
+            each.logits([*tokens, *output[:-1]])[first:].argmax(-1).numpy() for each in (judge, rounded)
+        )
+        our_picks += list(best != output)
+        their_picks += list(best != their_best)
+    assert np.mean(our_picks) < 2 * np.mean(their_picks) + 0.05
     # Not the very greatest error: rounding can send a token to another expert, in either program.
     for share in (0.5, 0.9):
         assert np.quantile(ours, share) < 2 * np.quantile(theirs, share)

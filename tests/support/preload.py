@@ -7,7 +7,7 @@ from tests.support.devices import DEVICES, REAL_CARD, load_bridge
 
 ARCHITECTURES = (
     *("Llama", "Qwen3", "Gemma2", "Gemma3", "Phi3", "Transformers"),
-    *("Mixtral", "Qwen3Moe", "Llama4", "PhiMoE", "DeepseekV3"),
+    *("Mixtral", "Qwen3Moe", "Llama4", "PhiMoE", "DeepseekV2", "DeepseekV3"),
 )
 
 if "hpu" in DEVICES and not REAL_CARD:

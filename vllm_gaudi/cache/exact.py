@@ -40,10 +40,11 @@ class Rectangle:
         self.positions = torch.from_numpy(positions)[:, None, None]
         self._kept_mask: Tensor | None = None
 
-    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, results: Tensor) -> None:
-        kv_heads = keys.shape[1]
+    def attend(self, queries: Tensor, stored: tuple[Tensor, ...], results: Tensor) -> None:
+        kv_heads = stored[0].shape[1]
         query = self._by_head(queries[self.tokens], kv_heads)
-        output = masked_attention(query, self._gather(keys), self._gather(values), self._mask(query.dtype), self.rule)
+        gathered = [self._gather(tensor).to(query.dtype) for tensor in stored]
+        output = masked_attention(query, gathered[0], gathered[-1], self._mask(query.dtype), self.rule)
         self._by_head(results[self.tokens], kv_heads).copy_(output)
 
     def _gather(self, cached: Tensor) -> Tensor:
@@ -100,10 +101,10 @@ def _bounded_runs(batch: FlatBatch) -> Iterator[Run]:
 
 
 class ExactAttention(OpaqueAttention):
-    def run(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    def run(self, queries: Tensor, stored: tuple[Tensor, ...]) -> Tensor:
         results = queries.new_zeros(queries.shape)
         for rectangle in current_step().host_attention[self.kind]:
-            rectangle.attend(queries, keys, values, results)
+            rectangle.attend(queries, stored, results)
         return results
 
 

@@ -15,6 +15,8 @@ from vllm_gaudi.step.context import current_step
 from vllm_gaudi.step.layout import BLOCKS, LONG_RUN, QUERIES, TOKENS, Layout, LongRun, offset_after
 from vllm_gaudi.step.shapes import MixedShape, PieceKind
 
+Stored = tuple[Tensor, ...]  # a layer's `KVCache.tensors()`
+
 
 class PieceAttention(OpaqueAttention):
     """Queries and results pass through buffers of fixed size, which keeps the token count out of the pieces' shapes.
@@ -52,7 +54,7 @@ class PieceAttention(OpaqueAttention):
     def attend(self, queries: Tensor, cache: KVCache) -> Tensor:
         return super().attend(self._queries.index_copy_(0, current_step().token_range, queries), cache)
 
-    def run(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    def run(self, queries: Tensor, stored: Stored) -> Tensor:
         step = current_step()
         assert isinstance(step.shape, MixedShape)
         offset = step.record_offsets[self.kind]
@@ -60,7 +62,7 @@ class PieceAttention(OpaqueAttention):
             ranges = [self._index_range(piece.queries, "queries")]
             if piece.blocks:
                 ranges.append(self._index_range(piece.blocks, "blocks"))
-            offset = self._graphs[piece.kind](queries, keys, values, step.buffer, offset, *ranges)
+            offset = self._graphs[piece.kind](queries, stored, step.buffer, offset, *ranges)
         return self._results[: step.shape.tokens]
 
     # What follows is traced.
@@ -69,8 +71,7 @@ class PieceAttention(OpaqueAttention):
         self,
         is_group: bool,
         queries: Tensor,
-        keys: Tensor,
-        values: Tensor,
+        stored: Stored,
         buffer: Tensor,
         offset: Tensor,
         query_range: Tensor,
@@ -81,7 +82,7 @@ class PieceAttention(OpaqueAttention):
         block_records = block_range + offset_after(query_records)
         token_indexes, owners, positions = QUERIES.read(buffer, query_records)
         query = queries.index_select(0, token_indexes)
-        cache = KVCache(keys, values, self._block_size)
+        cache = KVCache.of(stored, self._block_size)
         blocks = BLOCKS.read(buffer, block_records)
         if is_group:
             output = paged_attention(query, positions, cache, blocks, self._rule)
@@ -93,27 +94,22 @@ class PieceAttention(OpaqueAttention):
         return offset_after(block_records)
 
     def _attend_diagonal(
-        self, queries: Tensor, keys: Tensor, values: Tensor, buffer: Tensor, offset: Tensor, query_range: Tensor
+        self, queries: Tensor, stored: Stored, buffer: Tensor, offset: Tensor, query_range: Tensor
     ) -> Tensor:
         run = LONG_RUN.read(buffer, offset)
         token_indexes = self._token_indexes(run, query_range)
         key_tokens = torch.minimum(token_indexes, run.first_token + run.length - 1)  # padding repeats the last
         slots = TOKENS.read(buffer, key_tokens + self._tokens_offset).slot_mapping
-        attended = attend_causally(
-            queries.index_select(0, token_indexes),
-            keys.index_select(0, slots),
-            values.index_select(0, slots),
-            self._rule.scale,
-            self._softmax_mode,
-        )
+        own = [tensor.index_select(0, slots).to(queries.dtype) for tensor in stored]
+        query = queries.index_select(0, token_indexes)
+        attended = attend_causally(query, own[0], own[-1], self._rule.scale, self._softmax_mode)
         self._keep(token_indexes, attended)
         return offset_after(offset)
 
     def _attend_slice(
         self,
         queries: Tensor,
-        keys: Tensor,
-        values: Tensor,
+        stored: Stored,
         buffer: Tensor,
         offset: Tensor,
         query_range: Tensor,
@@ -124,7 +120,7 @@ class PieceAttention(OpaqueAttention):
         block_records = block_range + offset_after(offset)
         attended = attend_to_slice(
             queries.index_select(0, token_indexes),
-            KVCache(keys, values, self._block_size),
+            KVCache.of(stored, self._block_size),
             BLOCKS.read(buffer, block_records),
             run.start,
             self._rule.scale,

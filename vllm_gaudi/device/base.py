@@ -10,6 +10,8 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from vllm_gaudi.ops import Kernels
+from vllm_gaudi.ops.fp8 import FP8_MAX
+from vllm_gaudi.ops.kernels import PackedKernels
 from vllm_gaudi.ops.prefill_attention import SoftmaxMode
 
 
@@ -34,8 +36,10 @@ class Device:
     fewest_rows: ClassVar[int]
     fewest_tokens: ClassVar[int]
     kernels: Kernels
+    packed_kernels = PackedKernels()
     softmax_mode: SoftmaxMode = "None"
     attends_in_slices = False  # whether `ops.sliced_attention` may be used
+    fp8_limit = FP8_MAX  # see `ops.fp8.fp8_limit`
 
     def compile(self, module: GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:
         """A backend for torch.compile."""

@@ -13,6 +13,8 @@ from vllm_gaudi.config.settings import Settings
 from vllm_gaudi.device.base import Device, Download
 from vllm_gaudi.device.bridge import bridge_version, compile_options
 from vllm_gaudi.ops import kernels_for
+from vllm_gaudi.ops.fp8 import bridge_offers, fp8_limit
+from vllm_gaudi.ops.kernels import PackedKernels, largest_fp8
 from vllm_gaudi.ops.sliced_attention import bridge_offers_slices
 
 
@@ -38,6 +40,13 @@ class Card(Device):
             rotary=offered.rotary and settings.fused_rotary,
             moe=offered.moe and settings.fused_moe,
         )
+        has_fp8_moe = self.kernels.moe and bridge_offers("mixture_of_experts", "fp8_fused_weights_dynamic")
+        self.packed_kernels = PackedKernels(
+            fp8_gemm=settings.fused_fp8_gemm and bridge_offers("fp8_gemm_v2"),
+            fp8_moe=settings.fused_fp8_moe and has_fp8_moe,
+            int4=settings.fused_int4 and bridge_offers("convert_from_uint4"),
+        )
+        self.fp8_limit = fp8_limit(largest_fp8(self.generation))
         self.softmax_mode = "None" if settings.softmax == "default" else settings.softmax
         self.attends_in_slices = (
             self.kernels.sdpa and settings.fused_sdpa_slices and bridge_offers_slices(self.softmax_mode)

@@ -11,10 +11,10 @@ from torch import Tensor
 BOUND = 1e15
 
 
-def bounded(x: Tensor) -> Tensor:
-    """Finite, and at most BOUND in size."""
+def bounded(x: Tensor, bound: float = BOUND) -> Tensor:
+    """Finite, and at most `bound` in size."""
     finite = x.nan_to_num()
-    return finite if x.dtype == torch.float16 else finite.clamp(-BOUND, BOUND)
+    return finite if bound > torch.finfo(x.dtype).max else finite.clamp(-bound, bound)
 
 
 def widened(x: Tensor) -> Tensor:

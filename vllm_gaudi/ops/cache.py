@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from vllm_gaudi.ops.bounds import bounded
+from vllm_gaudi.ops.bounds import BOUND, bounded
 
 PADDING_BLOCK = (0, 0, 1 << 30)  # id, owner, start: it starts after every position, so no query sees it
 
@@ -38,11 +38,20 @@ class KVCache:
     """One layer's keys and values, each [blocks * block_size, kv_heads, head_size].
 
     Attention reads unseen entries too, so all must be finite and far from overflow. `zeros` and `write` see to that.
+    A latent cache has one tensor for both.
     """
 
     keys: Tensor
     values: Tensor
     block_size: int
+    bound: float = BOUND  # `write` saturates here. FP8 needs a lower one.
+
+    @classmethod
+    def of(cls, tensors: Sequence[Tensor], block_size: int, bound: float = BOUND) -> "KVCache":
+        return cls(tensors[0], tensors[-1], block_size, bound)
+
+    def tensors(self) -> tuple[Tensor, ...]:
+        return (self.keys,) if self.values is self.keys else (self.keys, self.values)
 
     @classmethod
     def zeros(
@@ -55,18 +64,20 @@ class KVCache:
 
     def write(self, slots: Tensor, keys: Tensor, values: Tensor) -> None:
         """Store [tokens, kv_heads, head_size] at `slots`, which are block * block_size + offset."""
-        self.keys.index_copy_(0, slots, bounded(keys))
-        self.values.index_copy_(0, slots, bounded(values))
+        for stored, new in zip(self.tensors(), (keys, values), strict=False):
+            new = bounded(new, self.bound).to(stored.dtype)
+            if stored.is_cpu and stored.dtype.itemsize == 1:  # there, index_copy_ knows no FP8
+                stored.view(torch.uint8).index_copy_(0, slots, new.view(torch.uint8))
+            else:
+                stored.index_copy_(0, slots, new)
 
-    def gather(self, ids: Tensor) -> tuple[Tensor, Tensor]:
+    def gather(self, ids: Tensor, dtype: torch.dtype | None = None) -> tuple[Tensor, Tensor]:
         """Keys and values of the listed blocks, each [blocks, block_size, kv_heads, head_size]."""
         block = (self.block_size, *self.keys.shape[1:])
-        keys, values = (
-            # Through two axes, so that a symbolic number of blocks does not leak into the other sizes.
-            part.view(-1, block[0] * block[1] * block[2]).index_select(0, ids).view(-1, *block)
-            for part in (self.keys, self.values)
-        )
-        return keys, values
+        # Through two axes, so that a symbolic number of blocks does not leak into the other sizes.
+        flat = [stored.view(-1, block[0] * block[1] * block[2]).index_select(0, ids) for stored in self.tensors()]
+        gathered = [part.view(-1, *block).to(dtype or part.dtype) for part in flat]
+        return gathered[0], gathered[-1]
 
     def key_positions(self, blocks: BlockList) -> Tensor:
         """[blocks, block_size]"""

@@ -15,6 +15,15 @@ class Kernels:
     experts_per_call: int | None = None  # None: no known limit
 
 
+@dataclass(frozen=True)
+class PackedKernels:
+    """Those for quantized weights. The bridge is asked for each, since we have no source for when it came."""
+
+    fp8_gemm: bool = False
+    fp8_moe: bool = False
+    int4: bool = False
+
+
 # (generations, oldest software, kernels); the first row that fits wins. Sources are in docs/unproven.md.
 _TABLE = (
     (("GAUDI2", "GAUDI3"), (1, 24), Kernels(sdpa=True, rms_norm=True, rotary=True, moe=True)),
@@ -34,6 +43,11 @@ def kernels_for(generation: str, software: str) -> Kernels:
         if generation.upper().startswith(generations) and version_numbers(software) >= oldest:
             return kernels
     return Kernels()
+
+
+def largest_fp8(generation: str) -> float:
+    """An unknown generation gets the range that suits both."""
+    return 448.0 if generation.upper().startswith("GAUDI3") else 240.0
 
 
 def torch_for(software: str) -> str | None:

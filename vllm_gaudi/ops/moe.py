@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from vllm_gaudi.ops.cpu import cpu_linear
+from vllm_gaudi.ops.kernels import Kernels
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
@@ -16,7 +17,7 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu_tanh": partial(F.gelu, approximate="tanh"),
     "relu": F.relu,
 }
-_FUSED_NAMES = {"silu": "silu", "gelu_tanh": "gelu", "relu": "relu"}  # the kernel has no exact GELU
+FUSED_ACTIVATIONS = {"silu": "silu", "gelu_tanh": "gelu", "relu": "relu"}  # the kernel has no exact GELU
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,9 @@ class Experts:
         if not self.gate_up or len(self.gate_up) != len(self.down):
             raise ValueError("gate_up and down need one entry for each expert, and at least one")
 
+    def run(self, x: Tensor, weights: Tensor, ids: Tensor, kernels: Kernels) -> Tensor:
+        return mixture_of_experts(x, weights, ids, self, fused=kernels.moe, experts_per_call=kernels.experts_per_call)
+
 
 def mixture_of_experts(
     x: Tensor,
@@ -48,8 +52,8 @@ def mixture_of_experts(
     """Sum the experts `ids` [tokens, top_k] over `x` [tokens, hidden]. Experts that live elsewhere add nothing."""
 
     def run(x: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
-        if fused and experts.activation in _FUSED_NAMES:
-            return _fused(x, weights, ids, experts, experts_per_call or len(experts.down))
+        if fused and experts.activation in FUSED_ACTIVATIONS:
+            return in_calls(partial(_fused, x, weights, ids, experts), len(experts.down), experts_per_call)
         if x.device.type == "cpu":
             local = ids - experts.first
             return torch.ops.vllm_gaudi.sorted_experts(
@@ -57,9 +61,16 @@ def mixture_of_experts(
             )
         return _dense(x, weights, ids, experts)
 
+    return with_routing(run, x, weights, ids, experts.weight_on_input)
+
+
+def with_routing(
+    run: Callable[[Tensor, Tensor, Tensor], Tensor], x: Tensor, weights: Tensor, ids: Tensor, weight_on_input: bool
+) -> Tensor:
+    """`run` takes weights in the dtype of `x` and int64 ids, and weighs the experts' outputs."""
     weights = weights.to(x.dtype)
     ids = ids.long()
-    if not experts.weight_on_input:
+    if not weight_on_input:
         return run(x, weights, ids)
     # Each of a token's choices has its own input, so each becomes a row.
     scaled = (x[:, None] * weights[..., None]).flatten(0, 1)
@@ -67,19 +78,25 @@ def mixture_of_experts(
     return run(scaled, torch.ones_like(ids, dtype=x.dtype), ids).unflatten(0, weights.shape).sum(1)
 
 
-def _fused(x: Tensor, weights: Tensor, ids: Tensor, experts: Experts, per_call: int) -> Tensor:
-    parts = []
-    for start in range(0, len(experts.down), per_call):
-        gate_up = experts.gate_up[start : start + per_call]
-        down = experts.down[start : start + per_call]
-        first = experts.first + start
-        last = first + len(down) - 1  # the kernel's range is inclusive
-        parts.append(
-            torch.ops.hpu.mixture_of_experts.fused_weights(
-                x, ids, weights, gate_up, down, True, _FUSED_NAMES[experts.activation], first, last
-            )
-        )
+def in_calls(call: Callable[[int, int], Tensor], experts: int, per_call: int | None) -> Tensor:
+    """The sum of `call(start, stop)` over runs of at most `per_call` experts."""
+    step = per_call or experts
+    parts = [call(start, min(start + step, experts)) for start in range(0, experts, step)]
     return sum(parts[1:], parts[0])
+
+
+def _fused(x: Tensor, weights: Tensor, ids: Tensor, experts: Experts, start: int, stop: int) -> Tensor:
+    return torch.ops.hpu.mixture_of_experts.fused_weights(
+        x,
+        ids,
+        weights,
+        experts.gate_up[start:stop],
+        experts.down[start:stop],
+        True,  # permuted_weights
+        FUSED_ACTIVATIONS[experts.activation],
+        experts.first + start,
+        experts.first + stop - 1,  # the kernel's range is inclusive
+    )
 
 
 def _dense(x: Tensor, weights: Tensor, ids: Tensor, experts: Experts) -> Tensor:

@@ -21,10 +21,11 @@ def paged_attention(query: Tensor, positions: Tensor, cache: KVCache, blocks: Bl
     """
     rows, heads, head_size = query.shape
     owners = blocks.owners
-    keys, values = map(widened, cache.gather(blocks.ids))
-
     # Rows are merged by matmul, where one row's NaN would reach all others.
-    spread = widened(bounded(query)).index_select(0, owners).unflatten(1, (keys.shape[2], -1))
+    finite = widened(bounded(query))
+    keys, values = cache.gather(blocks.ids, finite.dtype)
+
+    spread = finite.index_select(0, owners).unflatten(1, (keys.shape[2], -1))
     scores = rule.scores(spread @ keys.permute(0, 2, 3, 1))  # [blocks, kv_heads, group, block_size]
     seen = rule.visible(positions.index_select(0, owners)[:, None], cache.key_positions(blocks))
     scores = torch.where(seen[:, None, None], scores, _HIDDEN)

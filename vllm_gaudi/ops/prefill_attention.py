@@ -29,8 +29,8 @@ def prefill_attention(
     Memory follows queries times listed keys, so feed a long chunk as several tiles. A query that sees no key gives
     finite garbage. FusedSDPA has no soft cap, so such layers use plain torch whatever `fused` says.
     """
-    keys, values = (widened(part).flatten(0, 1).transpose(0, 1)[None] for part in cache.gather(blocks.ids))
     by_head = widened(bounded(query)).transpose(0, 1)[None]
+    keys, values = (part.flatten(0, 1).transpose(0, 1)[None] for part in cache.gather(blocks.ids, by_head.dtype))
     seen = rule.visible(positions[:, None, None], cache.key_positions(blocks))
     seen = seen & (owners[:, None] == blocks.owners)[..., None]
     mask = additive_mask(seen.flatten(1)[None, None], by_head.dtype)  # [1, 1, queries, keys]

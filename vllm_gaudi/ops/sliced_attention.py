@@ -38,7 +38,7 @@ def attend_to_slice(
     query: Tensor, cache: KVCache, blocks: BlockList, start: Tensor, scale: float, softmax_mode: SoftmaxMode
 ) -> Partial:
     """Every query to those listed keys that lie before the position `start` [1]. There must be at least one."""
-    keys, values = (part.flatten(0, 1) for part in cache.gather(blocks.ids))
+    keys, values = (part.flatten(0, 1) for part in cache.gather(blocks.ids, query.dtype))
     seen = cache.key_positions(blocks).flatten() < start
     return _attend(bounded(query), keys, values, seen, scale, softmax_mode)
 

@@ -28,11 +28,8 @@ def refusal(flags, env=None, device_type=DEVICES[0], command="serve", folder=Non
 @pytest.mark.parametrize(
     ("flags", "named"),
     [
-        (
-            "--enable-lora --pipeline-parallel-size 2 --kv-cache-dtype fp8",
-            ["LoRA", "pipeline parallel", "quantized KV"],
-        ),
-        ("--quantization fp8", ["quantization"]),
+        ("--enable-lora --pipeline-parallel-size 2", ["LoRA", "pipeline parallel"]),
+        ("--quantization inc", ["Intel Neural Compressor", "checkpoint in FP8", "--quantization fp8"]),
         ("--runner pooling", ["pooling"]),
         ("--logits-processors mine:Mine --enable-prompt-embeds", ["logits processors", "prompt embeddings"]),
         ("--speculative-config.method=ngram --speculative-config.num_speculative_tokens=2", ["speculative"]),

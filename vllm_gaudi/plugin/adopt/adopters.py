@@ -10,6 +10,7 @@ from vllm_gaudi.device.base import Device
 from vllm_gaudi.errors import refuse_any
 from vllm_gaudi.plugin.adopt.adopter import type_name
 from vllm_gaudi.plugin.adopt.attention import ATTENTION
+from vllm_gaudi.plugin.adopt.latent import LATENT
 from vllm_gaudi.plugin.adopt.moe import EXPERTS
 from vllm_gaudi.plugin.adopt.norm_and_rotary import GEMMA_NORM, PLAIN_NORM, ROTARY
 from vllm_gaudi.plugin.adopt.transformers_backend import ATTENTION_KEPT_APART
@@ -21,6 +22,7 @@ ADOPTERS = (
     ROTARY,
     EXPERTS,
     ATTENTION,
+    LATENT,
 )
 
 # Any other layer that nobody claims runs as vLLM's plain torch. These cannot. vLLM's state layers are of the first.

@@ -1,11 +1,14 @@
 """Routes vLLM's Attention layers to ours."""
 
+from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.layers.attention.chunked_local_attention import ChunkedLocalAttention
 
+from vllm_gaudi.cache.fp8_scales import Fp8Scales
 from vllm_gaudi.cache.layer import LayerAttention
 from vllm_gaudi.cache.opaque import AttentionSpec
 from vllm_gaudi.device.base import Device
@@ -13,6 +16,8 @@ from vllm_gaudi.errors import unsupported
 from vllm_gaudi.ops import AttentionRule
 from vllm_gaudi.plugin.adopt.adopter import Adopter, type_name
 from vllm_gaudi.plugin.adopt.attention_backend import AttentionArguments
+from vllm_gaudi.plugin.platform.quantized import FP8_CACHES
+from vllm_gaudi.plugin.quantization.cache_scales import CacheScales
 
 
 class PagedAttention(Attention):
@@ -42,15 +47,28 @@ def _adopt(layer: Any, device: Device) -> None:
     )
     layer.sliding_window = None  # so that vLLM plans one block table for all layers
     layer.__class__ = PagedAttention
-    layer.paged = LayerAttention(AttentionSpec(layer.num_heads, layer.num_kv_heads, layer.head_size, layer.dtype, rule))
+    spec = AttentionSpec(layer.num_heads, layer.num_kv_heads, layer.head_size, layer.dtype, rule)
+    layer.paged = cached_layer(layer, spec, device)
+
+
+def cached_layer(layer: Any, spec: AttentionSpec, device: Device) -> LayerAttention:
+    """With an FP8 cache if the layer was built for one. Its scales are the checkpoint's, or else 1."""
+    if layer.kv_cache_dtype not in FP8_CACHES:
+        return LayerAttention(spec)
+    method = getattr(layer, "quant_method", None)
+    given = method.take(layer) if isinstance(method, CacheScales) else None
+    ones = torch.ones(spec.kv_heads, dtype=torch.float32)
+    scales = Fp8Scales.for_device(*(given or (ones, ones)), device.fp8_limit, device.type)
+    return LayerAttention(replace(spec, fp8=True), scales)
 
 
 ATTENTION = Adopter((type_name(Attention), type_name(ChunkedLocalAttention)), _adopt)
 
 
-def adopted_attention(model: nn.Module) -> dict[str, PagedAttention]:
+def adopted_attention(model: nn.Module) -> dict[str, nn.Module]:
     """By the names under which vLLM knows them."""
-    layers = {layer.layer_name: layer for layer in model.modules() if isinstance(layer, PagedAttention)}
+    paged: list[Any] = [layer for layer in model.modules() if isinstance(getattr(layer, "paged", None), LayerAttention)]
+    layers = {layer.layer_name: layer for layer in paged}
     if not layers:
         raise unsupported("models without attention layers of vLLM's")
     return layers

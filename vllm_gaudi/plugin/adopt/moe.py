@@ -11,9 +11,11 @@ from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm_gaudi.device.base import Device
 from vllm_gaudi.errors import refuse_any
 from vllm_gaudi.log import logger
-from vllm_gaudi.ops import Experts, Gating, Kernels, Routing, mixture_of_experts, select_gating
+from vllm_gaudi.ops import Experts, Gating, Kernels, Routing, select_gating
 from vllm_gaudi.ops.moe import ACTIVATIONS
+from vllm_gaudi.ops.packed_moe import Fp8Experts, WidenedExperts
 from vllm_gaudi.plugin.adopt.adopter import Adopter, type_name
+from vllm_gaudi.plugin.quantization.experts import QuantizedExperts, first_expert
 
 _KNOWN_ROUTERS = ("FusedTopKRouter", "FusedTopKBiasRouter", "GroupedTopKRouter", "CustomRoutingRouter")
 
@@ -21,7 +23,7 @@ _KNOWN_ROUTERS = ("FusedTopKRouter", "FusedTopKBiasRouter", "GroupedTopKRouter",
 class GaudiMoERunner(MoERunner):
     """Replaces the step that looks the layer up by name. Scaling and the reduction across ranks stay vLLM's."""
 
-    experts: Experts
+    experts: Experts | WidenedExperts | Fp8Experts
     kernels: Kernels
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -57,11 +59,14 @@ class GaudiMoERunner(MoERunner):
     def take_weights(self, device: Device) -> None:
         """Give each expert tensors of its own, since slices would be copied, or compiled for by offset, on a card."""
         layer = self.routed_experts
-        first = 0 if layer.expert_map is None else layer.expert_map.tolist().index(0)
+        self.kernels = device.kernels
+        if isinstance(layer.quant_method, QuantizedExperts):
+            self.experts = layer.quant_method.take(layer)
+            return
         gate_up = _split(layer.w13_weight)
         down = _split(layer.w2_weight)
+        first = first_expert(layer)
         self.experts = Experts(gate_up, down, layer.activation.value, first, layer.apply_router_weight_on_input)
-        self.kernels = device.kernels
 
     def _select_forward(self) -> Any:
         return self._run_experts
@@ -73,9 +78,7 @@ class GaudiMoERunner(MoERunner):
         if self.gate is not None:
             logits, _ = self.gate(x)
         weights, ids = self.gating(x, logits, self.routed_experts.e_score_correction_bias)
-        routed = mixture_of_experts(
-            x, weights, ids, self.experts, fused=self.kernels.moe, experts_per_call=self.kernels.experts_per_call
-        )
+        routed = self.experts.run(x, weights, ids, self.kernels)
         return routed if self._shared_experts is None else (self._shared_experts._layer(shared_input), routed)
 
 

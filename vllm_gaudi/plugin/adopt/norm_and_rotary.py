@@ -17,6 +17,7 @@ _TRANSFORMERS_NORMS = "vllm.model_executor.models.transformers.fusers.rms_norm" 
 _ROTARY = "vllm.model_executor.layers.rotary_embedding"
 _ROTARY_TYPES = (  # they differ only in how they fill their table
     f"{_ROTARY}.base.RotaryEmbedding",
+    f"{_ROTARY}.deepseek_scaling_rope.DeepseekScalingRotaryEmbedding",
     f"{_ROTARY}.dynamic_ntk_alpha_rope.DynamicNTKAlphaRotaryEmbedding",
     f"{_ROTARY}.dynamic_ntk_scaling_rope.DynamicNTKScalingRotaryEmbedding",
     f"{_ROTARY}.gemma4_rope.Gemma4RotaryEmbedding",

@@ -60,6 +60,11 @@ class V0_26(Version):
     def memory_utilization(self, cache_config: Any) -> float:
         return cache_config.gpu_memory_utilization
 
+    def describe_latent_cache(self, block_size: int, size: int, dtype: Any) -> Any:
+        from vllm.v1.kv_cache_interface import MLAAttentionSpec
+
+        return MLAAttentionSpec(block_size=block_size, num_kv_heads=1, head_size=size, dtype=dtype)
+
     def arrival_reader(self) -> ArrivalReader:
         return _Arrivals()
 

@@ -44,6 +44,13 @@ class V0_35(Version):
             return cache_config.DEFAULT_GPU_MEMORY_UTILIZATION
         return cache_config.gpu_memory_utilization
 
+    def describe_latent_cache(self, block_size: int, size: int, dtype: Any) -> Any:
+        from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
+        from vllm.v1.kv_cache_interface import MLAAttentionSpec
+
+        spec = MLAAttentionSpec(block_size=block_size, num_kv_heads=1, max_tp_shards=1, head_size=size, dtype=dtype)
+        return FullAttentionManager.layer_config(spec)
+
     def arrival_reader(self) -> ArrivalReader:
         return _arrivals
 

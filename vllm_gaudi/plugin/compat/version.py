@@ -48,6 +48,10 @@ class Version(ABC):
     def memory_utilization(self, cache_config: Any) -> float: ...
 
     @abstractmethod
+    def describe_latent_cache(self, block_size: int, size: int, dtype: Any) -> Any:
+        """What the cache planner wants to know of a layer that stores one vector a token."""
+
+    @abstractmethod
     def arrival_reader(self) -> ArrivalReader:
         """It must be given every scheduler output, in order."""
 

@@ -37,7 +37,6 @@ def prepare_vllm(device: str) -> None:
     from vllm_gaudi.plugin.compat import installed
 
     os.environ.update(installed.required_environment)
-    os.environ["VLLM_MLA_DISABLE"] = "1"  # latent-cache models take their plain attention path
     os.environ["VLLM_DISABLE_SHARED_EXPERTS_STREAM"] = "1"
     if device == "hpu" or not make_fork_safe():  # on a card, forked workers can hang at exit
         os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")

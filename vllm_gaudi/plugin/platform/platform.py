@@ -15,6 +15,7 @@ from vllm_gaudi.device.cpu import Cpu
 from vllm_gaudi.device.host import has_bfloat16
 from vllm_gaudi.errors import StartupError
 from vllm_gaudi.plugin.platform import environment
+from vllm_gaudi.plugin.platform.quantized import settle_quantization
 from vllm_gaudi.plugin.platform.recipe_cache import RECIPE_CACHE, enable_recipe_cache
 
 if TYPE_CHECKING:
@@ -77,6 +78,7 @@ class GaudiPlatform(Platform):
             vllm_config.scheduler_config.async_scheduling = False
         if vllm_config.model_config is not None:
             refuse_unsupported(vllm_config)
+            settle_quantization(vllm_config)
             if cls.device_type == "hpu":
                 enable_recipe_cache(vllm_config)
 
@@ -86,7 +88,13 @@ class GaudiPlatform(Platform):
 
     @classmethod
     def verify_quantization(cls, quant: str) -> None:
-        raise StartupError(f"vllm_gaudi does not support quantization ({quant}) yet. Use an unquantized checkpoint.")
+        """vLLM builds the method's config next. Ours are registered only now, since importing them takes seconds."""
+        from vllm_gaudi.plugin.quantization.names import require_served
+
+        require_served(quant)
+        from vllm_gaudi.plugin.quantization.configs import register_configs
+
+        register_configs()
 
     @property
     def supported_dtypes(self) -> list[torch.dtype]:

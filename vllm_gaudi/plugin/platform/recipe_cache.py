@@ -33,6 +33,8 @@ def enable_recipe_cache(config: "VllmConfig") -> None:
         cards,
         sorted(item for item in os.environ.items() if item[0].startswith("PT_HPU_") and item[0] != RECIPE_CACHE),
         model.dtype,
+        model.quantization,
+        config.cache_config.cache_dtype,
         model.hf_text_config.to_json_string(),
         parallel.tensor_parallel_size,
         parallel.enable_expert_parallel,

@@ -21,7 +21,6 @@ def refuse_unsupported(config: "VllmConfig") -> None:
     asked = {
         "LoRA (--enable-lora)": config.lora_config,
         "speculative decoding (--speculative-config)": config.speculative_config,
-        "a quantized KV cache (--kv-cache-dtype)": cache.cache_dtype not in ("auto", str(model.dtype)[len("torch.") :]),
         "pooling models (--runner pooling)": model.runner_type != "generate",
         "multimodal input (--language-model-only serves the text model)": takes_media,
         "multimodal rotary positions": model.uses_mrope,

@@ -30,9 +30,9 @@ from vllm_gaudi.step.buckets import SMALLEST, Buckets, Limits
 from vllm_gaudi.step.user_buckets import user_ladders
 
 
-def build_model(config: Any, device: Device) -> nn.Module:
+def build_model(config: Any, device: Device, settings: Settings) -> nn.Module:
     with memory.out_of_memory(device, "loading the weights", memory.WEIGHT_FLAGS):
-        model = load_weights(config, device)
+        model = load_weights(config, device, settings)
         adopt_model(model, config.compilation_config.static_forward_context.values(), device)
     if isinstance(device, Cpu) and not config.model_config.enforce_eager:
         halve_weights(model, memory.free_host_share(device, config) // 4)

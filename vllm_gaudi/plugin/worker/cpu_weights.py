@@ -7,6 +7,7 @@ from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
 
 from vllm_gaudi.log import logger
+from vllm_gaudi.ops import Experts
 from vllm_gaudi.ops.cpu import halve
 from vllm_gaudi.plugin.adopt.moe import GaudiMoERunner
 from vllm_gaudi.plugin.worker.memory import GIB
@@ -30,4 +31,5 @@ def _matrices(model: nn.Module) -> Iterator[Tensor]:
     yield from (layer.weight for layer in layers if isinstance(layer, (LinearBase, head)))
     for layer in layers:
         if isinstance(layer, GaudiMoERunner):
+            assert isinstance(layer.experts, Experts)  # the CPU keeps nothing packed
             yield from (*layer.experts.gate_up, *layer.experts.down)

@@ -19,7 +19,7 @@ from vllm_gaudi.step.buckets import Limits
 GIB = 1 << 30
 GATHER_SHARE = 32  # one decode launch may gather a copy of this fraction of the device's memory
 CPU_CACHE_BYTES = 4 * GIB  # unless one request of full length needs more
-WEIGHT_FLAGS = "Raise --tensor-parallel-size, or use a smaller model or --dtype"
+WEIGHT_FLAGS = "Raise --tensor-parallel-size, or use --quantization fp8, a smaller model or a smaller --dtype"
 STEP_FLAGS = "Lower --max-num-batched-tokens, --max-num-seqs or --max-model-len"
 CACHE_FLAGS = "Lower --gpu-memory-utilization, or --kv-cache-memory-bytes or --num-gpu-blocks-override if set"
 _OUT_OF_MEMORY = (
@@ -32,7 +32,7 @@ _OUT_OF_MEMORY = (
 
 
 def gather_blocks(device: Device, layers: list[LayerAttention], block_size: int) -> int:
-    return device.memory()[1] // GATHER_SHARE // max(layer.spec.block_bytes(block_size) for layer in layers)
+    return device.memory()[1] // GATHER_SHARE // max(layer.spec.gathered_block_bytes(block_size) for layer in layers)
 
 
 def cache_bytes(runner: Runner, config: Any, settings: Settings) -> int:

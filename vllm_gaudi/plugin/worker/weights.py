@@ -1,19 +1,29 @@
 """Builds a model and loads its weights, with vLLM's own loader."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 from torch import nn
 from vllm.model_executor.model_loader import get_model_loader
 from vllm.model_executor.parameter import BasevLLMParameter
 
+from vllm_gaudi.config.settings import Settings
 from vllm_gaudi.device.base import Device
+from vllm_gaudi.device.card import Card
+from vllm_gaudi.plugin.adopt.latent import register_latent
 from vllm_gaudi.plugin.adopt.moe import register_moe
+from vllm_gaudi.plugin.quantization.served import Loading
+from vllm_gaudi.weights.packing import Packing
 
 
-def load_weights(config: Any, device: Device) -> nn.Module:
+def load_weights(config: Any, device: Device, settings: Settings) -> nn.Module:
     register_moe()
+    register_latent()
     loader = get_model_loader(config.load_config)
+    if config.quant_config is not None:
+        config.quant_config.loading = _loading(config, device, settings)
+        loader.enable_weights_track = True  # for quantized models, vLLM would let a missing norm pass
     if hasattr(loader, "get_all_weights"):
         loader.get_all_weights = _one_at_a_time(loader.get_all_weights, device)
     model = loader.load_model(vllm_config=config, model_config=config.model_config).requires_grad_(False)
@@ -21,6 +31,22 @@ def load_weights(config: Any, device: Device) -> nn.Module:
         if isinstance(weight, BasevLLMParameter):  # needed only to load, it runs Python on every touch of a launch
             weight.__class__ = nn.Parameter
     return model
+
+
+def _loading(config: Any, device: Device, settings: Settings) -> Loading:
+    packing = Packing(
+        device=device.type,
+        dtype=config.model_config.dtype,
+        stays_packed=isinstance(device, Card) and not settings.dequantize,
+        fp8_limit=device.fp8_limit,
+        int4_kernel=device.packed_kernels.int4,
+        round_blocks_again=settings.round_blocks_again,
+    )
+    return Loading(
+        linear=replace(packing, fp8_kernel=device.packed_kernels.fp8_gemm),
+        experts=replace(packing, fp8_kernel=device.packed_kernels.fp8_moe),
+        dummy=config.load_config.load_format == "dummy",
+    )
 
 
 def _one_at_a_time(read_weights: Callable[..., Iterator[Any]], device: Device) -> Callable[..., Iterator[Any]]:

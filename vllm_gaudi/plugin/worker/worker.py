@@ -55,11 +55,12 @@ class GaudiWorker(installed.worker_methods, WorkerBase):  # type: ignore[name-de
 
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
         with set_current_vllm_config(self.vllm_config):
-            self.model = assemble.build_model(self.vllm_config, self.hardware)
+            self.model = assemble.build_model(self.vllm_config, self.hardware, self.settings)
         self.attention_layers = adopted_attention(self.model)
         self.runner = assemble.build_runner(self.model, self.vllm_config, self.hardware, self.settings)
         self.read_plan = PlanReader(self.model_config.get_vocab_size())
-        fused = [name for name, used in vars(self.hardware.kernels).items() if used is True]
+        kernels = {**vars(self.hardware.kernels), **vars(self.hardware.packed_kernels)}
+        fused = [name for name, used in kernels.items() if used is True]
         logger.info("Running on %s; fused kernels: %s.", self.hardware.type, ", ".join(fused) or "none")
 
     def determine_available_memory(self) -> int:

@@ -1,0 +1,181 @@
+"""Each format, through the engine, against its dequantized twin in transformers."""
+
+import re
+
+import pytest
+import torch
+
+from tests.support.devices import DEVICES, needs_standin
+from tests.support.offline import answer_in_batches, assert_rounds_like_transformers, generate, open_llm
+from tests.support.processes import isolated
+from tests.support.quantized import assert_like_twin, flags_for, quantized, rewritten
+from tests.support.schemes import SCHEMES
+
+slow = pytest.mark.slow
+# Mixtral has both linear layers and experts. tests/weights covers each scheme's arithmetic on each device.
+USUAL = {
+    "cpu": {"fp8-at-load": "llama", "compressed-fp8-block": "mixtral", "awq": "llama"},
+    "hpu": {
+        **dict.fromkeys(("fp8-static", "fp8-at-load", "modelopt-channel", "gptq-asymmetric", "w8a8"), "mixtral"),
+        **dict.fromkeys(("compressed-fp8-channel", "modelopt-static", "w4a16-asymmetric"), "llama"),
+    },
+}
+
+
+def answers(folder, **options):
+    llm = open_llm(folder, enforce_eager=True, **options)
+    found = generate(llm, logprobs=0)
+    llm.collective_rpc("compiled")
+    llm.llm_engine.engine_core.shutdown()
+    return found
+
+
+def served(device_type, folder, env=None, **options):
+    return isolated(device_type, answers, folder, env={"VLLM_SKIP_WARMUP": "1", **(env or {})}, **options)
+
+
+def check(device_type, name, scheme, env=None, exact=False, **options):
+    folder, twin = quantized(name, scheme)
+    found = served(device_type, folder, env, **flags_for(scheme), **options)
+    assert_like_twin(twin, found, scheme, rounds_inputs=device_type == "hpu" and not exact)
+
+
+@pytest.mark.parametrize(
+    ("device_type", "scheme", "name"), [(each, *case) for each in DEVICES for case in USUAL[each].items()]
+)
+def test_usual_formats(device_type, scheme, name):
+    check(device_type, name, scheme)
+
+
+@slow
+@pytest.mark.parametrize("name", ["llama", "mixtral"])
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_every_format(device_type, name, scheme):
+    check(device_type, name, scheme)
+
+
+@slow
+@pytest.mark.parametrize("name", ["phi3", "qwen3_moe", "gemma2"])  # Phi-3 stores q, k and v as one matrix
+@pytest.mark.parametrize("scheme", ["fp8-static", "fp8-block", "awq"])
+def test_other_models(device_type, name, scheme):
+    check(device_type, name, scheme)
+
+
+@needs_standin
+@pytest.mark.parametrize(
+    ("name", "scheme", "generation"),
+    [
+        ("deepseek_v3", "fp8-block", "GAUDI2"),
+        ("mixtral", "awq", "GAUDI3"),
+        pytest.param("mixtral", "fp8-static", "GAUDI2", marks=slow),
+        pytest.param("mixtral", "w8a8", "GAUDI2", marks=slow),
+        pytest.param("mixtral", "compressed-fp8-weights-only", "GAUDI3", marks=slow),
+        pytest.param("llama", "w4a16-reordered", "GAUDI3", marks=slow),
+    ],
+)
+def test_compiled(name, scheme, generation):
+    folder, twin = quantized(name, scheme)
+    session = isolated("hpu", answer_in_batches, folder, env={"STANDIN_GENERATION": generation})
+    assert_like_twin(twin, session.answers, scheme, rounds_inputs=True)
+    session.assert_served_compiled()
+
+
+@pytest.mark.parametrize(
+    ("scheme", "dtype"),
+    [("gptq", "bfloat16"), pytest.param("awq", "float16", marks=slow), pytest.param("w8a16", "bfloat16", marks=slow)],
+)
+def test_in_16_bits(device_type, scheme, dtype):
+    folder, twin = quantized("qwen3_moe", scheme)
+    assert_rounds_like_transformers(twin, dtype, served(device_type, folder, dtype=dtype))
+
+
+@needs_standin
+@pytest.mark.parametrize("dtype", ["bfloat16", pytest.param("float16", marks=slow)])
+def test_the_fp8_kernels_in_16_bits(dtype):
+    check("hpu", "qwen3_moe", "compressed-fp8-channel", dtype=dtype)
+
+
+@needs_standin
+@pytest.mark.parametrize(
+    ("scheme", "env"),
+    [
+        ("fp8-block", {"VLLM_HPU_FORCE_CHANNEL_FP8": "0"}),
+        ("fp8-static", {"VLLM_GAUDI_FUSED_FP8_GEMM": "0", "VLLM_GAUDI_FUSED_FP8_MOE": "0"}),
+        pytest.param("gptq-asymmetric", {"VLLM_GAUDI_FUSED_INT4": "0"}, marks=slow),
+        pytest.param("fp8-dynamic", {"VLLM_GAUDI_DEQUANTIZE": "1"}, marks=slow),
+    ],
+)
+def test_each_way_around_the_kernels_is_exact(scheme, env):
+    check("hpu", "mixtral", scheme, {"STANDIN_BREAK": "fp8_gemm fp8_moe int4", **env}, exact=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "scheme", "expert_parallel"),
+    [
+        ("deepseek_v3", "fp8-block", False),
+        pytest.param("deepseek_v3", "fp8-block", True, marks=slow),
+        pytest.param("mixtral", "fp8-static", True, marks=slow),
+        pytest.param("mixtral", "awq", True, marks=slow),
+        pytest.param("mixtral", "w4a16-reordered", False, marks=slow),
+        pytest.param("phi3", "gptq-asymmetric", False, marks=slow),
+    ],
+)
+def test_two_ranks(device_type, name, scheme, expert_parallel):
+    check(device_type, name, scheme, tensor_parallel_size=2, enable_expert_parallel=expert_parallel)
+
+
+@needs_standin
+@pytest.mark.parametrize(("scheme", "method"), [("awq", "awq_hpu"), pytest.param("gptq", "gptq_hpu", marks=slow)])
+def test_intels_names(scheme, method):
+    check("hpu", "llama", scheme, quantization=method)
+
+
+@slow
+def test_a_model_in_transformers_own_code(device_type):
+    check(device_type, "llama", "compressed-fp8-channel", model_impl="transformers")
+
+
+def swap_nibbles(words):
+    return ((words & 0x0F0F0F0F) << 4) | ((words >> 4) & 0x0F0F0F0F)
+
+
+@needs_standin
+@pytest.mark.parametrize(
+    ("scheme", "tensor", "spoil"),
+    [
+        ("fp8-static", "0.self_attn.v_proj.weight_scale", lambda scale: 2 * scale),
+        pytest.param("fp8-block", "0.self_attn.o_proj.weight_scale_inv", lambda scales: scales.T, marks=slow),
+        pytest.param("awq", "1.mlp.up_proj.qzeros", lambda words: words ^ 1, marks=slow),
+        pytest.param("gptq", "1.mlp.up_proj.qweight", swap_nibbles, marks=slow),
+    ],
+)
+def test_the_tolerance_fails_for_one_wrong_tensor(scheme, tensor, spoil):
+    folder, twin = quantized("llama", scheme)
+    name = f"model.layers.{tensor}"
+    found = served("hpu", rewritten(folder, lambda tensors: tensors.update({name: spoil(tensors[name])})))
+    with pytest.raises(AssertionError):
+        assert_like_twin(twin, found, scheme, rounds_inputs=True)
+
+
+@needs_standin
+def test_a_layer_that_the_checkpoint_left_unquantized_without_saying_so():
+    folder, twin = quantized("llama", "awq")
+
+    def leave_plain(tensors):
+        for layer in ("model.layers.0.self_attn.k_proj", "model.layers.1.mlp.down_proj"):
+            for name in ("qweight", "qzeros", "scales"):
+                del tensors[f"{layer}.{name}"]
+            tensors[f"{layer}.weight"] = twin.model.get_submodule(layer).weight.data.to(torch.float32)
+
+    assert_like_twin(twin, served("hpu", rewritten(folder, leave_plain)), "awq", rounds_inputs=False)
+
+
+@needs_standin
+def test_experts_share_the_greatest_of_their_input_scales():
+    folder, twin = quantized("mixtral", "fp8-static")
+
+    def shrink_the_first(tensors):
+        for name in filter(re.compile(r"experts\.0\.w[13]\.input_scale").search, tensors):
+            tensors[name] /= 1000
+
+    assert_like_twin(twin, served("hpu", rewritten(folder, shrink_the_first)), "fp8-static", rounds_inputs=True)

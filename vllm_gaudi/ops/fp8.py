@@ -1,0 +1,60 @@
+"""The card's FP8 cast and product. The format is e4m3, which ends at 448, or at 240 on Gaudi 2."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+FP8 = torch.float8_e4m3fn
+FP8_MAX = 448.0
+_LEAST_PEAK = 1e-12  # so that a row of zeros has a scale
+
+
+def fp8_limit(fp8_max: float) -> float:
+    """Where a checkpoint's 448 lands on a card. The two differ by a power of two, so numbers keep their bits."""
+    return FP8_MAX if fp8_max >= FP8_MAX else FP8_MAX / 2
+
+
+def bridge_offers(op: str, overload: str = "default") -> bool:
+    return hasattr(getattr(torch.ops.hpu, op, None), overload)
+
+
+def kernel_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The FP8 and 4-bit kernels know no float16."""
+    return torch.float32 if dtype == torch.float16 else dtype
+
+
+@dataclass(frozen=True)
+class Fp8Matrix:
+    """A weight for the card's FP8 kernels, which round their input to FP8 too."""
+
+    codes: Tensor  # [rows, columns]
+    scales: Tensor  # [rows], float32
+    input_scale: Tensor | None  # [], float32. Without one each token gets its own, so neighbours never matter.
+    limit: float
+
+    def round_input(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """[tokens, columns] in FP8, and the scale that restores it."""
+        x = x.to(kernel_dtype(x.dtype))
+        scale = self.input_scale
+        if scale is None:
+            scale = x.abs().amax(-1, keepdim=True).float().clamp(min=_LEAST_PEAK) / self.limit
+        codes, _ = torch.ops.hpu.cast_to_fp8_v2.default(x, scale.reciprocal(), False, False, FP8)
+        return codes, scale
+
+    def linear(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        dtype = kernel_dtype(x.dtype)
+        codes, scale = self.round_input(x.reshape(-1, x.shape[-1]))
+        output = torch.ops.hpu.fp8_gemm_v2.default(
+            codes,
+            False,  # trans_A
+            self.codes,
+            True,  # trans_B
+            None,  # D, a sum to add to
+            dtype,
+            scale,
+            self.scales,
+            None if bias is None else bias.to(dtype),
+            False,  # accumulate
+        )
+        return output.to(x.dtype).reshape(*x.shape[:-1], self.codes.shape[0])

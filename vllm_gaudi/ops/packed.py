@@ -1,0 +1,75 @@
+"""Weights that stay packed in memory, and are widened for each product. Nothing else is rounded."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from vllm_gaudi.ops.fp8 import Fp8Matrix, kernel_dtype
+
+
+@dataclass(frozen=True)
+class ScaledMatrix:
+    """A byte for each weight, which is (code - zero) * scale. Each row has a scale for each group of columns."""
+
+    codes: Tensor  # [rows, columns], FP8 or int8
+    scales: Tensor  # [rows, groups]
+    zeros: Tensor | None = None  # [rows, groups], int8
+    groups: Tensor | None = None  # [columns]: the group of each, unless groups are equal runs
+
+    def widened(self, dtype: torch.dtype) -> Tensor:
+        if self.groups is None:
+            codes = self.codes.unflatten(1, (self.scales.shape[1], -1)).float()
+        else:
+            codes = self.codes[..., None].float()
+        if self.zeros is not None:
+            codes = codes - self._spread(self.zeros)
+        return (codes * self._spread(self.scales)).flatten(1).to(dtype)
+
+    def _spread(self, by_group: Tensor) -> Tensor:
+        by_group = by_group.float()
+        return (by_group if self.groups is None else by_group.index_select(1, self.groups))[..., None]
+
+    def linear(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        return F.linear(x, self.widened(x.dtype), bias)
+
+
+@dataclass(frozen=True)
+class Int4Matrix:
+    """The same in 4 bits, as `convert_from_uint4` takes it: transposed, with eight rows in an int32, lowest first."""
+
+    codes: Tensor  # [columns, rows / 8]
+    scales: Tensor  # [groups, rows]
+    zeros: Tensor  # [groups, rows / 8]
+    groups: Tensor | None
+    fused: bool
+
+    def widened(self, dtype: torch.dtype) -> Tensor:
+        if not self.fused:
+            return ScaledMatrix(_nibbles(self.codes).T, self.scales.T, _nibbles(self.zeros).T, self.groups).widened(
+                dtype
+            )
+        group_index = () if self.groups is None else (self.groups,)  # older software lacks the argument
+        transposed = torch.ops.hpu.convert_from_uint4.default(
+            self.codes, self.scales, self.zeros, kernel_dtype(dtype), *group_index
+        )
+        return transposed.to(dtype).T
+
+    def linear(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        return F.linear(x, self.widened(x.dtype), bias)
+
+
+def _nibbles(words: Tensor) -> Tensor:
+    shifts = torch.arange(0, 32, 4, dtype=torch.int32, device=words.device)
+    return ((words[..., None] >> shifts) & 15).flatten(1)
+
+
+def bridge_offers_group_index() -> bool:
+    return any(
+        argument.name == "group_index" for argument in torch.ops.hpu.convert_from_uint4.default._schema.arguments
+    )
+
+
+Packed = ScaledMatrix | Int4Matrix | Fp8Matrix
+Matrix = Tensor | Packed

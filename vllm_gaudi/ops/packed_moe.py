@@ -1,0 +1,81 @@
+"""Experts whose weights stay packed."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from vllm_gaudi.ops.fp8 import Fp8Matrix
+from vllm_gaudi.ops.kernels import Kernels
+from vllm_gaudi.ops.moe import FUSED_ACTIVATIONS, Experts, in_calls, with_routing
+from vllm_gaudi.ops.packed import Int4Matrix, ScaledMatrix
+
+Widenable = Tensor | ScaledMatrix | Int4Matrix
+
+
+@dataclass(frozen=True)
+class WidenedExperts:
+    """As `Experts`. They are widened for each call, and run on the 16-bit kernel."""
+
+    gate_up: list[Widenable]
+    down: list[Widenable]
+    activation: str
+    first: int
+    weight_on_input: bool
+
+    def run(self, x: Tensor, weights: Tensor, ids: Tensor, kernels: Kernels) -> Tensor:
+        gate_up = [_widened(matrix, x.dtype) for matrix in self.gate_up]
+        down = [_widened(matrix, x.dtype) for matrix in self.down]
+        return Experts(gate_up, down, self.activation, self.first, self.weight_on_input).run(x, weights, ids, kernels)
+
+
+def _widened(matrix: Widenable, dtype: torch.dtype) -> Tensor:
+    return matrix if isinstance(matrix, Tensor) else matrix.widened(dtype).contiguous()
+
+
+@dataclass(frozen=True)
+class Fp8Experts:
+    """As `Experts`, for the FP8 kernel. It rounds the input once, so the first expert's input scale serves all."""
+
+    gate_up: list[Fp8Matrix]
+    down: list[Fp8Matrix]
+    activation: str
+    first: int
+    weight_on_input: bool
+
+    def run(self, x: Tensor, weights: Tensor, ids: Tensor, kernels: Kernels) -> Tensor:
+        def run_rows(x: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
+            codes, scale = self.gate_up[0].round_input(x)
+            weights = weights.bfloat16()  # the kernel is only known to take, and to give, this dtype
+
+            def call(start: int, stop: int) -> Tensor:
+                return self._call(codes, scale, weights, ids, start, stop)
+
+            return in_calls(call, len(self.down), kernels.experts_per_call).to(x.dtype)
+
+        return with_routing(run_rows, x, weights, ids, self.weight_on_input)
+
+    def _call(self, codes: Tensor, scale: Tensor, weights: Tensor, ids: Tensor, start: int, stop: int) -> Tensor:
+        gate_up = self.gate_up[start:stop]
+        down = self.down[start:stop]
+        overloads = torch.ops.hpu.mixture_of_experts
+        if down[0].input_scale is None:
+            kernel = overloads.fp8_fused_weights_dynamic
+            input_scales: tuple[object, ...] = (scale,)
+        else:
+            kernel = overloads.fp8_fused_weights
+            input_scales = (scale, [matrix.input_scale for matrix in down])
+        return kernel(
+            codes,
+            ids,
+            weights,
+            [matrix.codes for matrix in gate_up],
+            [matrix.codes for matrix in down],
+            *input_scales,
+            [matrix.scales for matrix in gate_up],
+            [matrix.scales for matrix in down],
+            True,  # permuted_weights
+            FUSED_ACTIVATIONS[self.activation],
+            self.first + start,
+            self.first + stop - 1,  # the kernel's range is inclusive
+        )

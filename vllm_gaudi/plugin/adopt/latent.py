@@ -1,0 +1,100 @@
+"""Multi-head latent attention. The cache keeps each token's latent, and never its keys and values.
+
+A head's key is the latent times a matrix, and so is its value. The first matrix is applied to the query instead, and
+the second to the result. What is left is ordinary attention to one shared head, whose key is also its value.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from vllm.model_executor.layers import mla
+from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
+
+from vllm_gaudi.cache.layer import LayerAttention
+from vllm_gaudi.cache.opaque import AttentionSpec
+from vllm_gaudi.device.base import Device
+from vllm_gaudi.errors import refuse_any
+from vllm_gaudi.ops import AttentionRule
+from vllm_gaudi.plugin.adopt.adopter import Adopter, type_name
+from vllm_gaudi.plugin.adopt.attention import cached_layer
+from vllm_gaudi.plugin.adopt.attention_backend import GaudiAttentionBackend
+from vllm_gaudi.plugin.compat import installed
+from vllm_gaudi.plugin.quantization.linear import QuantizedLinear
+
+
+class LatentAttention(nn.Module, AttentionLayerBase):
+    """The child of vLLM's wrapper, which projects, norms and rotates."""
+
+    paged: LayerAttention
+
+    def __init__(
+        self,
+        *,
+        num_heads: int,
+        scale: float,
+        qk_nope_head_dim: int,
+        qk_rope_head_dim: int,
+        v_head_dim: int,
+        kv_lora_rank: int,
+        kv_b_proj: Any,
+        cache_config: Any,
+        prefix: str,
+        use_sparse: bool,
+        non_causal_multi_token_decode: bool = False,
+        **others: Any,
+    ) -> None:
+        super().__init__()
+        refuse_any({"sparse attention": use_sparse, "attention that is not causal": non_causal_multi_token_decode})
+        self.layer_name = prefix
+        self.kv_cache_dtype = cache_config.cache_dtype
+        self.query_sizes = (qk_nope_head_dim, qk_rope_head_dim)
+        self.value_size = v_head_dim
+        self.latent_size = kv_lora_rank
+        dtype = torch.get_default_dtype()
+        self.spec = AttentionSpec(
+            num_heads, 1, kv_lora_rank + qk_rope_head_dim, dtype, AttentionRule(float(scale)), latent=True
+        )
+        self._expansion = (kv_b_proj,)  # in a tuple, since it is the wrapper's child and must not be ours too
+        if isinstance(kv_b_proj.quant_method, QuantizedLinear):
+            kv_b_proj.quant_method.load_unpacked()
+
+    def take_weights(self, device: Device) -> None:
+        (expansion,) = self._expansion
+        by_head = expansion.weight.data.unflatten(0, (self.spec.heads, -1))
+        for_keys, for_values = by_head.split((self.query_sizes[0], self.value_size), dim=1)
+        self.to_latent = for_keys.clone(memory_format=torch.contiguous_format)  # [heads, key size, latent]
+        self.from_latent = for_values.mT.clone(memory_format=torch.contiguous_format)  # [heads, latent, value size]
+        expansion.weight.data = by_head.new_empty(0)
+        # A checkpoint's scales are for keys and values. The latent is normed, and needs none.
+        self.paged = cached_layer(self, self.spec, device)
+
+    def forward(self, query: Tensor, latent: Tensor, rotary_key: Tensor, **others: Any) -> Tensor:
+        """[tokens, heads, size], [tokens, latent] and [tokens, 1, rotary size] give [tokens, heads * value size]."""
+        plain_query, rotary_query = query.split(self.query_sizes, dim=-1)
+        query = torch.cat((_by_head(plain_query, self.to_latent), rotary_query), dim=-1)
+        key = torch.cat((latent, rotary_key.flatten(1)), dim=-1)
+        output = self.paged(query, key, key).unflatten(1, (self.spec.heads, -1))
+        return _by_head(output[..., : self.latent_size], self.from_latent).flatten(1)
+
+    def get_attn_backend(self) -> type:
+        return GaudiAttentionBackend
+
+    def get_kv_cache_spec(self, vllm_config: Any) -> Any:
+        """vLLM's versions ask under two names."""
+        spec = self.paged.spec
+        return installed.describe_latent_cache(vllm_config.cache_config.block_size, spec.head_size, spec.cache_dtype)
+
+    get_kv_cache_config = get_kv_cache_spec
+
+
+def _by_head(x: Tensor, matrices: Tensor) -> Tensor:
+    return torch.bmm(x.transpose(0, 1), matrices).transpose(0, 1)
+
+
+def register_latent() -> None:
+    """Must come before the model is built. The child is not pluggable, and vLLM's own needs FlashAttention."""
+    mla.MLAAttention = LatentAttention
+
+
+LATENT = Adopter((type_name(LatentAttention),), LatentAttention.take_weights)

@@ -1,0 +1,55 @@
+"""Reads the scales that a checkpoint has for one layer's FP8 cache."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm.distributed import get_tensor_model_parallel_rank, get_tensor_model_parallel_world_size
+from vllm.model_executor.layers.quantization.kv_cache import BaseKVCacheMethod
+
+from vllm_gaudi.errors import StartupError
+from vllm_gaudi.plugin.quantization.inlets import add_inlet, remove_inlets
+from vllm_gaudi.weights.share import Span
+
+_NAMES = ("k_scale", "v_scale", "q_scale", "prob_scale", "k_zero_point", "v_zero_point", "q_zero_point")
+_ADVICE = "Quantize the model again, or set --kv-cache-dtype to the model's dtype."
+
+
+class CacheScales(BaseKVCacheMethod):
+    def __init__(self, quant_config: Any, promised: bool) -> None:
+        """`promised` is whether the checkpoint's config says that it has them."""
+        super().__init__(quant_config)
+        self.promised = promised
+        self.received: dict[str, Tensor] = {}
+
+    def create_weights(self, layer: Any) -> None:
+        for name in _NAMES:
+            add_inlet(layer, name, partial(self._receive, name))
+
+    def _receive(self, name: str, param: Any, loaded_weight: Tensor) -> None:
+        self.received[name] = loaded_weight.cpu().flatten().to(torch.float32, copy=True)
+
+    def process_weights_after_loading(self, layer: Any) -> None:
+        remove_inlets(layer, _NAMES)
+
+    def take(self, layer: Any) -> tuple[Tensor, Tensor] | None:
+        """For keys and for values, each [this rank's key heads]. Older checkpoints have one scale for both."""
+        if not (self.promised or self.received.keys() & {"k_scale", "v_scale"}):
+            return None
+        has_own_for_values = self.promised or "v_scale" in self.received
+        return self._own(layer, "k_scale"), self._own(layer, "v_scale" if has_own_for_values else "k_scale")
+
+    def _own(self, layer: Any, name: str) -> Tensor:
+        scales = self.received.get(name)
+        if scales is None:
+            raise StartupError(f"The checkpoint lacks the {name} of {layer.layer_name}. {_ADVICE}")
+        if not ((scales > 0) & scales.isfinite()).all():
+            raise StartupError(f"The {name} of {layer.layer_name} is not finite and above 0. {_ADVICE}")
+        heads = layer.num_kv_heads
+        if len(scales) == 1:
+            return scales.expand(heads)
+        ranks = get_tensor_model_parallel_world_size()
+        if len(scales) != heads * ranks and not (heads == 1 and ranks % len(scales) == 0):
+            raise StartupError(f"{layer.layer_name} has {len(scales)} of {name}, not one for each key head. {_ADVICE}")
+        return scales[Span.of_rank(heads, len(scales), get_tensor_model_parallel_rank(), ranks).entries(1)]

@@ -1,0 +1,115 @@
+"""A config class for each method. It says in which format a layer is stored."""
+
+from typing import Any, ClassVar
+
+from torch import nn
+from vllm.model_executor.layers.linear import ReplicatedLinear
+from vllm.model_executor.layers.quantization import register_quantization_config
+from vllm.model_executor.layers.quantization.auto_awq import AutoAWQConfig
+from vllm.model_executor.layers.quantization.auto_gptq import AutoGPTQConfig
+from vllm.model_executor.layers.quantization.fp8 import Fp8Config
+from vllm.model_executor.layers.quantization.modelopt import ModelOptFp8Config
+from vllm.model_executor.layers.quantization.utils.gptq_utils import get_dynamic_override
+from vllm.model_executor.layers.quantization.utils.quant_utils import is_layer_skipped
+
+from vllm_gaudi.plugin.quantization.compressed import CompressedTensors
+from vllm_gaudi.plugin.quantization.names import AWQ_NAMES, GPTQ_NAMES, unserved
+from vllm_gaudi.plugin.quantization.served import Served
+from vllm_gaudi.weights import formats
+from vllm_gaudi.weights.formats import PER_CHANNEL, PER_TENSOR, Format
+
+
+class Fp8(Served, Fp8Config):
+    def read_further(self, config: dict[str, Any]) -> None:
+        if self.store_dtype not in (None, "fp8"):
+            raise unserved(f"experts in {self.store_dtype}")
+        if config.get("fmt", "e4m3") not in ("e4m3", "float8_e4m3fn"):
+            raise unserved(f"FP8 weights in {config['fmt']}")
+
+    def format_of(self, layer: nn.Module, name: str) -> Format | None:
+        if is_layer_skipped(name, self.ignored_layers, self.packed_modules_mapping):
+            return None
+        if self.weight_block_size:
+            return formats.fp8(tuple(self.weight_block_size), self.activation_scheme, "weight_scale_inv")
+        return formats.fp8(PER_TENSOR, self.activation_scheme)
+
+
+class Fp8AtLoad(Served, Fp8Config):
+    """`--quantization fp8` on a 16-bit checkpoint."""
+
+    def format_of(self, layer: nn.Module, name: str) -> Format | None:
+        """Replicated layers are small. Most are routers, where rounding would send tokens to other experts."""
+        return None if isinstance(layer, ReplicatedLinear) else formats.FP8_AT_LOAD
+
+
+class ModelOpt(Served, ModelOptFp8Config):
+    _FORMATS: ClassVar[dict[str, Format]] = {
+        "FP8": formats.fp8(PER_TENSOR, "static"),
+        "FP8_PER_CHANNEL_PER_TOKEN": formats.fp8(PER_CHANNEL, "dynamic"),
+        "FP8_PB_WO": formats.fp8((128, 128), "dynamic"),  # with FP8 activations despite its name, as in vLLM
+    }
+
+    def read_further(self, config: dict[str, Any]) -> None:
+        if self.quant_method not in self._FORMATS:
+            raise unserved(f"ModelOpt's {self.quant_method}")
+
+    def format_of(self, layer: nn.Module, name: str) -> Format | None:
+        return None if self.is_layer_excluded(name) else self._FORMATS[self.quant_method]
+
+
+class Awq(Served, AutoAWQConfig):
+    def read_further(self, config: dict[str, Any]) -> None:
+        version = str(config.get("version") or config.get("format") or "gemm").lower()
+        if version != "gemm":
+            raise unserved(f"AWQ's layout {version}")
+        if not self.zero_point:
+            raise unserved("AWQ without zero points")
+        _refuse_quantized_head(self)
+
+    def format_of(self, layer: nn.Module, name: str) -> Format | None:
+        return formats.awq(_group(self.group_size))
+
+
+class Gptq(Served, AutoGPTQConfig):
+    # vLLM's own table lacks the asymmetric kinds. Only its keys are used.
+    TYPE_MAP: ClassVar[dict[tuple[int, bool], None]] = {(bits, sym): None for bits in (4, 8) for sym in (True, False)}
+    _VERSIONS: ClassVar[dict[str, int]] = {"gptq": 1, "gptq_v2": 2}
+
+    def read_further(self, config: dict[str, Any]) -> None:
+        layout = "marlin" if config.get("is_marlin_format") else config.get("checkpoint_format") or "gptq"
+        if layout not in self._VERSIONS:
+            raise unserved(f"GPTQ's layout {layout}")
+        self.version = self._VERSIONS[layout]
+        _refuse_quantized_head(self)
+
+    def format_of(self, layer: nn.Module, name: str) -> Format | None:
+        own = get_dynamic_override(self, name)
+        if own is False:
+            return None
+        usual = {"bits": self.weight_bits, "group_size": self.group_size, "sym": self.is_sym, "desc_act": self.desc_act}
+        scheme = {**usual, **(own or {})}
+        if (scheme["bits"], scheme["sym"]) not in self.TYPE_MAP:
+            raise unserved(f"GPTQ in {scheme['bits']} bits, which {name} has")
+        group = _group(scheme["group_size"])
+        return formats.gptq(scheme["bits"], group, scheme["sym"], bool(group and scheme["desc_act"]), self.version)
+
+
+def _group(size: int) -> int | None:
+    return size if size > 0 else formats.ALL
+
+
+def _refuse_quantized_head(config: Any) -> None:
+    if config.lm_head_quantized:
+        raise unserved("a quantized output head (lm_head)")
+
+
+def register_configs() -> None:
+    classes = {
+        "fp8": Fp8,
+        "compressed-tensors": CompressedTensors,
+        "modelopt": ModelOpt,
+        **dict.fromkeys(AWQ_NAMES, Awq),
+        **dict.fromkeys(GPTQ_NAMES, Gptq),
+    }
+    for name, config_class in classes.items():
+        register_quantization_config(name)(config_class)

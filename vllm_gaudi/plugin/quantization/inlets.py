@@ -1,0 +1,25 @@
+"""Parameters that hold nothing. A model's loader finds them by the checkpoint's names, and hands them its tensors."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import nn
+
+from vllm_gaudi.weights.formats import PLAIN, Format
+
+
+def add_inlet(layer: nn.Module, name: str, receive: Callable[..., Any], **attributes: Any) -> None:
+    inlet = nn.Parameter(torch.empty(0, dtype=torch.uint8), requires_grad=False)
+    vars(inlet).update(attributes, weight_loader=receive)
+    layer.register_parameter(name, inlet)
+
+
+def remove_inlets(layer: nn.Module, names: Iterable[str]) -> None:
+    for name in names:
+        delattr(layer, name)
+
+
+def tensor_names(layout: Format) -> list[str]:
+    """All that a checkpoint may hold for a matrix."""
+    return list(dict.fromkeys((PLAIN.name, *(stored.name for stored in layout.needed), *layout.unused)))

@@ -1,0 +1,52 @@
+"""The names of the methods that are served. This module is light, since every process imports it."""
+
+from typing import Any
+
+from vllm.model_executor.layers.quantization import register_quantization_config
+from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
+
+from vllm_gaudi.errors import StartupError
+
+AWQ_NAMES = ("auto_awq", "awq", "awq_marlin")
+GPTQ_NAMES = ("auto_gptq", "gptq", "gptq_marlin")
+_SERVED = ("fp8", "compressed-tensors", "modelopt", *AWQ_NAMES, *GPTQ_NAMES)
+_INTEL_NAMES = {"awq_hpu": "awq", "gptq_hpu": "gptq"}
+_ADVICE = (
+    "Use a checkpoint in FP8, int8, AWQ, GPTQ or W4A16 (docs/quantization.md has the formats), or a 16-bit one with "
+    "--quantization fp8."
+)
+
+
+def unserved(what: str) -> StartupError:
+    return StartupError(f"vllm_gaudi does not support {what}. {_ADVICE}")
+
+
+def require_served(method: str) -> None:
+    if method == "inc":
+        raise unserved("the quantization method inc (Intel Neural Compressor and AutoRound); FP8 needs no calibration")
+    if method in _INTEL_NAMES:  # with the right checkpoint it has been renamed by now
+        raise StartupError(
+            f"--quantization {method} needs a checkpoint whose config.json names the method {_INTEL_NAMES[method]}. "
+            f"If a file of its own does, pass --quantization {_INTEL_NAMES[method]}."
+        )
+    if method not in _SERVED:
+        raise unserved(f"the quantization method {method}")
+
+
+class _IntelNames(QuantizationConfig):
+    """Never built. It only renames the method, before vLLM compares the flag with the checkpoint."""
+
+    @classmethod
+    def override_quantization_method(
+        cls, hf_quant_cfg: dict[str, Any], user_quant: str | None, hf_config: Any = None
+    ) -> str | None:
+        if user_quant == "inc":
+            require_served(user_quant)
+        stored = hf_quant_cfg.get("quant_method", "")
+        method = _INTEL_NAMES.get(user_quant or stored)
+        return f"auto_{method}" if method and stored in (method, f"{method}_hpu") else None
+
+
+def register_intel_names() -> None:
+    for name in _INTEL_NAMES:
+        register_quantization_config(name)(_IntelNames)

@@ -1,0 +1,68 @@
+"""What our configs add to vLLM's. Those still parse the checkpoint's config, and match layers by name."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from vllm.model_executor.layers.attention import Attention
+from vllm.model_executor.layers.fused_moe import RoutedExperts
+from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
+
+from vllm_gaudi.plugin.quantization.cache_scales import CacheScales
+from vllm_gaudi.plugin.quantization.experts import QuantizedExperts
+from vllm_gaudi.plugin.quantization.linear import QuantizedLinear
+from vllm_gaudi.plugin.quantization.names import unserved
+from vllm_gaudi.weights.formats import Format
+from vllm_gaudi.weights.packing import Packing
+
+
+@dataclass(frozen=True)
+class Loading:
+    linear: Packing
+    experts: Packing
+    dummy: bool  # there is no checkpoint
+
+
+class Served:
+    """Goes before one of vLLM's config classes."""
+
+    loading: Loading  # set by the worker, before it builds the model
+
+    @classmethod
+    def get_supported_act_dtypes(cls) -> list[torch.dtype]:
+        return [torch.bfloat16, torch.float16, torch.float32]
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Any:
+        try:
+            parsed = super().from_config(config)  # type: ignore[misc]
+        except (ValueError, KeyError, TypeError, AssertionError, NotImplementedError, DeprecationWarning) as error:
+            reason = " ".join(str(error).split()) or type(error).__name__
+            raise unserved(
+                f"this checkpoint's {config.get('quant_method', 'quantization')} config ({reason})"
+            ) from error
+        parsed.read_further(config)
+        return parsed
+
+    def read_further(self, config: dict[str, Any]) -> None:
+        """Refuse what is not served, before any worker starts, and keep what vLLM's class drops."""
+
+    def maybe_update_config(self, *args: Any, **kwargs: Any) -> None:
+        """vLLM would read ahead for which layers are quantized. We see that as they load."""
+
+    def format_of(self, layer: nn.Module, name: str) -> Format | None:
+        """Of a linear layer or of experts. None if the config says that they are not quantized."""
+        raise NotImplementedError
+
+    def get_quant_method(self, layer: nn.Module, prefix: str) -> Any:
+        loading = self.loading
+        if isinstance(layer, Attention):
+            return CacheScales(self, promised=bool(getattr(self, "kv_cache_scheme", None)) and not loading.dummy)
+        if isinstance(layer, LinearBase):
+            layout = self.format_of(layer, prefix)
+            return QuantizedLinear(layout, loading.linear, loading.dummy) if layout else UnquantizedLinearMethod()
+        if isinstance(layer, RoutedExperts):
+            layout = self.format_of(layer, prefix)
+            return layout and QuantizedExperts(layer.moe_config, layout, loading.experts, loading.dummy)
+        return None

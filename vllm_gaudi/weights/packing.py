@@ -1,0 +1,75 @@
+"""Chooses the form in which a device keeps a quantized matrix. The work is done on the host, which then uploads it."""
+
+from dataclasses import dataclass, fields, replace
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from vllm_gaudi.ops.fp8 import FP8, FP8_MAX, Fp8Matrix, kernel_dtype
+from vllm_gaudi.ops.packed import Int4Matrix, Matrix, ScaledMatrix, bridge_offers_group_index
+from vllm_gaudi.weights.formats import Format
+
+AnyPacked = TypeVar("AnyPacked", ScaledMatrix, Int4Matrix, Fp8Matrix)
+
+
+@dataclass(frozen=True)
+class Packing:
+    device: str
+    dtype: torch.dtype  # of activations
+    stays_packed: bool = False
+    fp8_limit: float = FP8_MAX
+    fp8_kernel: bool = False
+    int4_kernel: bool = False
+    round_blocks_again: bool = True  # the FP8 kernels take one scale a row
+
+    def __call__(self, layout: Format, matrix: ScaledMatrix, input_scale: Tensor | None = None) -> Matrix:
+        if not self.stays_packed:
+            return self.plain(matrix.widened(self.dtype))
+        if layout.bits == 4 and len(matrix.codes) % 8 == 0:
+            return self._upload(self._as_int4(matrix))
+        if matrix.codes.dtype != FP8:
+            return self._upload(replace(matrix, scales=matrix.scales.to(kernel_dtype(self.dtype))))
+        if self.fp8_kernel and layout.fp8_inputs and (self.round_blocks_again or matrix.scales.shape[1] == 1):
+            return self._upload(self._for_fp8_kernel(matrix, input_scale))
+        return self._upload(self._within_limit(matrix))
+
+    def plain(self, weight: Tensor) -> Tensor:
+        return weight.to(self.dtype).contiguous().to(self.device)
+
+    def _as_int4(self, matrix: ScaledMatrix) -> Int4Matrix:
+        zeros = torch.zeros_like(matrix.scales, dtype=torch.int8) if matrix.zeros is None else matrix.zeros
+        return Int4Matrix(
+            codes=_pack_nibbles(matrix.codes.T),
+            scales=matrix.scales.T.to(kernel_dtype(self.dtype)),
+            zeros=_pack_nibbles(zeros.T),
+            groups=matrix.groups,
+            fused=self.int4_kernel and (matrix.groups is None or bridge_offers_group_index()),
+        )
+
+    def _for_fp8_kernel(self, matrix: ScaledMatrix, input_scale: Tensor | None) -> Fp8Matrix:
+        """A row takes the greatest scale of its blocks. That block keeps its bits, and the others are rounded again."""
+        stretch = FP8_MAX / self.fp8_limit
+        scales = matrix.scales.abs().amax(1, keepdim=True).clamp(min=torch.finfo(torch.float32).tiny) * stretch
+        unchanged = torch.equal(scales, matrix.scales)
+        codes = matrix.codes if unchanged else replace(matrix, scales=matrix.scales / scales).widened(FP8)
+        return Fp8Matrix(
+            codes, scales.flatten(), None if input_scale is None else input_scale * stretch, self.fp8_limit
+        )
+
+    def _within_limit(self, matrix: ScaledMatrix) -> ScaledMatrix:
+        stretch = FP8_MAX / self.fp8_limit
+        if stretch == 1:
+            return matrix
+        return replace(matrix, codes=(matrix.codes.float() / stretch).to(FP8), scales=matrix.scales * stretch)
+
+    def _upload(self, matrix: AnyPacked) -> AnyPacked:
+        values = {field.name: getattr(matrix, field.name) for field in fields(matrix)}
+        tensors = {name: value for name, value in values.items() if isinstance(value, Tensor)}
+        return replace(matrix, **{name: tensor.contiguous().to(self.device) for name, tensor in tensors.items()})  # type: ignore[arg-type]
+
+
+def _pack_nibbles(signed: Tensor) -> Tensor:
+    """Eight neighbours on the last axis, each from -8 to 7, become one int32."""
+    pairs = (signed + 8).contiguous().view(-1, 2).view(torch.uint8)
+    return (pairs[:, 0] | (pairs[:, 1] << 4)).view(torch.int32).view(len(signed), -1)

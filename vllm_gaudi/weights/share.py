@@ -1,0 +1,91 @@
+"""Cuts one rank's share out of a checkpoint's tensors, while they are still packed."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from vllm_gaudi.errors import StartupError
+from vllm_gaudi.weights.formats import Format, Stored
+
+
+class Span(NamedTuple):
+    """On one axis of a checkpoint's matrix: what this rank keeps."""
+
+    start: int
+    length: int
+    whole: int
+
+    @classmethod
+    def of_rank(cls, length: int, whole: int, rank: int, ranks: int) -> "Span":
+        """Where there are fewer shares than ranks, neighbours keep the same one."""
+        return cls(rank * (whole // length) // ranks * length, length, whole)
+
+    def entries(self, cover: int | None) -> slice:
+        """Of a tensor whose entries each cover so many."""
+        if cover is None:
+            return slice(0, 1)
+        return slice(self.start // cover, -(-(self.start + self.length) // cover))
+
+    def all_entries(self, cover: int | None) -> int:
+        return 1 if cover is None else -(-self.whole // cover)
+
+    def uncut(self) -> "Span":
+        return Span(0, self.whole, self.whole)
+
+
+class Share(NamedTuple):
+    rows: Span
+    columns: Span
+
+    def whole_shape(self, stored: Stored) -> tuple[int, int]:
+        """As the checkpoint has it."""
+        shape = (self.rows.all_entries(stored.rows), self.columns.all_entries(stored.columns))
+        return shape[::-1] if stored.transposed else shape
+
+
+def refuse_cut_blocks(name: str, layout: Format, share: Share, advice: str) -> None:
+    for stored in layout.needed:
+        columns = None if _is_read_by_group(layout, stored) else stored.columns
+        for span, cover, axis in ((share.rows, stored.rows, "outputs"), (share.columns, columns, "inputs")):
+            if cover and span.length < span.whole and span.length % cover:
+                raise StartupError(
+                    f"Tensor parallel would cut a quantization block of {name}: each rank gets {span.length} of its "
+                    f"{span.whole} {axis}, and {stored.name} has blocks of {cover}. {advice}"
+                )
+
+
+def cut(name: str, layout: Format, stored: Stored, tensor: Tensor, share: Share) -> Tensor:
+    """A copy, with rows first. Scales come out in float32, one for each row."""
+    _require_dtype(name, stored, tensor)
+    if stored is layout.scales and stored.rows is None and tensor.numel() > 1:  # some checkpoints do not say so
+        stored = Stored(stored.name, 1, stored.columns)
+    shape = share.whole_shape(stored)
+    if tensor.squeeze().shape != tuple(size for size in shape if size != 1):
+        raise StartupError(
+            f"{name}.{stored.name} has the shape {list(tensor.shape)}, but the checkpoint's config implies "
+            f"{list(shape)}. Download or quantize the model again."
+        )
+    tensor = tensor.reshape(shape).cpu()
+    tensor = tensor.T if stored.transposed else tensor
+
+    columns = share.columns.uncut() if _is_read_by_group(layout, stored) else share.columns
+    tensor = tensor[:, columns.entries(stored.columns)]
+    if stored is not layout.scales:
+        return tensor[share.rows.entries(stored.rows)].clone()
+    rows = torch.arange(share.rows.start, share.rows.start + share.rows.length)
+    return tensor.float()[rows // (stored.rows or share.rows.whole)]
+
+
+def _is_read_by_group(layout: Format, stored: Stored) -> bool:
+    """Then any column may need any group's entry."""
+    return layout.groups is not None and stored in (layout.scales, layout.zeros)
+
+
+def _require_dtype(name: str, stored: Stored, tensor: Tensor) -> None:
+    fits = tensor.is_floating_point() if stored.dtype is None else tensor.dtype == stored.dtype
+    if not fits:
+        raise StartupError(
+            f"{name}.{stored.name} is of {tensor.dtype}, but the checkpoint's config implies "
+            f"{stored.dtype or 'a float type'}. Download or quantize the model again."
+        )
