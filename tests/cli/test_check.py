@@ -5,10 +5,12 @@ import pytest
 import torch
 
 from tests.public_surface.released import assert_report_has_the_released_form
-from tests.support.devices import DEVICES, REAL_CARD, needs_standin
+from tests.support.devices import DEVICES, REAL_CARD, needs_standin, open_device
 from tests.support.models import tiny
 from tests.support.offline import PROMPTS, assert_answers, generate, open_llm
 from tests.support.processes import Child
+from tests.support.quantized import quantized
+from vllm_gaudi.cli.check.packed_kernels import check_packed_kernels
 
 
 def run_check(*arguments):
@@ -57,6 +59,46 @@ def test_a_broken_kernel_is_named_with_its_switch_and_the_first_wrong_token():
     assert rows["CPU fallbacks"].split() == ["warn", "cumsum"]
     assert rows["settings"].startswith("warn") and "QUANT_CONFIG" in rows["settings"]
     assert rows["mixture_of_experts"] == "skip  VLLM_GAUDI_FUSED_MOE is off"
+
+
+PACKED_KERNELS = {"fp8_gemm_v2": "fp8_gemm", "FP8 mixture_of_experts": "fp8_moe", "convert_from_uint4": "int4"}
+
+
+@needs_standin
+@pytest.mark.parametrize("broken", ["", *PACKED_KERNELS.values()])
+def test_each_kernel_for_quantized_weights_has_a_line_of_its_own(broken, monkeypatch):
+    monkeypatch.setenv("STANDIN_GENERATION", "GAUDI2")
+    monkeypatch.setenv("STANDIN_BREAK", broken)
+    results = {result.name: result for result in check_packed_kernels(open_device("hpu"))}
+    assert results["FP8 cache"].status == "ok"
+    for name, kernel in PACKED_KERNELS.items():
+        assert results[name].status == ("FAIL" if kernel == broken else "ok"), results[name]
+        assert (f"VLLM_GAUDI_FUSED_{kernel.upper()}=0" in results[name].advice) == (kernel == broken)
+
+
+@needs_standin
+def test_a_card_with_less_fp8_range_than_assumed_fails(card, monkeypatch):
+    monkeypatch.setenv("STANDIN_GENERATION", "GAUDI2")
+    failed = [result.name for result in check_packed_kernels(card) if result.status == "FAIL"]
+    assert failed == ["fp8_gemm_v2", "FP8 mixture_of_experts", "FP8 cache"]
+
+
+@needs_standin
+@pytest.mark.parametrize(
+    ("scheme", "broken"),
+    [
+        ("awq", ""),
+        pytest.param("awq", "int4", marks=pytest.mark.slow),
+        pytest.param("fp8-block", "", marks=pytest.mark.slow),
+        ("fp8-block", "fp8_gemm"),
+    ],
+)
+def test_a_quantized_checkpoint_is_judged_by_its_dequantized_weights(scheme, broken):
+    flags = (quantized("mixtral", scheme)[0], "--dtype=float32", "--max-model-len=400", "--enforce-eager", "--json")
+    with Child("hpu", run_check, *flags, env={"STANDIN_BREAK": broken}) as child:
+        child.result()
+        statuses = {each["name"]: each["status"] for each in report_in(child.log)["checks"]}
+    assert statuses["mixed batch"] == ("FAIL" if broken else "ok")
 
 
 def check_with_a_fault(fault, *arguments):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from vllm_gaudi import ops
-from vllm_gaudi.cli.check.results import Result, failure
+from vllm_gaudi.cli.check.results import Result, compared, failure
 from vllm_gaudi.compile.compiler import Compiler
 from vllm_gaudi.config.settings import current_settings
 from vllm_gaudi.device.base import Device
@@ -122,6 +122,4 @@ def check_kernels(device: Device) -> Iterator[Result]:
         except Exception as problem:
             yield failure(case.name, problem, advice)
             continue
-        right = error <= TOLERANCE  # false for NaN too
-        detail = f"off by {error:.2%} of the largest value; {TOLERANCE:.0%} is allowed"
-        yield Result(case.name, "ok" if right else "FAIL", detail, "" if right else advice)
+        yield compared(case.name, error, TOLERANCE, advice)

@@ -25,6 +25,12 @@ class Result:
 HEADER = f"{'CHECK':<24}{'STATE':<6}DETAIL"
 
 
+def compared(name: str, error: float, tolerance: float, advice: str) -> Result:
+    right = error <= tolerance  # false for NaN too
+    detail = f"off by {error:.2%} of the largest value; {tolerance:.0%} is allowed"
+    return Result(name, "ok" if right else "FAIL", detail, "" if right else advice)
+
+
 def failure(name: str, error: BaseException, advice: str = "") -> Result:
     if isinstance(error, ValidationError):  # its text would quote the whole of vLLM's config
         detail = "; ".join(problem["msg"].removeprefix("Value error, ") for problem in error.errors())

@@ -1,0 +1,119 @@
+"""Runs each kernel for quantized weights, and the FP8 cache, compiled on the device against float32 on the CPU."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from vllm_gaudi import ops
+from vllm_gaudi.cli.check.results import Result, compared, failure
+from vllm_gaudi.compile.compiler import Compiler
+from vllm_gaudi.config.settings import current_settings
+from vllm_gaudi.device.base import Device
+from vllm_gaudi.ops.fp8 import FP8, FP8_MAX, Fp8Matrix
+from vllm_gaudi.ops.packed import ScaledMatrix
+from vllm_gaudi.ops.packed_moe import Fp8Experts
+from vllm_gaudi.weights import formats
+from vllm_gaudi.weights.decode import round_to_fp8
+from vllm_gaudi.weights.packing import Packing
+
+Pairs = Iterator[tuple[Tensor, Tensor]]  # the device's result, and the right one
+TOLERANCE = 0.12  # of each token's largest value. Experts round their inner activations to FP8, by up to 0.06.
+_STATIC_PEAK = FP8_MAX / 128
+
+
+def _packing(device: Device) -> Packing:
+    return Packing(device.type, torch.bfloat16, True, device.fp8_limit, fp8_kernel=True, int4_kernel=True)
+
+
+def _on_device(device: Device, function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+    inputs = tuple((x.bfloat16() if x.is_floating_point() else x).to(device.type) for x in inputs)
+    return Compiler(device).compile(function)(*inputs).cpu().float()
+
+
+def _tokens(device: Device, static: bool) -> tuple[Tensor, Tensor]:
+    """The inputs, and what they should count as. One token is loud: it must saturate, or leave the others alone."""
+    x = torch.randn(64, 256).clamp(-_STATIC_PEAK, _STATIC_PEAK).to(FP8).float()
+    x[:, 0] = _STATIC_PEAK  # so that each token's own scale is a power of two, and rounds nothing
+    x[0] *= 4096
+    room = 1 if device.fp8_limit == FP8_MAX else 240 / device.fp8_limit  # Gaudi 2 ends a little past our limit
+    saturation = _STATIC_PEAK * room
+    return x, x.clamp(-saturation, saturation) if static else x
+
+
+def _fp8_weight(device: Device, rows: int, columns: int, input_peak: float | None) -> tuple[Fp8Matrix, Tensor]:
+    matrix = round_to_fp8(torch.randn(rows, columns) * torch.rand(rows, 1).add(0.1) / 10)
+    input_scale = None if input_peak is None else torch.tensor(input_peak / FP8_MAX)
+    packed = _packing(device)(formats.FP8_AT_LOAD, matrix, input_scale)
+    assert isinstance(packed, Fp8Matrix)
+    return packed, matrix.widened(torch.float32)
+
+
+def _fp8_gemm(device: Device) -> Pairs:
+    for static in (False, True):
+        x, meant = _tokens(device, static)
+        packed, weight = _fp8_weight(device, 128, 256, _STATIC_PEAK if static else None)
+        yield _on_device(device, packed.linear, x), meant @ weight.T
+
+
+def _fp8_moe(device: Device) -> Pairs:
+    weights, ids = torch.randn(64, 6).softmax(-1).topk(3)  # so each token has one of the four experts here
+    for static in (False, True):
+        x, meant = _tokens(device, static)
+        gate_up = [_fp8_weight(device, 256, 256, _STATIC_PEAK if static else None) for _ in range(4)]
+        down = [_fp8_weight(device, 256, 128, 256.0 if static else None) for _ in range(4)]
+        packed = Fp8Experts([pair[0] for pair in gate_up], [pair[0] for pair in down], "silu", 2, False)
+        plain = ops.Experts([pair[1] for pair in gate_up], [pair[1] for pair in down], first=2)
+        actual = _on_device(device, partial(packed.run, kernels=device.kernels), x, weights, ids)
+        yield actual, ops.mixture_of_experts(meant, weights, ids, plain)
+
+
+def _int4(device: Device) -> Pairs:
+    codes, zeros = (torch.randint(-8, 8, shape, dtype=torch.int8) for shape in ((128, 256), (128, 4)))
+    in_runs = ScaledMatrix(codes, torch.rand(128, 4), zeros)
+    x = torch.randn(64, 256)
+    for matrix in (in_runs, replace(in_runs, groups=(torch.randperm(256) // 64).int())):
+        packed = _packing(device)(formats.awq(64), matrix)
+        assert not isinstance(packed, Tensor)
+        yield _on_device(device, packed.linear, x), matrix.linear(x)
+
+
+def _fp8_cache(device: Device) -> Pairs:
+    tensors = [torch.zeros(256, 2, 128, dtype=FP8, device=device.type) for _ in range(2)]
+    cache = ops.KVCache.of(tensors, 128, device.fp8_limit)
+
+    def write_and_read(keys: Tensor, slots: Tensor, block: Tensor) -> Tensor:
+        cache.write(slots, keys, keys)
+        return cache.gather(block, keys.dtype)[1][0]
+
+    keys = 200 * torch.randn(128, 2, 128)
+    actual = _on_device(device, write_and_read, keys, torch.arange(128, 256), torch.tensor([1]))
+    yield actual, keys.clamp(-device.fp8_limit, device.fp8_limit)
+
+
+_CASES: dict[str, tuple[str | None, Callable[[Device], Pairs]]] = {  # with what follows VLLM_GAUDI_FUSED_ in the switch
+    "fp8_gemm_v2": ("fp8_gemm", _fp8_gemm),
+    "FP8 mixture_of_experts": ("fp8_moe", _fp8_moe),
+    "convert_from_uint4": ("int4", _int4),
+    "FP8 cache": (None, _fp8_cache),
+}
+
+
+@torch.inference_mode()
+def check_packed_kernels(device: Device) -> Iterator[Result]:
+    torch.manual_seed(0)
+    for name, (kernel, pairs) in _CASES.items():
+        switch = kernel and f"VLLM_GAUDI_FUSED_{kernel.upper()}"
+        if kernel and not getattr(device.packed_kernels, kernel):
+            wanted = getattr(current_settings(), f"fused_{kernel}")
+            yield Result(name, "skip", f"not offered on this {device.type}" if wanted else f"{switch} is off")
+            continue
+        advice = f"Set {switch}=0 to use plain torch instead." if switch else "Do not use --kv-cache-dtype fp8."
+        try:
+            errors = [(actual - right).abs().amax(-1) / right.abs().amax(-1) for actual, right in pairs(device)]
+        except Exception as problem:
+            yield failure(name, problem, advice)
+            continue
+        yield compared(name, float(torch.cat(errors).max()), TOLERANCE, advice)
