@@ -14,6 +14,7 @@ LOOPBACK = {"VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1", "GLOO_SOCKE
 ON_STANDIN = {"PYTHONPATH": str(ROOT / "tests" / "standin"), "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
 UNWARMED = {**ON_STANDIN, "VLLM_SKIP_WARMUP": "1", "STANDIN_MEMORY_GIB": "8"}
 ON_CPU = {"VLLM_GAUDI_DEVICE": "cpu"}
+EXACT_BLOCKS = {"VLLM_HPU_FORCE_CHANNEL_FP8": "0"}
 BENCHMARKS = {
     **{name: (f"counts.traffic({name!r}, {{seed}})", ON_STANDIN) for name in ("llama", "mixtral", "qwen3_moe")},
     "quick": ("counts.traffic('llama', {seed})", {**ON_STANDIN, "VLLM_GAUDI_QUICK_WARMUP": "1"}),
@@ -28,6 +29,24 @@ BENCHMARKS = {
     "no-wrapper": ("counts.one_decode('llama')", {**ON_STANDIN, "VLLM_GAUDI_ZERO_RESIDUAL": "0"}),
     "production": ("counts.production()", {**ON_STANDIN, "STANDIN_MEMORY_GIB": "0.75"}),
     "scaling": ("counts.scaling()", {**ON_STANDIN, "VLLM_SKIP_WARMUP": "1"}),
+    **{
+        f"{name}-{model}": (f"quantized.weights({model!r}, {name!r})", ON_STANDIN)
+        for name in ("fp8", "fp8-block", "awq")
+        for model in ("llama", "mixtral")
+    },
+    "fp8-block-exact": ("quantized.weights('mixtral', 'fp8-block')", {**ON_STANDIN, **EXACT_BLOCKS}),
+    "fp8-at-load": ("quantized.at_load()", UNWARMED),
+    "cache": ("quantized.cache('llama')", ON_STANDIN),
+    "cache-fp8": ("quantized.cache('llama', 'fp8')", ON_STANDIN),
+    "cache-latent": ("quantized.cache('deepseek_v3')", ON_STANDIN),
+    "cache-expanded": ("quantized.cache('deepseek_v3')", {**ON_STANDIN, "VLLM_MLA_DISABLE": "1"}),
+    "perplexity": ("perplexity.of()", UNWARMED),
+    "perplexity-fp8": ("perplexity.of('fp8')", UNWARMED),
+    "perplexity-fp8-weights-only": ("perplexity.of('fp8')", {**UNWARMED, "VLLM_GAUDI_FUSED_FP8_GEMM": "0"}),
+    "perplexity-fp8-block": ("perplexity.of('block')", UNWARMED),
+    "perplexity-fp8-block-exact": ("perplexity.of('block')", {**UNWARMED, **EXACT_BLOCKS}),
+    "perplexity-fp8-cache": ("perplexity.of(kv_cache_dtype='fp8')", UNWARMED),
+    "perplexity-w4a16": ("perplexity.of('w4a16')", UNWARMED),
     "gating": ("clock.gating()", ON_CPU),
     "throughput": ("clock.throughput()", ON_CPU),
     "full-precision": ("clock.throughput_of_full_precision()", ON_CPU),

@@ -36,6 +36,7 @@ MODELS: dict[str, dict[str, Any]] = {
     "llama": {"architectures": ["LlamaForCausalLM"]},
     "mistral": {"architectures": ["MistralForCausalLM"]},
     "gemma2": {"architectures": ["Gemma2ForCausalLM"], "layer_types": ["full_attention"], "sliding_window": None},
+    "deepseek_v3": {"architectures": ["DeepseekV3ForCausalLM"], "first_k_dense_replace": 4},
     "mixtral": {"architectures": ["MixtralForCausalLM"], "num_local_experts": 8, **_TOP_2},
     "qwen3_moe": {"architectures": ["Qwen3MoeForCausalLM"], "num_experts": 8, "moe_intermediate_size": 1024, **_TOP_2},
 }
@@ -45,11 +46,16 @@ THIN = {"hidden_size": 32, "intermediate_size": 32, "head_dim": 8, "num_attentio
 
 
 class Engine:
-    def __init__(self, model: str, shape: dict[str, Any] | None = None, seed: int = 0, **limits: Any) -> None:
+    def __init__(
+        self, model: str, shape: dict[str, Any] | None = None, seed: int = 0, weights: Path | None = None, **limits: Any
+    ) -> None:
         with tempfile.TemporaryDirectory() as folder:
             config = {**SHAPE, "model_type": model, **MODELS[model], **(shape or {})}
             Path(folder, "config.json").write_text(json.dumps(config))
-            self.engine = LLM(folder, load_format="dummy", skip_tokenizer_init=True, **{**LIMITS, **limits}).llm_engine
+            if weights:
+                Path(folder, weights.name).symlink_to(weights)
+            options = {"load_format": "auto" if weights else "dummy", "skip_tokenizer_init": True, **LIMITS, **limits}
+            self.engine = LLM(folder, **options).llm_engine
         self.at_ready = snapshot()
         self.random = random.Random(seed)
         self.sent = 0

@@ -65,6 +65,24 @@ def test_a_streamed_chat_has_transformers_greedy_tokens(device_type, model, tmp_
     pretrained(model).assert_greedy(chunks[0].prompt_token_ids, output)
 
 
+@pytest.mark.parametrize(
+    "flags", ["--format fp8", pytest.param("--format w4a16 --group-size 64", marks=pytest.mark.slow)]
+)
+def test_the_quantizing_example_gives_a_model_that_answers(flags, tmp_path):
+    folder = tmp_path / "model"
+    subprocess.run([sys.executable, ROOT / "examples" / "quantize.py", SMOL, folder, *flags.split()], check=True)
+    with make_serve(DEVICES[-1], folder, tmp_path) as server:
+        before = server.ask_workers("compiled")
+        answer = openai.OpenAI(base_url=f"{server.url}/v1", api_key="none").chat.completions.create(
+            model=str(folder),
+            messages=[{"role": "user", "content": "What is the capital of France?"}],
+            temperature=0,
+            max_tokens=16,
+        )
+        assert server.ask_workers("compiled") == before
+    assert "Paris" in answer.choices[0].message.content
+
+
 def test_the_ops_example_needs_no_vllm(tmp_path):
     script = "import runpy, sys; sys.modules['vllm'] = None; runpy.run_path(sys.argv.pop(1), run_name='__main__')"
     command = [sys.executable, "-c", script, ROOT / "examples" / "decode_loop.py", "--device", DEVICES[-1], "--ids"]

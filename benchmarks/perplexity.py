@@ -1,0 +1,56 @@
+"""What quantizing costs a real model, through the engine."""
+
+import math
+import tempfile
+from pathlib import Path
+from pydoc_data.topics import topics
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from huggingface_hub import hf_hub_download
+from safetensors.torch import load_file, save_file
+from transformers import AutoConfig, AutoTokenizer
+from vllm import LLM, SamplingParams
+
+from benchmarks.clock import MODEL
+from examples.quantize import quantize
+
+WINDOWS = 16
+TOKENS = 512
+BLOCK = 128
+
+
+def _save_in_blocks(folder: str) -> None:
+    """As DeepSeek's checkpoints are."""
+    tensors = load_file(hf_hub_download(MODEL, "model.safetensors"))
+    for name in [name for name in tensors if name.endswith("_proj.weight")]:
+        weight = tensors[name].float()
+        scales = F.max_pool2d(weight.abs()[None], BLOCK, ceil_mode=True)[0] / 448
+        spread = scales.repeat_interleave(BLOCK, 0).repeat_interleave(BLOCK, 1)[: len(weight), : weight.shape[1]]
+        tensors[name] = (weight / spread).to(torch.float8_e4m3fn)
+        tensors[f"{name}_scale_inv"] = scales
+    save_file(tensors, Path(folder, "model.safetensors"))
+    scheme = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [BLOCK, BLOCK]}
+    AutoConfig.from_pretrained(MODEL, quantization_config=scheme).save_pretrained(folder)
+
+
+def of(kind: str | None = None, **options: Any) -> float:
+    """On the start of Python's language reference, as `help()` has it, in windows of 512 tokens."""
+    text = "".join(topics[name] for name in sorted(topics))
+    ids = AutoTokenizer.from_pretrained(MODEL)(" ".join(text.split())[:60_000]).input_ids
+    prompts = [{"prompt_token_ids": ids[start : start + TOKENS]} for start in range(0, WINDOWS * TOKENS, TOKENS)]
+    with tempfile.TemporaryDirectory() as folder:
+        if kind == "block":
+            _save_in_blocks(folder)
+        elif kind:
+            quantize(MODEL, folder, kind, group_size=64)
+        limits = {"max_model_len": TOKENS + 1, "max_num_seqs": 1, "kv_cache_memory_bytes": 64 << 20}
+        source = folder if kind else MODEL
+        llm = LLM(source, dtype="bfloat16", skip_tokenizer_init=True, enforce_eager=True, **limits, **options)
+    logprobs = [
+        report[token].logprob
+        for result in llm.generate(prompts, SamplingParams(max_tokens=1, prompt_logprobs=0), use_tqdm=False)
+        for token, report in zip(result.prompt_token_ids[1:], result.prompt_logprobs[1:], strict=True)
+    ]
+    return round(math.exp(-sum(logprobs) / len(logprobs)), 2)
