@@ -36,6 +36,11 @@ def guard_tensors(tensors: Sequence[Tensor]) -> Callable[..., bool]:
     return TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
+def _age(dicts: Iterable[dict[Any, Any]]) -> int:
+    """A write gives a dict a version above all earlier ones, so this sum stays only while none is written to."""
+    return sum(map(dict_version, dicts))
+
+
 class _Namespaces:
     """The names that were read from modules. Others write to those too, so a new version alone breaks nothing."""
 
@@ -47,14 +52,18 @@ class _Namespaces:
                 self._namespaces.append(namespace)
             self._values.setdefault(id(namespace), {})[name] = namespace.get(name, _MISSING)
         self._versions = list(map(dict_version, self._namespaces))
+        self._age = sum(self._versions)
 
     def hold(self) -> bool:
+        if _age(self._namespaces) == self._age:
+            return True
         versions = list(map(dict_version, self._namespaces))
         for namespace in compress(self._namespaces, map(ne, versions, self._versions)):
             for name, value in self._values[id(namespace)].items():
                 if namespace.get(name, _MISSING) is not value:
                     return False
         self._versions = versions
+        self._age = sum(versions)
         return True
 
 
@@ -69,7 +78,7 @@ class Watch:
         self._collections = [(collection, list(collection)) for collection in found.collections.values()]
 
         self._dicts = list(found.dicts.values())
-        self._versions = list(map(dict_version, self._dicts))
+        self._age = _age(self._dicts)
 
         self._objects = list(found.objects.values())
         self._types = list(map(type, self._objects))
@@ -84,7 +93,7 @@ class Watch:
             if len(now) != len(then) or not all(map(is_, now, then)):
                 return False
         return (
-            list(map(dict_version, self._dicts)) == self._versions
+            _age(self._dicts) == self._age
             and list(map(type, self._objects)) == self._types
             and all(map(is_, map(getattr, self._owners, self._names, repeat(_MISSING)), self._attributes))
             and self._namespaces.hold()
