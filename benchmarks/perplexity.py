@@ -31,8 +31,13 @@ def _save_in_blocks(folder: str) -> None:
         tensors[name] = (weight / spread).to(torch.float8_e4m3fn)
         tensors[f"{name}_scale_inv"] = scales
     save_file(tensors, Path(folder, "model.safetensors"))
-    scheme = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [BLOCK, BLOCK]}
-    AutoConfig.from_pretrained(MODEL, quantization_config=scheme).save_pretrained(folder)
+    config = AutoConfig.from_pretrained(MODEL)
+    config.quantization_config = {
+        "quant_method": "fp8",
+        "activation_scheme": "dynamic",
+        "weight_block_size": [BLOCK] * 2,
+    }
+    config.save_pretrained(folder)
 
 
 def of(kind: str | None = None, **options: Any) -> float:

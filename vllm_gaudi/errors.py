@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping
 
+UNQUANTIZED_CACHE = "For an unquantized cache, pass --dtype bfloat16 --kv-cache-dtype bfloat16."
+
 
 class StartupError(RuntimeError):
     """The server cannot start as asked. The message says what to change."""

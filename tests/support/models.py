@@ -107,6 +107,15 @@ def tiny(name, **changes):
     return str(folder), Judge(model)
 
 
+def within_a_multimodal_model(text):
+    from transformers import Gemma3Config, Gemma3ForConditionalGeneration
+
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    model = Gemma3ForConditionalGeneration(Gemma3Config(text_config=text.config.to_dict(), vision_config=vision))
+    model.model.language_model.load_state_dict(text.model.state_dict())
+    return model
+
+
 def _byte_tokenizer():
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
     from transformers import PreTrainedTokenizerFast

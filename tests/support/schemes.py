@@ -1,5 +1,6 @@
 """Quantizes one matrix as each format does, by that format's own library or else by vLLM's packers for it."""
 
+import copy
 import functools
 from collections.abc import Callable
 from typing import NamedTuple
@@ -7,6 +8,7 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 from compressed_tensors.compressors import BaseCompressor
+from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32, unpack_from_int32
 from compressed_tensors.quantization import QuantizationArgs, QuantizationScheme, fake_quantize, quantize
 from compressed_tensors.quantization.utils import calculate_qparams
 
@@ -29,19 +31,34 @@ def rounded(weight, args):
     """The arguments of the library's `quantize`."""
     rows, columns = weight.shape
     height, width = args.block_structure or (rows if args.strategy == "tensor" else 1, args.group_size or columns)
-    groups = None
-    ordered = weight
-    if args.actorder == "group":
-        order = torch.randperm(columns, generator=torch.Generator().manual_seed(columns))
-        groups = (order.argsort() // width).int()
-        ordered = weight[:, order]
-    tiles = (
-        F.pad(ordered, (0, -columns % width, 0, -rows % height)).unflatten(1, (-1, width)).unflatten(0, (-1, height))
-    )
+    tiles = F.pad(weight, (0, -columns % width, 0, -rows % height)).unflatten(1, (-1, width)).unflatten(0, (-1, height))
     scales, zeros = calculate_qparams(tiles.amin((1, 3)), tiles.amax((1, 3)), args)
     if args.strategy == "tensor":
         scales, zeros = scales.flatten(), zeros.flatten()
-    return {"x": weight, "scale": scales, "zero_point": zeros, "args": args, "g_idx": groups}
+    return {"x": weight, "scale": scales, "zero_point": zeros, "args": args}
+
+
+def reordered(scheme, index_name, **config):
+    """With activation order: the columns are shuffled, and an index says which group each is in.
+
+    The library's newer versions have dropped this, so the scheme in order is shuffled afterwards.
+    """
+
+    def write(weight):
+        tensors, twin = scheme.write(weight)
+        columns = weight.shape[1]
+        order = torch.randperm(columns, generator=torch.Generator().manual_seed(columns))
+        if "qweight" in tensors:
+            tensors["qweight"] = _shuffled_nibbles(tensors["qweight"].T, order).T
+        else:
+            tensors["weight_packed"] = _shuffled_nibbles(tensors["weight_packed"], order)
+        return {**tensors, index_name: (order // GROUP).int()}, twin[:, order]
+
+    return Scheme({**scheme.config, **config}, write)
+
+
+def _shuffled_nibbles(words, order):
+    return pack_to_int32(unpack_from_int32(words, 4, (len(words), len(order)))[:, order], 4)
 
 
 def input_scale():
@@ -55,8 +72,6 @@ def compressed(storage, weights, inputs=None, **config):
     def write(weight):
         found = rounded(weight, weights)
         tensors = {"weight": weight, "weight_scale": found["scale"], "weight_zero_point": found["zero_point"]}
-        if found["g_idx"] is not None:
-            tensors["weight_g_idx"] = found["g_idx"]
         if inputs and not inputs.dynamic:
             tensors["input_scale"] = input_scale()[None]
         return BaseCompressor.get_value_from_registry(storage).compress(tensors, scheme), fake_quantize(**found)
@@ -101,24 +116,22 @@ def _unsigned(weight, args):
     middle = 2 ** (args.num_bits - 1)
     codes = quantize(**found, dtype=torch.int32) + middle
     zeros = found["zero_point"].int() + middle
-    groups = found["g_idx"]
-    if groups is None:
-        groups = (torch.arange(weight.shape[1]) // (args.group_size or weight.shape[1])).int()
+    groups = (torch.arange(weight.shape[1]) // (args.group_size or weight.shape[1])).int()
     return codes.T.contiguous(), zeros.T.contiguous(), found["scale"].T.half(), groups, fake_quantize(**found)
 
 
-def gptq(bits=4, sym=True, desc_act=False, group=GROUP, version="gptq"):
+def gptq(bits=4, sym=True, group=GROUP, version="gptq"):
     def write(weight):
         from vllm.model_executor.layers.quantization.utils.quant_utils import gptq_pack, pack_cols
 
-        grouping = {"group_size": group, "actorder": "group" if desc_act else None} if group > 0 else {}
+        grouping = {"group_size": group} if group > 0 else {}
         args = numbers("int", bits, "group" if group > 0 else "channel", symmetric=sym, **grouping)
         codes, zeros, scales, groups, twin = _unsigned(weight, args)
         zeros = (zeros - int(version == "gptq")) % 2**bits
         packed = {"qweight": gptq_pack(codes, bits, *codes.shape), "qzeros": pack_cols(zeros, bits, *zeros.shape)}
         return {**packed, "scales": scales, "g_idx": groups}, twin
 
-    config = {"bits": bits, "group_size": group, "sym": sym, "desc_act": desc_act, "checkpoint_format": version}
+    config = {"bits": bits, "group_size": group, "sym": sym, "desc_act": False, "checkpoint_format": version}
     return Scheme({"quant_method": "gptq", **config}, write)
 
 
@@ -133,6 +146,9 @@ def _write_awq(weight):
 FP8_TENSOR, FP8_CHANNEL, FP8_BLOCK = (numbers("float", 8, strategy) for strategy in ("tensor", "channel", "block"))
 _FP8_TOKEN = numbers("float", 8, "token", dynamic=True)
 _packed = functools.partial(compressed, "pack-quantized")
+_W4A16 = _packed(numbers("int", 4, "group"))
+_REORDERED_LAYERS = copy.deepcopy(_W4A16.config["config_groups"]["layers"])
+_REORDERED_LAYERS["weights"]["actorder"] = "group"
 _AWQ = {"quant_method": "awq", "bits": 4, "group_size": GROUP, "zero_point": True, "version": "gemm"}
 SCHEMES = {
     "fp8-static": fp8("static"),
@@ -153,11 +169,11 @@ SCHEMES = {
     "gptq": gptq(),
     "gptq-asymmetric": gptq(sym=False),
     "gptq-v2-channel": gptq(sym=False, group=-1, version="gptq_v2"),
-    "gptq-reordered": gptq(desc_act=True),
+    "gptq-reordered": reordered(gptq(), "g_idx", desc_act=True),
     "gptq-8": gptq(bits=8, sym=False),
-    "w4a16": _packed(numbers("int", 4, "group")),
+    "w4a16": _W4A16,
     "w4a16-asymmetric": _packed(numbers("int", 4, "group", symmetric=False)),
-    "w4a16-reordered": _packed(numbers("int", 4, "group", actorder="group")),
+    "w4a16-reordered": reordered(_W4A16, "weight_g_idx", config_groups={"layers": _REORDERED_LAYERS}),
     "w8a16": _packed(numbers("int", 8, "channel")),
     "w8a8": compressed("int-quantized", numbers("int", 8, "channel"), numbers("int", 8, "token", dynamic=True)),
     "w8a8-static": compressed("int-quantized", numbers("int", 8, "tensor"), numbers("int", 8, "tensor")),

@@ -172,7 +172,7 @@ def changed(name, change):
         ("gptq-reordered", without("g_idx"), "lacks g_idx of layer1"),
         ("fp8-block", changed("weight_scale_inv", lambda x: x / 0), "weight_scale_inv of layer1 is not finite"),
         ("gptq", changed("scales", lambda x: x * torch.nan), "scales of layer1 is not finite"),
-        ("fp8-static", changed("input_scale", lambda x: x * 0), "input_scale of layer1 is not finite and above 0"),
+        ("fp8-static", changed("weight_scale", lambda x: x * 0), "scales of layer1 are all 0"),
         ("fp8-static", changed("input_scale", lambda x: x / 0), "input_scale of layer1 is not finite and above 0"),
         ("fp8-static", changed("weight", lambda x: x.bfloat16()), "layer1 has weight_scale, but unquantized weights"),
         ("fp8-static", changed("weight", lambda x: x.float().to(torch.float8_e5m2)), "is of torch.float8_e5m2"),
@@ -188,6 +188,15 @@ def test_a_broken_checkpoint_is_refused_by_name(scheme, spoil, message):
     for seed in range(4):
         with pytest.raises(StartupError, match=message):
             load(scheme, matrices, [Share(whole(32), whole(64))] * 2, ON_HOST, random.Random(seed))
+
+
+def test_an_input_scale_of_zero_is_refused_only_if_no_neighbour_has_one():
+    (good, twin), (uncalibrated, _) = (SCHEMES["fp8-static"].write(torch.randn(16, 16)) for _ in range(2))
+    uncalibrated["input_scale"] = torch.tensor(0.0)
+    share = Share(whole(16), whole(16))
+    torch.testing.assert_close(load("fp8-static", [good, uncalibrated], [share] * 2, ON_HOST)[:16], twin)
+    with pytest.raises(StartupError, match="input_scale of layer0 is not finite and above 0"):
+        load("fp8-static", [uncalibrated], [share], ON_HOST)
 
 
 @pytest.mark.parametrize(

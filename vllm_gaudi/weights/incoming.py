@@ -96,6 +96,8 @@ class IncomingMatrix:
         if not matrix.scales.isfinite().all():
             source = self.layout.scales or PLAIN
             raise StartupError(f"The {source.name} of {projection.name} is not finite. {_REPAIR}")
+        if not matrix.scales.any() and matrix.codes.float().std() > 0:
+            raise StartupError(f"The scales of {projection.name} are all 0. {_REPAIR}")
         groups = matrix.groups
         if groups is not None and not 0 <= groups.min() <= groups.max() < matrix.scales.shape[1]:
             raise StartupError(f"The g_idx of {projection.name} names groups that have no scale. {_REPAIR}")
@@ -122,6 +124,6 @@ class IncomingMatrix:
             return None
         scales = [projection.tensors[stored.name].float().reshape(()) for projection in self.projections]
         for projection, scale in zip(self.projections, scales, strict=True):
-            if not 0 < scale < torch.inf:
+            if not (scale.isfinite() and max(scales) > 0):
                 raise StartupError(f"The {stored.name} of {projection.name} is not finite and above 0. {_REPAIR}")
         return torch.stack(scales).max()

@@ -23,6 +23,11 @@ class Packing:
     int4_kernel: bool = False
     round_blocks_again: bool = True  # the FP8 kernels take one scale a row
 
+    @property
+    def stretch(self) -> float:
+        """By how much a checkpoint's scales grow on this device."""
+        return FP8_MAX / self.fp8_limit
+
     def __call__(self, layout: Format, matrix: ScaledMatrix, input_scale: Tensor | None = None) -> Matrix:
         if not self.stays_packed:
             return self.plain(matrix.widened(self.dtype))
@@ -49,7 +54,7 @@ class Packing:
 
     def _for_fp8_kernel(self, matrix: ScaledMatrix, input_scale: Tensor | None) -> Fp8Matrix:
         """A row takes the greatest scale of its blocks. That block keeps its bits, and the others are rounded again."""
-        stretch = FP8_MAX / self.fp8_limit
+        stretch = self.stretch
         scales = matrix.scales.abs().amax(1, keepdim=True).clamp(min=torch.finfo(torch.float32).tiny) * stretch
         unchanged = torch.equal(scales, matrix.scales)
         codes = matrix.codes if unchanged else replace(matrix, scales=matrix.scales / scales).widened(FP8)
@@ -58,7 +63,7 @@ class Packing:
         )
 
     def _within_limit(self, matrix: ScaledMatrix) -> ScaledMatrix:
-        stretch = FP8_MAX / self.fp8_limit
+        stretch = self.stretch
         if stretch == 1:
             return matrix
         return replace(matrix, codes=(matrix.codes.float() / stretch).to(FP8), scales=matrix.scales * stretch)

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support.devices import needs_standin
-from tests.support.models import DENSE, MOE, tiny
+from tests.support.models import DENSE, MOE, tiny, within_a_multimodal_model
 from tests.support.offline import answer_in_batches, assert_answers, assert_rounds_like_transformers, generate, open_llm
 from tests.support.processes import Child, isolated
 
@@ -72,13 +72,7 @@ def test_layers_of_transformers_own_code_share_their_graphs():
 
 @pytest.mark.slow
 def test_the_text_half_of_a_multimodal_model(device_type, tmp_path):
-    from transformers import Gemma3Config, Gemma3ForConditionalGeneration
-
-    text = tiny("gemma3")[1].model
-    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
-    model = Gemma3ForConditionalGeneration(Gemma3Config(text_config=text.config.to_dict(), vision_config=vision))
-    model.model.language_model.load_state_dict(text.model.state_dict())
-    model.save_pretrained(tmp_path)
+    within_a_multimodal_model(tiny("gemma3")[1].model).save_pretrained(tmp_path)
     options = {"language_model_only": True, "skip_tokenizer_init": True}
     session = isolated(device_type, answer_in_batches, str(tmp_path), **options)
     assert_answers(tiny("gemma3")[1], session.answers)

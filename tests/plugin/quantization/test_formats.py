@@ -1,15 +1,19 @@
 """Each format, through the engine, against its dequantized twin in transformers."""
 
 import re
+from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from tests.support.devices import DEVICES, needs_standin
+from tests.support.models import tiny, within_a_multimodal_model
 from tests.support.offline import answer_in_batches, assert_rounds_like_transformers, generate, open_llm
 from tests.support.processes import isolated
 from tests.support.quantized import assert_like_twin, flags_for, quantized, rewritten
 from tests.support.schemes import SCHEMES
+from vllm_gaudi.plugin.compat import installed
 
 slow = pytest.mark.slow
 # Mixtral has both linear layers and experts. tests/weights covers each scheme's arithmetic on each device.
@@ -35,6 +39,8 @@ def served(device_type, folder, env=None, **options):
 
 
 def check(device_type, name, scheme, env=None, exact=False, **options):
+    if installed.number != "0.26.0" and ("reordered" in scheme or (scheme == "fp8-at-load" and "dtype" not in options)):
+        pytest.skip("this vLLM refuses activation order, and FP8 at load in float32")
     folder, twin = quantized(name, scheme)
     found = served(device_type, folder, env, **flags_for(scheme), **options)
     assert_like_twin(twin, found, scheme, rounds_inputs=device_type == "hpu" and not exact)
@@ -70,7 +76,7 @@ def test_other_models(device_type, name, scheme):
         pytest.param("mixtral", "fp8-static", "GAUDI2", marks=slow),
         pytest.param("mixtral", "w8a8", "GAUDI2", marks=slow),
         pytest.param("mixtral", "compressed-fp8-weights-only", "GAUDI3", marks=slow),
-        pytest.param("llama", "w4a16-reordered", "GAUDI3", marks=slow),
+        pytest.param("llama", "w4a16-asymmetric", "GAUDI3", marks=slow),
     ],
 )
 def test_compiled(name, scheme, generation):
@@ -92,7 +98,7 @@ def test_in_16_bits(device_type, scheme, dtype):
 @needs_standin
 @pytest.mark.parametrize("dtype", ["bfloat16", pytest.param("float16", marks=slow)])
 def test_the_fp8_kernels_in_16_bits(dtype):
-    check("hpu", "qwen3_moe", "compressed-fp8-channel", dtype=dtype)
+    check("hpu", "qwen3_moe", "fp8-at-load", dtype=dtype)
 
 
 @needs_standin
@@ -179,3 +185,61 @@ def test_experts_share_the_greatest_of_their_input_scales():
             tensors[name] /= 1000
 
     assert_like_twin(twin, served("hpu", rewritten(folder, shrink_the_first)), "fp8-static", rounds_inputs=True)
+
+
+def test_the_zero_biases_that_autogptq_writes():
+    folder, twin = quantized("mixtral", "gptq")
+
+    def add_biases(tensors):
+        for name in [name for name in tensors if name.endswith(".scales")]:
+            tensors[name.replace("scales", "bias")] = torch.zeros_like(tensors[name][0])
+
+    assert_like_twin(twin, served(DEVICES[0], rewritten(folder, add_biases)), "gptq", rounds_inputs=False)
+
+
+@slow
+def test_a_model_whose_loader_reorders_q_and_k(device_type):
+    check(device_type, "llama4", "w4a16")
+
+
+@slow
+@pytest.mark.parametrize("scheme", ["fp8-block", "fp8-at-load"])
+def test_the_text_half_of_a_multimodal_model(scheme, tmp_path):
+    _, twin = quantized("gemma3", scheme)
+    within_a_multimodal_model(tiny("gemma3")[1].model).save_pretrained(tmp_path)
+    text = load_file(Path(quantized("gemma3", scheme)[0], "model.safetensors"))
+    config = SCHEMES[scheme].config
+
+    def replace_text(tensors):
+        prefix = next(name for name in tensors if name.endswith("embed_tokens.weight")).removesuffix(
+            "embed_tokens.weight"
+        )
+        tensors.update({name.replace("model.", prefix, 1): tensor for name, tensor in text.items()})
+
+    folder = rewritten(tmp_path, replace_text, **({"quantization_config": config} if config else {}))
+    options = {"language_model_only": True, "skip_tokenizer_init": True, "dtype": "bfloat16", **flags_for(scheme)}
+    found = served(DEVICES[0], folder, {"VLLM_GAUDI_DEQUANTIZE": "1"}, **options)
+    assert_rounds_like_transformers(twin, "bfloat16", found)
+
+
+def with_filled_scales(folder):
+    """Has the model's loader do what that of vLLM's multimodal Llama 4 does with one scale for all experts."""
+    from vllm.model_executor.models.mixtral import MixtralForCausalLM
+
+    load_weights = MixtralForCausalLM.load_weights
+
+    def fill_and_load(model, weights):
+        for name, parameter in model.named_parameters():
+            if re.search(r"w(13|2)_input_scale", name) and parameter.numel() > 1:
+                parameter.data.fill_(64 / 448)
+        return load_weights(model, (each for each in weights if not re.search(r"experts.*input_scale", each[0])))
+
+    MixtralForCausalLM.load_weights = fill_and_load
+    return answers(folder)
+
+
+@needs_standin
+def test_one_scale_that_a_loader_fills_in_for_all_experts():
+    folder, twin = quantized("mixtral", "modelopt-static")
+    found = isolated("hpu", with_filled_scales, folder, env={"VLLM_SKIP_WARMUP": "1"})
+    assert_like_twin(twin, found, "modelopt-static", rounds_inputs=True)

@@ -99,6 +99,14 @@ def test_a_split_that_cuts_an_experts_block():
     )
 
 
+@pytest.mark.parametrize(
+    ("scheme", "missed"),
+    [("fp8-block", "weight_scale_inv"), pytest.param("gptq", "qweight and scales", marks=pytest.mark.slow)],
+)
+def test_tensors_that_the_models_loader_fails_to_reorder(scheme, missed):
+    assert f"self_attn.qkv_proj for this model, but not its {missed}." in refusal(quantized("llama4", scheme)[0])
+
+
 def test_a_quantized_head():
     config = {
         **W4A16,

@@ -14,7 +14,8 @@ from vllm_gaudi.weights.packing import Packing
 from vllm_gaudi.weights.share import Share, Span
 
 
-def load_dequantized(config: Any) -> Any:
+def load_dequantized(config: Any) -> tuple[Any, bool]:
+    """The model, and whether the checkpoint means any activations to be rounded to FP8."""
     model = config.model_config
     by_layer: dict[str, dict[str, Tensor]] = defaultdict(dict)
     for name, tensor in get_model_loader(config.load_config).get_all_weights(model, nn.Module()):
@@ -22,10 +23,12 @@ def load_dequantized(config: Any) -> Any:
         by_layer[layer][own_name] = tensor
 
     weights = {}
+    fp8_inputs = False
     linear = nn.Linear(1, 1, device="meta")
     for layer, tensors in by_layer.items():
         layout = config.quant_config.format_of(linear, layer)
         if layout and layout.scales and layout.scales.name in tensors:
+            fp8_inputs |= layout.fp8_inputs
             biases = {name: tensor for name, tensor in tensors.items() if name == "bias"}
             tensors = {"weight": _widened(layer, layout, tensors), **biases}
         weights.update({f"{layer}.{name}": tensor for name, tensor in tensors.items()})
@@ -33,7 +36,7 @@ def load_dequantized(config: Any) -> Any:
     plain = AutoConfig.from_pretrained(model.model, revision=model.revision, trust_remote_code=False)
     vars(plain).pop("quantization_config", None)
     model_class: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(plain)]
-    return model_class.from_pretrained(None, config=plain, state_dict=weights, dtype=torch.float32)
+    return model_class.from_pretrained(None, config=plain, state_dict=weights, dtype=torch.float32), fp8_inputs
 
 
 def _widened(name: str, layout: Format, tensors: dict[str, Tensor]) -> Any:

@@ -39,22 +39,17 @@ class ServingCheck:
     def load_reference(self) -> None:
         model = self.config.model_config
         if model.model_arch_config.quantization_config:
-            reference = load_dequantized(self.config)
+            reference, fp8_inputs = load_dequantized(self.config)
+            rounds_to_fp8 = fp8_inputs and self.config.device_config.device_type == "hpu"
         else:
             reference = AutoModelForCausalLM.from_pretrained(
                 model.model, revision=model.revision, dtype=torch.float32, trust_remote_code=model.trust_remote_code
             )
-        self.reference = Reference(reference, self._tolerance())
-
-    def _tolerance(self) -> float:
-        """In logits. The reference rounds nothing but what the checkpoint has rounded."""
-        model = self.config.model_config
-        at_load = model.quantization and not model.model_arch_config.quantization_config
-        may_round_inputs = model.quantization in ("fp8", "modelopt", "compressed-tensors")
-        on_card = self.config.device_config.device_type == "hpu"
-        if at_load or (may_round_inputs and on_card) or self.config.cache_config.cache_dtype in FP8_CACHES:
-            return 1.5
-        return 0.01 if model.dtype == torch.float32 else 0.5
+            rounds_to_fp8 = model.quantization is not None
+        tolerance = 0.01 if model.dtype == torch.float32 else 0.5
+        if rounds_to_fp8 or self.config.cache_config.cache_dtype in FP8_CACHES:  # which the reference does not
+            tolerance = 1.5
+        self.reference = Reference(reference, tolerance)
 
     def scenarios(self) -> Iterator[Result]:
         greedy = self._params()

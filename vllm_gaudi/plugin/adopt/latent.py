@@ -66,7 +66,7 @@ class LatentAttention(nn.Module, AttentionLayerBase):
         self.to_latent = for_keys.clone(memory_format=torch.contiguous_format)  # [heads, key size, latent]
         self.from_latent = for_values.mT.clone(memory_format=torch.contiguous_format)  # [heads, latent, value size]
         expansion.weight.data = by_head.new_empty(0)
-        # A checkpoint's scales are for keys and values. The latent is normed, and needs none.
+        # A checkpoint's scales are for keys and values, so an FP8 latent has a scale of 1.
         self.paged = cached_layer(self, self.spec, device)
 
     def forward(self, query: Tensor, latent: Tensor, rotary_key: Tensor, **others: Any) -> Tensor:

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from vllm_gaudi.errors import StartupError, refuse_any
+from vllm_gaudi.errors import UNQUANTIZED_CACHE, StartupError, refuse_any
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -15,10 +15,10 @@ def settle_quantization(config: "VllmConfig") -> None:
     model = config.model_config
     cache = config.cache_config
     own_dtype = str(model.dtype).removeprefix("torch.")
-    if model.quantization == "fp8" and model.model_arch_config.quantization_config is None:
-        from vllm_gaudi.plugin.quantization.configs import Fp8AtLoad
+    if model.quantization == "fp8":
+        from vllm_gaudi.plugin.quantization.configs import fp8_config
 
-        config.quant_config = Fp8AtLoad()
+        config.quant_config = fp8_config(config.quant_config)
 
     scheme = getattr(config.quant_config, "kv_cache_scheme", None)
     if scheme and cache.cache_dtype == "auto":  # vLLM would do this only while it builds the model
@@ -27,11 +27,11 @@ def settle_quantization(config: "VllmConfig") -> None:
     if scheme and is_fp8 and not _is_plain_fp8(scheme):
         raise StartupError(
             f"vllm_gaudi does not support this checkpoint's kv_cache_scheme, {scheme}. It serves FP8 with static "
-            f"scales per tensor or head. Pass --kv-cache-dtype {own_dtype} for an unquantized cache."
+            f"scales per tensor or head. {UNQUANTIZED_CACHE}"
         )
     if not is_fp8 and cache.cache_dtype not in ("auto", own_dtype):
         raise StartupError(
-            f"vllm_gaudi does not support a KV cache in {cache.cache_dtype}. Pass --kv-cache-dtype fp8 or {own_dtype}."
+            f"vllm_gaudi does not support a KV cache in {cache.cache_dtype}. Pass --kv-cache-dtype fp8 or auto."
         )
 
     load_format = config.load_config.load_format

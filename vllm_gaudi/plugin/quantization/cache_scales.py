@@ -8,12 +8,12 @@ from torch import Tensor
 from vllm.distributed import get_tensor_model_parallel_rank, get_tensor_model_parallel_world_size
 from vllm.model_executor.layers.quantization.kv_cache import BaseKVCacheMethod
 
-from vllm_gaudi.errors import StartupError
+from vllm_gaudi.errors import UNQUANTIZED_CACHE, StartupError
 from vllm_gaudi.plugin.quantization.inlets import add_inlet, remove_inlets
 from vllm_gaudi.weights.share import Span
 
 _NAMES = ("k_scale", "v_scale", "q_scale", "prob_scale", "k_zero_point", "v_zero_point", "q_zero_point")
-_ADVICE = "Quantize the model again, or set --kv-cache-dtype to the model's dtype."
+_ADVICE = f"Quantize the model again. {UNQUANTIZED_CACHE}"
 
 
 class CacheScales(BaseKVCacheMethod):

@@ -42,6 +42,12 @@ class Fp8AtLoad(Served, Fp8Config):
         return None if isinstance(layer, ReplicatedLinear) else formats.FP8_AT_LOAD
 
 
+def fp8_config(built: Any) -> Any:
+    """What to use in place of the one that vLLM has built. It asks again for each model inside another."""
+    settled = isinstance(built, Fp8AtLoad) or (isinstance(built, Fp8) and built.is_checkpoint_fp8_serialized)
+    return built if settled else Fp8AtLoad()
+
+
 class ModelOpt(Served, ModelOptFp8Config):
     _FORMATS: ClassVar[dict[str, Format]] = {
         "FP8": formats.fp8(PER_TENSOR, "static"),

@@ -3,18 +3,25 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from itertools import product
 from typing import Any
 
 import torch
 from torch import Tensor
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
 
-from vllm_gaudi.errors import StartupError
+from vllm_gaudi.errors import StartupError, unsupported
 from vllm_gaudi.ops import Experts
 from vllm_gaudi.ops.fp8 import Fp8Matrix
 from vllm_gaudi.ops.moe import FUSED_ACTIVATIONS
 from vllm_gaudi.ops.packed_moe import Fp8Experts, WidenedExperts
-from vllm_gaudi.plugin.quantization.inlets import add_inlet, remove_inlets, tensor_names
+from vllm_gaudi.plugin.quantization.inlets import (
+    add_fillable_inlet,
+    add_inlet,
+    filled_with,
+    remove_inlets,
+    tensor_names,
+)
 from vllm_gaudi.weights.formats import Format
 from vllm_gaudi.weights.incoming import IncomingMatrix, Projection
 from vllm_gaudi.weights.packing import Packing
@@ -33,6 +40,7 @@ class QuantizedExperts(FusedMoEMethodBase):
         self.dummy = dummy
         self.gate_up: dict[int, IncomingMatrix] = {}  # by global id
         self.down: dict[int, IncomingMatrix] = {}
+        self.greatest_input_scale = 0.0  # of gate and up, on other ranks too, so that all round alike
 
     def create_weights(
         self, layer: Any, num_experts: int, hidden_size: int, intermediate_size_per_partition: int, **others: Any
@@ -56,13 +64,15 @@ class QuantizedExperts(FusedMoEMethodBase):
             self.gate_up[expert] = IncomingMatrix(self.layout, [gate, up], self.packing)
             self.down[expert] = IncomingMatrix(self.layout, [down], self.packing)
 
+        scalars = [stored.name for stored in self.layout.needed if stored.rows is stored.columns is None]
         for inlet, name in self._inlets().items():
             receive: Callable[..., bool] = partial(self._receive, name)
             receive.supports_moe_loading = True  # type: ignore[attr-defined]
-            add_inlet(layer, inlet, receive)
+            (add_fillable_inlet if name in scalars else add_inlet)(layer, inlet, receive)
 
     def _inlets(self) -> dict[str, str]:
-        return {f"{matrix}_{name}": name for matrix in ("w13", "w2") for name in tensor_names(self.layout)}
+        names = (*tensor_names(self.layout), "bias")
+        return {f"{matrix}_{name}": name for matrix in ("w13", "w2") for name in names}
 
     def _receive(
         self,
@@ -75,6 +85,10 @@ class QuantizedExperts(FusedMoEMethodBase):
         return_success: bool = False,
     ) -> bool:
         """Says whether the expert lives here. A tensor of three axes holds all that do."""
+        if name == "bias" and loaded_weight.any():  # AutoGPTQ writes zeros where the model has none
+            raise unsupported("experts with biases")
+        if name == "input_scale" and shard_id != "w2":
+            self.greatest_input_scale = max(self.greatest_input_scale, float(loaded_weight.max()))
         if expert_id not in self.down:
             return False
         matrices = self.down if shard_id == "w2" else self.gate_up
@@ -86,10 +100,20 @@ class QuantizedExperts(FusedMoEMethodBase):
         return True
 
     def process_weights_after_loading(self, layer: Any) -> None:
-        remove_inlets(layer, self._inlets())
         if self.dummy:
+            self.greatest_input_scale = 1.0
             for incoming in (*self.gate_up.values(), *self.down.values()):
                 incoming.make_up()
+        else:
+            self._receive_filled(layer)
+        remove_inlets(layer, self._inlets())
+
+    def _receive_filled(self, layer: Any) -> None:
+        for inlet, name in self._inlets().items():
+            if (value := filled_with(layer, inlet)) is not None:
+                shards = ("w1", "w3") if inlet.startswith("w13") else ("w2",)
+                for expert, shard in product(self.down, shards):
+                    self._receive(name, None, value, inlet, shard, expert)
 
     def take(self, layer: Any) -> Experts | WidenedExperts | Fp8Experts:
         gate_up: list[Any] = [incoming.take() for incoming in self.gate_up.values()]
@@ -103,7 +127,7 @@ class QuantizedExperts(FusedMoEMethodBase):
         if forms != {Fp8Matrix}:
             raise StartupError(f"Only some experts of {layer.layer_name} are in FP8. Set VLLM_GAUDI_FUSED_FP8_MOE=0.")
         if self.layout.input_scale:
-            greatest = torch.stack([matrix.input_scale.cpu() for matrix in gate_up]).max()
+            greatest = torch.tensor(self.greatest_input_scale * self.packing.stretch, dtype=torch.float32)
             gate_up[0] = replace(gate_up[0], input_scale=greatest.to(self.packing.device))
         return Fp8Experts(gate_up, down, *others)
 

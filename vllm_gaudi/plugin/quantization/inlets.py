@@ -15,6 +15,17 @@ def add_inlet(layer: nn.Module, name: str, receive: Callable[..., Any], **attrib
     layer.register_parameter(name, inlet)
 
 
+def add_fillable_inlet(layer: nn.Module, name: str, receive: Callable[..., Any]) -> None:
+    """For a scale that a loader may fill with one number for all experts, if it has room for several."""
+    add_inlet(layer, name, receive)
+    getattr(layer, name).data = torch.full((2,), torch.nan, dtype=torch.float32)
+
+
+def filled_with(layer: nn.Module, name: str) -> torch.Tensor | None:
+    values = getattr(layer, name).data.cpu()
+    return values[0] if len(values) and not values[0].isnan() else None
+
+
 def remove_inlets(layer: nn.Module, names: Iterable[str]) -> None:
     for name in names:
         delattr(layer, name)

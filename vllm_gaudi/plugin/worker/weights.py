@@ -13,6 +13,7 @@ from vllm_gaudi.device.base import Device
 from vllm_gaudi.device.card import Card
 from vllm_gaudi.plugin.adopt.latent import register_latent
 from vllm_gaudi.plugin.adopt.moe import register_moe
+from vllm_gaudi.plugin.quantization.reordered import refuse_half_reordered
 from vllm_gaudi.plugin.quantization.served import Loading
 from vllm_gaudi.weights.packing import Packing
 
@@ -24,6 +25,7 @@ def load_weights(config: Any, device: Device, settings: Settings) -> nn.Module:
     if config.quant_config is not None:
         config.quant_config.loading = _loading(config, device, settings)
         loader.enable_weights_track = True  # for quantized models, vLLM would let a missing norm pass
+        loader.load_weights = _then(loader.load_weights, refuse_half_reordered)
     if hasattr(loader, "get_all_weights"):
         loader.get_all_weights = _one_at_a_time(loader.get_all_weights, device)
     model = loader.load_model(vllm_config=config, model_config=config.model_config).requires_grad_(False)
@@ -47,6 +49,14 @@ def _loading(config: Any, device: Device, settings: Settings) -> Loading:
         experts=replace(packing, fp8_kernel=device.packed_kernels.fp8_moe),
         dummy=config.load_config.load_format == "dummy",
     )
+
+
+def _then(load: Callable[[nn.Module, Any], None], inspect: Callable[[nn.Module], None]) -> Callable[..., None]:
+    def load_and_inspect(model: nn.Module, model_config: Any) -> None:
+        load(model, model_config)
+        inspect(model)
+
+    return load_and_inspect
 
 
 def _one_at_a_time(read_weights: Callable[..., Iterator[Any]], device: Device) -> Callable[..., Iterator[Any]]:
