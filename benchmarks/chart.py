@@ -6,20 +6,25 @@ from typing import Any
 from matplotlib import rc_context
 from matplotlib.figure import Figure
 
-# Intel's plugin 0.26.0, on the same model and traffic, on an earlier form of the stand-in.
+# Intel's plugin 0.26.0, on the same model and traffic, on a lenient form of the stand-in. Both forms count these alike.
 INTEL = {
-    "Graphs at ready": 55,
-    "Shapes at ready": 481,
-    "Shapes after ready": 268,
-    "GFLOP for the traffic": 461,
-    "Launches per decode step": 21,
-    "Uploads per decode step": 11,
+    "Shapes compiled while serving": 268,
+    "Work over useful work": 1.25,
+    "Launches in a decode step, 4 layers": 21,
+    "The same, 32 layers (by arithmetic)": 49,
+    "Copies in a decode step": 12,
 }
 
 
 def draw(result: dict[str, Any], path: Path) -> None:
-    keys, step = ("graphs_at_ready", "shapes_at_ready", "shapes_after_ready", "gflop"), result["decode_step"]
-    ours = [*(result[key] for key in keys), step["launches"], step["uploads"]]
+    step = result["decode_step"]
+    ours = [
+        result["shapes_after_ready"],
+        round(result["work_over_useful"], 2),
+        step["launches"],
+        step["launches"] + 32 - 4,
+        step["uploads"] + step["reads"],
+    ]
     figure = Figure(figsize=(7, 2.8), layout="constrained")
     axes = figure.subplots()
     axes.barh(list(INTEL), 100, color="#dddddd")
