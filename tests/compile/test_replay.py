@@ -107,6 +107,18 @@ def test_an_argument_of_the_same_shape_is_not_taken_for_the_same(compiler, other
     assert torch.equal(replaying(compiler, layer.forward, torch.ones(2, 2))(other), layer(other))
 
 
+def test_torchs_config_is_seen(compiler):
+    """Newer torch keeps it in context variables."""
+
+    def by_config(x):
+        return x + len(torch.compiler.config.cache_key_tag)
+
+    x = torch.zeros(2)
+    region = replaying(compiler, by_config, x)
+    with torch.compiler.config.patch(cache_key_tag="abc"):
+        assert region(x).tolist() == [3, 3]
+
+
 def test_torchs_own_state_is_seen(compiler):
     layer = Layer()
     region = replaying(compiler, layer.forward, torch.ones(2, 2))

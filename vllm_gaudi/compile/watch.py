@@ -9,6 +9,7 @@ import functools
 import gc
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, MutableSequence, MutableSet, Sequence
+from contextvars import ContextVar
 from itertools import compress, repeat
 from operator import is_, ne
 from types import CodeType, FunctionType, MappingProxyType, MethodType, ModuleType
@@ -77,6 +78,8 @@ class Watch:
         self._namespaces = _Namespaces(found.global_names)
         self._collections = [(collection, list(collection)) for collection in found.collections.values()]
 
+        self._variables = [(variable, variable.get(_MISSING)) for variable in found.variables]
+
         self._dicts = list(found.dicts.values())
         self._age = _age(self._dicts)
 
@@ -91,6 +94,9 @@ class Watch:
     def holds(self) -> bool:
         for now, then in self._collections:
             if len(now) != len(then) or not all(map(is_, now, then)):
+                return False
+        for variable, then in self._variables:
+            if variable.get(_MISSING) is not then:
                 return False
         return (
             _age(self._dicts) == self._age
@@ -109,6 +115,7 @@ class _Walk:
         self.tensors: dict[int, Tensor] = {}
         self.dicts: dict[int, dict[Any, Any]] = {}
         self.collections: dict[int, Any] = {}
+        self.variables: set[ContextVar[Any]] = set()  # newer torch keeps its config in these
         self.attributes: list[tuple[Any, str]] = []  # each an owner and a name
         self.objects: dict[int, Any] = {}  # whose class could be changed
         self.global_names: list[tuple[dict[str, Any], str]] = []  # each a module's namespace and a name
@@ -165,6 +172,8 @@ class _Walk:
             self.attributes += [(base, name) for name in _FUNCTION_FIELDS if name in source.name]
         elif isinstance(base, type):
             self._watch_class(base)
+        elif isinstance(base, ContextVar):
+            self.variables.add(base)
         elif isinstance(source, TypeSource):
             self.objects[id(base)] = base
         elif not isinstance(base, _WATCHED_OR_FIXED) and _own_dict(base) is None:

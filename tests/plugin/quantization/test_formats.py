@@ -228,13 +228,15 @@ def with_filled_scales(folder):
 
     load_weights = MixtralForCausalLM.load_weights
 
-    def fill_and_load(model, weights):
+    def load_and_fill(model, weights):
+        loaded = load_weights(model, (each for each in weights if not re.search(r"experts.*input_scale", each[0])))
         for name, parameter in model.named_parameters():
             if re.search(r"w(13|2)_input_scale", name) and parameter.numel() > 1:
                 parameter.data.fill_(64 / 448)
-        return load_weights(model, (each for each in weights if not re.search(r"experts.*input_scale", each[0])))
+                loaded.add(name)
+        return loaded
 
-    MixtralForCausalLM.load_weights = fill_and_load
+    MixtralForCausalLM.load_weights = load_and_fill
     return answers(folder)
 
 

@@ -17,7 +17,7 @@ INT8_TOKEN = numbers("int", 8, "token", dynamic=True)
 INT8_CACHE = {"type": "int", "num_bits": 8, "strategy": "tensor", "symmetric": True}
 # A checkpoint's quantization config, flags, and what the refusal must say.
 CASES = [
-    ({"quant_method": "bitsandbytes", "load_in_4bit": True}, {}, "method bitsandbytes. Use a checkpoint in FP8"),
+    ({"quant_method": "quark"}, {}, "method quark. Use a checkpoint in FP8"),
     ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, {}, "method modelopt_fp4"),
     ({**FP8, "fmt": "e5m2"}, {}, "FP8 weights in e5m2"),
     ({**FP8, "activation_scheme": "odd"}, {}, "fp8 config .*activation scheme odd"),
