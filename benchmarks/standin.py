@@ -45,13 +45,21 @@ LIMITS = {"max_model_len": 2048, "max_num_seqs": 32, "max_num_batched_tokens": 1
 THIN = {"hidden_size": 32, "intermediate_size": 32, "head_dim": 8, "num_attention_heads": 2, "num_key_value_heads": 1}
 
 
+def _with_tower(config: dict[str, Any]) -> dict[str, Any]:
+    """A model that has one keeps the rest of its config apart."""
+    if "vision_config" not in config:
+        return config
+    outer = {key: config[key] for key in ("model_type", "architectures", "vision_config", "torch_dtype")}
+    return {**outer, "text_config": {key: value for key, value in config.items() if key not in outer}}
+
+
 class Engine:
     def __init__(
         self, model: str, shape: dict[str, Any] | None = None, seed: int = 0, weights: Path | None = None, **limits: Any
     ) -> None:
         with tempfile.TemporaryDirectory() as folder:
-            config = {**SHAPE, "model_type": model, **MODELS[model], **(shape or {})}
-            Path(folder, "config.json").write_text(json.dumps(config))
+            config = {**SHAPE, "model_type": model, **MODELS.get(model, {}), **(shape or {})}
+            Path(folder, "config.json").write_text(json.dumps(_with_tower(config)))
             if weights:
                 Path(folder, weights.name).symlink_to(weights)
             options = {"load_format": "auto" if weights else "dummy", "skip_tokenizer_init": True, **LIMITS, **limits}
@@ -154,7 +162,7 @@ class Engine:
         """Bytes held at once by one chunk of a prompt whose earlier blocks are taken as computed."""
         end = start + length
         request = Request("long", np.array(self.tokens(end)), end)
-        blocks = {"long": range(1, 1 + self.runner.buckets.limits.blocks_per_request)}
+        blocks = {"long": [range(1, 1 + self.runner.buckets.limits.blocks_per_request)] * len(self.runner.cache.groups)}
 
         def run() -> None:
             self.runner.execute_model(StepPlan((), [request], blocks, ["long"], [start], [length]))

@@ -23,7 +23,7 @@ def step_on_one_prefix(limits, starts, lengths):
     prompt = np.zeros(limits.max_length, np.int64)
     request_ids = [str(number) for number in range(len(starts))]
     admitted = [Request(str(number), prompt[:end], 1) for number, end in enumerate(np.add(starts, lengths))]
-    blocks = dict.fromkeys(request_ids, np.ones(limits.blocks_per_request))
+    blocks = dict.fromkeys(request_ids, np.ones((1, limits.blocks_per_request)))
     return StepPlan([str(row) for row in range(limits.max_rows)], admitted, blocks, request_ids, starts, lengths)
 
 

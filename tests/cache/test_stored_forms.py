@@ -54,9 +54,9 @@ def test_every_piece(device, latent, fp8):
     plan_attention = runner.cache.plan
 
     def watched(batch):
-        attention = plan_attention(batch)
-        kinds.update(piece.kind for pieces in getattr(attention.shape, "pieces", ()) for piece in pieces)
-        return attention
+        planned = plan_attention(batch)
+        kinds.update(piece.kind for pieces in getattr(planned[0], "pieces", ()) for piece in pieces)
+        return planned
 
     runner.cache.plan = watched
     actual = torch.cat([forward_logits(runner, model, step) for step in steps])
@@ -65,5 +65,5 @@ def test_every_piece(device, latent, fp8):
     assert errors.quantile(0.99) < 1e-3  # a number on the edge between two codes may go either way
     assert errors.max() < (0.05 if fp8 else 1e-3)
     if device.attends_in_slices:
-        assert kinds == set(PieceKind)
+        assert kinds == set(PieceKind) - {PieceKind.SINGLES, PieceKind.RUN}
     assert len(runner.cache.layers[0].cache.tensors()) == (1 if latent else 2)

@@ -61,7 +61,13 @@ def test_a_broken_kernel_is_named_with_its_switch_and_the_first_wrong_token():
     assert rows["mixture_of_experts"] == "skip  VLLM_GAUDI_FUSED_MOE is off"
 
 
-PACKED_KERNELS = {"fp8_gemm_v2": "fp8_gemm", "FP8 mixture_of_experts": "fp8_moe", "convert_from_uint4": "int4"}
+PACKED_KERNELS = {
+    "fp8_gemm_v2": "fp8_gemm",
+    "FP8 mixture_of_experts": "fp8_moe",
+    "convert_from_uint4": "int4",
+    "experts with biases": "clamped_moe",
+    "MXFP4 experts": "mxfp4_moe",
+}
 
 
 @needs_standin

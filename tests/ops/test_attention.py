@@ -25,6 +25,7 @@ class Scene:
         self.lengths = [len(table) * self.size - rng.randrange(self.size) for table in self.tables]
         self.pad_to = sum(map(len, self.tables)) + (rng.randrange(4) if padding is None else padding)
         self.rule = AttentionRule(0.7, *(rng.choice([None, None, value]) for value in (5, 6, 1.5)))
+        self.sinks = 4 * torch.randn(self.heads) if seed % 3 == 2 else None
 
     def normal(self, tokens, heads):
         """In float32, for the reference, but exact in the scene's dtype."""
@@ -38,7 +39,10 @@ class Scene:
         """For the last len(query) positions of one sequence."""
         length = self.lengths[owner]
         keys, values = (part.unflatten(0, (8, -1))[self.tables[owner]].flatten(0, 1)[:length] for part in self.cache)
-        return plain_attention(query, keys, values, self.rule, length - len(query))
+        return plain_attention(query, keys, values, self.rule, length - len(query), self.sinks)
+
+    def sinks_on(self, device):
+        return None if self.sinks is None else self.sinks.to(device)
 
 
 SCENES = [
@@ -63,7 +67,8 @@ def test_decode_matches_plain_attention(device, arguments, dtype):
     query = scene.normal(rows + 2, scene.heads)
     positions = torch.tensor([*scene.lengths, 1, 1]) - 1
     expected = torch.cat([*(scene.expected(row, query[row, None]) for row in range(rows)), 0 * query[rows:]])
-    actual = paged_attention(query.to(device.type, dtype), positions.to(device.type), *scene.on(device.type))
+    inputs = (query.to(device.type, dtype), positions.to(device.type), *scene.on(device.type))
+    actual = paged_attention(*inputs, sinks=scene.sinks_on(device.type))
     assert actual.dtype == dtype
     torch.testing.assert_close(actual.cpu().float(), expected, atol=TOLERANCES[dtype], rtol=0)
 
@@ -84,7 +89,7 @@ def test_the_cpus_rectangles_match_plain_attention(arguments, longest, monkeypat
         query = torch.randn(sum(counts), scene.heads, 8)
         actual = torch.full_like(query, torch.nan)
         for rectangle in laid_out:
-            rectangle.attend(query, *scene.cache, actual)
+            rectangle.attend(query, scene.cache, actual, scene.sinks)
         expected = torch.cat([scene.expected(row, part) for row, part in enumerate(query.split(counts))])
         torch.testing.assert_close(actual, expected, atol=1e-4, rtol=0)
 
@@ -102,7 +107,8 @@ def test_prefill_matches_plain_attention(device, arguments, dtype):
         torch.tensor([*owners, -1]),
     )
     inputs = [x.to(device.type) for x in inputs]
-    actual = prefill_attention(*inputs, *scene.on(device.type), fused=device.kernels.sdpa).cpu()
+    sinks = scene.sinks_on(device.type)
+    actual = prefill_attention(*inputs, *scene.on(device.type), fused=device.kernels.sdpa, sinks=sinks).cpu()
     expected = torch.cat([scene.expected(owner, query) for owner, query in enumerate(queries)])
     torch.testing.assert_close(actual[:-1].float(), expected, atol=TOLERANCES[dtype], rtol=0)
     assert actual.isfinite().all()

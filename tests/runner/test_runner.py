@@ -1,5 +1,6 @@
 """Random schedules through all four stages, against the toy's plain reference."""
 
+import itertools
 import random
 from dataclasses import dataclass, field, replace
 
@@ -9,6 +10,7 @@ import torch
 
 from tests.support.devices import load_bridge, needs_standin
 from tests.support.toy import CACHE_BLOCKS, LIMITS, RULE, VOCABULARY, Toy, plan, request, toy_runner
+from tests.support.toy_hybrid import GROUP_WINDOWS, Hybrid
 from vllm_gaudi.compile.compiler import count_traces
 from vllm_gaudi.device.cpu import Cpu
 from vllm_gaudi.runner.monitor import Totals
@@ -34,7 +36,7 @@ class Job:
     output: list = field(default_factory=list)
     logprobs: list = field(default_factory=list)
     prompt_logprobs: np.ndarray | None = None
-    blocks: list = field(default_factory=list)
+    blocks: list = field(default_factory=list)  # for each cache group; 0 where a window has freed one
     computed: int = 0
     in_flight: int = 0
 
@@ -42,9 +44,10 @@ class Job:
 class Scheduler:
     """Like vLLM's, it plans a step before it knows the last one's tokens. Its choices are random."""
 
-    def __init__(self, seed):
+    def __init__(self, seed, windows):
         self.rng = rng = random.Random(seed)
-        self.free = rng.sample(range(1, CACHE_BLOCKS), CACHE_BLOCKS - 1)
+        self.windows = windows
+        self.free = rng.sample(range(1, CACHE_BLOCKS * len(windows)), CACHE_BLOCKS * len(windows) - 1)
         self.jobs = {}
         for name in (f"job{number}" for number in range(10)):
             prompt = rng.choices(range(VOCABULARY), k=rng.choice([1, 2, 16, 17, 70, 125]))
@@ -58,7 +61,7 @@ class Scheduler:
             if len(job.output) >= job.wanted or fate < 0.06:
                 self.running.remove(job)
                 released.append(job.name)
-                self.free += job.blocks
+                self.free += filter(None, itertools.chain(*job.blocks))
                 job.blocks, job.computed = [], 0
                 if len(job.output) < job.wanted and fate > 0.01:  # preempted, not aborted
                     self.waiting.append(job)
@@ -69,6 +72,7 @@ class Scheduler:
             and rng.random() < 0.7
         ):
             job = self.waiting.pop(0)
+            job.blocks = [[] for _ in self.windows]
             self.running.append(job)
             admitted.append(job)
         budget = LIMITS.max_tokens
@@ -78,12 +82,22 @@ class Scheduler:
             if job.name in steps or (job not in admitted and (count < 1 or rng.random() < 0.1)):
                 continue
             count = max(count, 1)
-            blocks[job.name] = [self.free.pop() for _ in range(cdiv(job.computed + count, 16) - len(job.blocks))]
-            job.blocks += blocks[job.name]
+            blocks[job.name] = self.allocate(job, count)
             steps[job.name] = (job.computed, count)
             job.computed, job.in_flight, budget = job.computed + count, job.in_flight + (count == left), budget - count
         requests = [request(job.name, job.prompt + job.output, len(job.prompt), **job.options) for job in admitted]
-        return plan(requests, blocks, released, **steps)
+        return replace(plan(requests, None, released, **steps), new_blocks=blocks)
+
+    def allocate(self, job, count):
+        """Blocks that have left a window are the next to be given out, and the runner is not told."""
+        for table, window in zip(job.blocks, self.windows, strict=True):
+            passed = max(0, job.computed - window + 1) // 16 if window else 0
+            self.free += filter(None, table[:passed])
+            table[:passed] = [0] * passed
+        new = [[self.free.pop() for _ in range(cdiv(job.computed + count, 16) - len(table))] for table in job.blocks]
+        for table, added in zip(job.blocks, new, strict=True):
+            table += added
+        return new
 
     def take(self, result):
         for row, (name, tokens) in enumerate(zip(result.request_ids, result.token_ids, strict=True)):
@@ -97,8 +111,8 @@ class Scheduler:
             self.jobs[name].prompt_logprobs = scored.values[:, 0]
 
 
-def serve(runner, seed, delayed=True):
-    scheduler, pending = Scheduler(seed), []
+def serve(runner, seed, delayed=True, windows=(None,)):
+    scheduler, pending = Scheduler(seed, windows), []
     while scheduler.waiting or scheduler.running or pending:
         launched = [runner.sample_tokens()] if runner.execute_model(scheduler.plan()) else []
         for finish in pending if delayed else launched:
@@ -107,11 +121,11 @@ def serve(runner, seed, delayed=True):
     return [job for job in scheduler.jobs.values() if job.output]
 
 
-def assert_right(jobs, rules=(RULE,)):
+def assert_right(jobs, rules=(RULE,), model=None):
     assert len(jobs) >= 5
     for job in jobs:
         tokens, start = job.prompt + job.output, len(job.prompt) - 1
-        logits = Toy(rules=rules).plain_logits(tokens[:-1])
+        logits = (model or Toy(rules=rules)).plain_logits(tokens[:-1])
         for place, token in enumerate(job.output):
             counts = torch.tensor(job.output[:place], dtype=torch.int64).bincount(minlength=VOCABULARY)
             scores = logits[start + place] - job.options.get("frequency_penalty", 0) * counts
@@ -128,6 +142,30 @@ def assert_right(jobs, rules=(RULE,)):
 def test_random_schedules(device, seed, delayed):
     rules = [(RULE,), (replace(RULE, window=33),), (replace(RULE, chunk=24), RULE), (RULE,)][seed]
     assert_right(serve(toy_runner(device, model=Toy(rules=rules)), seed, delayed), rules)
+
+
+def hybrid_runner(device, **options):
+    return toy_runner(device, blocks=CACHE_BLOCKS * len(GROUP_WINDOWS), **Hybrid().runner_parts(device), **options)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_random_schedules_with_state_and_windows_that_free_their_blocks(device, seed):
+    jobs = serve(hybrid_runner(device), seed, delayed=seed > 0, windows=GROUP_WINDOWS)
+    assert_right(jobs, model=Hybrid())
+
+
+@pytest.mark.slow
+@needs_standin
+def test_state_and_cache_groups_compile_nothing_after_a_quick_warm_up(card):
+    runner = hybrid_runner(card, compiled=True)
+    quick = QuickWarmup(runner)
+    warm_up(runner, quick.coarse, show_progress=False)
+    quick.start()
+    runner.monitor.start(strict=True)
+    before = load_bridge()._compile.snapshot()["recipes"]
+    for seed in range(3):
+        assert_right(serve(runner, seed, windows=GROUP_WINDOWS), model=Hybrid())
+    assert load_bridge()._compile.snapshot()["recipes"] == before
 
 
 def test_after_warm_up_random_schedules_compile_nothing(device):
@@ -182,6 +220,11 @@ class Functionalized(Cpu):
 
 def test_the_graphs_survive_functionalization():
     assert_right(serve(toy_runner(Functionalized(), compiled=True), seed=20))
+
+
+@pytest.mark.slow
+def test_the_graphs_of_state_and_cache_groups_survive_functionalization():
+    assert_right(serve(hybrid_runner(Functionalized(), compiled=True), 20, windows=GROUP_WINDOWS), model=Hybrid())
 
 
 @needs_standin

@@ -7,6 +7,9 @@ import tempfile
 from pathlib import Path
 
 import torch
+from safetensors.torch import load_file, save_file
+
+from tests.support.families import FAMILIES, RELATIVES, TOWERS
 
 VOCABULARY, EOS = 288, 256
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -38,6 +41,8 @@ _DEEPSEEK = {
     "scoring_func": "sigmoid",
     "topk_method": "noaux_tc",
 }
+_ONE_GROUP = {"n_group": 1, "topk_group": 1}
+_SOFTMAX = {"scoring_func": "softmax", "topk_method": "greedy"}
 _WINDOWS = {"head_dim": 32, "sliding_window": 24, "layer_types": ["sliding_attention", "full_attention"]}
 _TIED = {"tie_word_embeddings": True}
 # name: (model type, config). An architecture is given where vLLM spells it differently.
@@ -68,10 +73,10 @@ MOE = {
     ),
     "deepseek_v2": (
         "deepseek_v2",
-        {**_DEEPSEEK, "n_routed_experts": 16, "q_lora_rank": None, "scoring_func": "softmax", "topk_method": "greedy"},
+        {**_DEEPSEEK, "n_routed_experts": 16, "q_lora_rank": None, **_ONE_GROUP, **_SOFTMAX},
     ),
     "deepseek_v3": ("deepseek_v3", {**_DEEPSEEK, "n_routed_experts": 256, "n_group": 8, "topk_group": 4}),
-    "kimi_k2": ("deepseek_v3", {**_DEEPSEEK, "n_routed_experts": 384, "n_group": 1, "topk_group": 1}),
+    "kimi_k2": ("deepseek_v3", {**_DEEPSEEK, "n_routed_experts": 384, **_ONE_GROUP}),
 }
 
 
@@ -83,28 +88,51 @@ def scratch():
 @functools.cache
 def tiny(name, **changes):
     """The folder of a saved model, and its Judge."""
-    from transformers import AutoConfig, AutoModelForCausalLM
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
-    kind, config = {**DENSE, **MOE}[name]
+    kind, config = {**DENSE, **MOE, **FAMILIES, **RELATIVES}[name]
     config = {**BASE, **config, **changes}
+    if "layer_types" in changes:
+        config["layer_types"] = list(changes["layer_types"])  # given as a tuple, for the same reason as below
     if "rope_parameters" in config:
         config["rope_parameters"] = dict(config["rope_parameters"])  # given as pairs, which can be a key of the cache
+    builder = AutoModelForCausalLM
+    if name in TOWERS:
+        builder = AutoModelForImageTextToText
+        config = {"text_config": config, "vision_config": TOWERS[name]}
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **config), attn_implementation="eager").eval()
+    model = builder.from_config(AutoConfig.for_model(kind, **copy.deepcopy(config)), attn_implementation="eager").eval()
     for key, value in model.state_dict().items():
         # Norms and biases start as ones or zeros, which would hide their misuse.
         # vLLM's Phi-MoE class ignores the bias of its head, on every platform.
-        if value.dim() == 1 and key != "lm_head.bias":
+        if key.endswith("sinks"):
+            value.normal_(mean=1, std=2)
+        elif key.endswith("A_log"):  # so that some heads remember a whole prompt
+            value.uniform_(-5, 1)
+        elif key.endswith(("conv1d.weight", "conv.conv.weight")):
+            value.normal_(std=0.5)
+        elif key.endswith("gate_up_proj_bias"):  # large enough to be clamped
+            value.normal_(std=4)
+        elif (value.dim() == 1 or key.endswith("_bias")) and key != "lm_head.bias":
             value += 0.1 * torch.randn_like(value)
         elif key.endswith(("gate.weight", "router.weight")):
             value.normal_(std=0.2)
     folder = Path(tempfile.mkdtemp(dir=scratch().name))
     model.save_pretrained(folder)
+    _name_as_published(folder / "model.safetensors")
     if "architectures" in config:
         saved = json.loads((folder / "config.json").read_text())
         (folder / "config.json").write_text(json.dumps({**saved, "architectures": config["architectures"]}))
     _byte_tokenizer().save_pretrained(folder)
     return str(folder), Judge(model)
+
+
+def _name_as_published(file):
+    """transformers saves Nemotron-H's embeddings under a name that its published checkpoints do not have."""
+    tensors = load_file(file)
+    renamed = {name.replace("backbone.embedding.", "backbone.embeddings."): each for name, each in tensors.items()}
+    if renamed.keys() != tensors.keys():
+        save_file({name: each.clone() for name, each in renamed.items()}, file)
 
 
 def within_a_multimodal_model(text):
@@ -143,7 +171,8 @@ class Judge:
     def in_dtype(self, dtype):
         """Only the weights are rounded, as in loading: rotary frequencies stay in float32."""
         model = copy.deepcopy(self.model)
-        for weight in model.parameters():
+        multipliers = (buffer for name, buffer in model.named_buffers() if name.endswith("mup_vector"))
+        for weight in (*model.parameters(), *multipliers):
             weight.data = weight.data.to(getattr(torch, dtype))
         return Judge(model)
 

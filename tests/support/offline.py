@@ -1,5 +1,6 @@
 """The offline LLM class. These functions run in a child process."""
 
+import itertools
 import os
 from typing import NamedTuple
 
@@ -59,6 +60,28 @@ def answer_in_batches(folder, **options):
     answers = [answer for size in (1, 3, 8) for answer in generate(llm, PROMPTS[-size:], logprobs=0)]
     session = Session(answers, at_ready, llm.collective_rpc("compiled"), llm.collective_rpc("regions"))
     llm.llm_engine.engine_core.shutdown()
+    return session
+
+
+def answer_under_pressure(folder, **options):
+    """Prompts arrive beside decodes and are cut into chunks. Twice, all running requests are preempted."""
+    llm = open_llm(folder, **options)
+    at_ready = llm.collective_rpc("compiled")
+    engine = llm.llm_engine
+    step = engine.step
+    steps = itertools.count()
+
+    def step_or_preempt():
+        if next(steps) in (6, 25):
+            assert engine.has_unfinished_requests()
+            assert engine.reset_prefix_cache(reset_running_requests=True)
+        return step()
+
+    engine.step = step_or_preempt
+    answers = generate(llm, logprobs=0) + generate(llm, PROMPTS[-3:], logprobs=0)
+    assert next(steps) > 25
+    session = Session(answers, at_ready, llm.collective_rpc("compiled"), llm.collective_rpc("regions"))
+    engine.engine_core.shutdown()
     return session
 
 

@@ -6,7 +6,7 @@ import torch
 
 from vllm_gaudi.cache.card import CardCache
 from vllm_gaudi.cache.layer import LayerAttention
-from vllm_gaudi.cache.opaque import AttentionSpec
+from vllm_gaudi.cache.spec import AttentionSpec
 from vllm_gaudi.compile.compiler import Compiler
 from vllm_gaudi.device.cpu import Cpu
 from vllm_gaudi.ops import AttentionRule
@@ -29,7 +29,7 @@ class Planner(Cpu):
 def planner(limits, rules=(PLAIN,), chosen=None):
     layers = [LayerAttention(AttentionSpec(1, 1, 1, torch.float32, rule)) for rule in rules]
     cache = CardCache(layers, Buckets(limits, chosen), Compiler(Planner(), enabled=False))
-    prepare = Prepare(Rows(limits.max_rows, [cache.block_table]), cache)
+    prepare = Prepare(Rows(limits.max_rows, cache.block_tables), cache)
     return SimpleNamespace(cache=cache, buckets=cache.buckets, prepare=prepare)
 
 

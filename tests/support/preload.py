@@ -8,7 +8,9 @@ from tests.support.devices import DEVICES, REAL_CARD, load_bridge
 ARCHITECTURES = (
     *("Llama", "Qwen3", "Gemma2", "Gemma3", "Phi3", "Transformers"),
     *("Mixtral", "Qwen3Moe", "Llama4", "PhiMoE", "DeepseekV2", "DeepseekV3"),
+    *("GptOss", "Gemma4", "Qwen3Next", "GraniteMoeHybrid", "NemotronH", "FalconH1", "Lfm2"),
 )
+WITH_TOWERS = ("Qwen2_5_VL", "Qwen3VL", "Qwen3_5", "Qwen3_5Moe", "Gemma4")
 
 if "hpu" in DEVICES and not REAL_CARD:
     load_bridge()
@@ -20,5 +22,7 @@ if not REAL_CARD:
     importlib.import_module("vllm_gaudi.plugin.worker.worker")
     # vLLM would inspect each architecture in a fresh process of its own, which takes half a minute.
     registry = importlib.import_module("vllm").ModelRegistry
-    for name in (*(f"{family}ForCausalLM" for family in ARCHITECTURES), "GPT2LMHeadModel"):
+    names = [f"{family}ForCausalLM" for family in ARCHITECTURES]
+    names += [f"{family}ForConditionalGeneration" for family in WITH_TOWERS]
+    for name in (*names, "GPT2LMHeadModel"):
         registry.register_model(name, registry.models[name].load_model_cls())

@@ -16,7 +16,7 @@ from tests.support.models import VOCABULARY, Judge, scratch, tiny
 from tests.support.offline import assert_answers, assert_rounds_like
 from tests.support.schemes import BLOCK, SCHEMES
 
-_PROJECTION = re.compile(r"layers\.\d+\..*(_proj|_proj_with_mqa|\.w[123])\.weight$")
+_PROJECTION = re.compile(r"layers\.\d+\..*(_proj|_proj_with_mqa|_proj_qkvz?|_proj_z|\.w[123])\.weight$")
 FEW_EXPERTS = {"n_routed_experts": 16, "n_group": 4, "topk_group": 2, "num_experts_per_tok": 4}
 _CHANGES = {"deepseek_v3": {**FEW_EXPERTS, "moe_intermediate_size": 32}}
 
@@ -62,6 +62,30 @@ def quantized(name, scheme):
         Path(folder, "hf_quant_config.json").write_text(json.dumps(config))
     else:
         folder = rewritten(source, quantize, **({"quantization_config": config} if config else {}))
+    twin = rewritten(source, lambda tensors: tensors.update(twins))
+    options = {"dtype": torch.float32, "attn_implementation": "eager", "experts_implementation": "eager"}
+    return folder, Judge(AutoModelForCausalLM.from_pretrained(twin, **options).eval())
+
+
+@functools.cache
+def mxfp4():
+    """GPT-OSS with random codes for its experts, and its twin. transformers decodes them."""
+    from transformers import AutoModelForCausalLM
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    source, _ = tiny("gpt_oss")
+    twins = {}
+
+    def quantize(tensors):
+        torch.manual_seed(0)
+        for key in [key for key in sorted(tensors) if key.endswith(("gate_up_proj", "down_proj"))]:
+            experts, inputs, outputs = tensors.pop(key).shape
+            blocks = torch.randint(256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8)
+            scales = torch.randint(120, 124, blocks.shape[:-1], dtype=torch.uint8)
+            tensors.update({f"{key}_blocks": blocks, f"{key}_scales": scales})
+            twins[key] = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)
+
+    folder = rewritten(source, quantize, quantization_config={"quant_method": "mxfp4"})
     twin = rewritten(source, lambda tensors: tensors.update(twins))
     options = {"dtype": torch.float32, "attn_implementation": "eager", "experts_implementation": "eager"}
     return folder, Judge(AutoModelForCausalLM.from_pretrained(twin, **options).eval())

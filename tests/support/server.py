@@ -116,7 +116,8 @@ class Server(Client):
     """Serves a tiny model. Later flags override BASE_FLAGS."""
 
     def __init__(self, device_type, flags="", model="llama", env=None, wait=True):
-        folder, judge = tiny(model)
+        """`model` is a tiny model's name, or a folder and its judge."""
+        folder, judge = tiny(model) if isinstance(model, str) else model
         super().__init__(port := free_port(), judge)
         own = f"--host 127.0.0.1 --port {port} --device {device_type} --worker-extension-cls {PROBE}"
         env = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_GAUDI_DEVICE": "auto", **(env or {})}

@@ -9,7 +9,9 @@ from torch import nn
 from vllm_gaudi.cache.card import CardCache
 from vllm_gaudi.cache.exact import ExactCache
 from vllm_gaudi.cache.layer import LayerAttention, attention_layers
-from vllm_gaudi.cache.opaque import AttentionSpec
+from vllm_gaudi.cache.spec import AttentionSpec
+from vllm_gaudi.cache.state.layer import state_layers
+from vllm_gaudi.cache.state.rows import RowState
 from vllm_gaudi.compile.compiler import Compiler
 from vllm_gaudi.model.regions import compile_regions
 from vllm_gaudi.ops import AttentionRule
@@ -29,7 +31,7 @@ LIMITS = Limits(max_tokens=96, max_rows=4, max_length=200, block_size=16, gather
 CACHE_BLOCKS = 40
 
 
-def plain_attention(query, keys, values, rule, first=0):
+def plain_attention(query, keys, values, rule, first=0, sinks=None):
     """The textbook form, for queries at positions `first` and up. Each tensor is [tokens, heads, head_size]."""
     keys, values = (x.repeat_interleave(query.shape[1] // x.shape[1], dim=1) for x in (keys, values))
     scores = torch.einsum("qhd,khd->hqk", query, keys) * rule.scale
@@ -39,7 +41,10 @@ def plain_attention(query, keys, values, rule, first=0):
     hidden = (
         (to > at) | (at - to >= (rule.window or 10**9)) | (at // (rule.chunk or 10**9) != to // (rule.chunk or 10**9))
     )
-    return torch.einsum("hqk,khd->qhd", scores.masked_fill(hidden, -torch.inf).softmax(-1), values)
+    scores = scores.masked_fill(hidden, -torch.inf)
+    if sinks is not None:
+        scores = torch.cat((scores, sinks[:, None, None].expand(-1, len(query), 1)), dim=-1)
+    return torch.einsum("hqk,khd->qhd", scores.softmax(-1)[..., : len(keys)], values)
 
 
 class Layer(nn.Module):
@@ -56,6 +61,9 @@ class Layer(nn.Module):
     def forward(self, positions, hidden_states, residual):
         residual = hidden_states if residual is None else hidden_states + residual
         return 2 * self.out(self.paged(*self.project(residual))), residual
+
+    def plain(self, x):
+        return 2 * self.out(plain_attention(*self.project(x), self.paged.spec.rule).flatten(1))
 
 
 class Toy(nn.Module):
@@ -89,19 +97,22 @@ class Toy(nn.Module):
         """[len(tokens), vocabulary], with no cache, padding or batching."""
         x = self.embed(torch.tensor(list(tokens))) + self.places(torch.arange(len(tokens)))
         for layer in self.layers:
-            x = x + 2 * layer.out(plain_attention(*layer.project(x), layer.paged.spec.rule).flatten(1))
+            x = x + layer.plain(x)
         return self.compute_logits(self.norm(x))
 
 
 @torch.inference_mode()
-def toy_runner(device, compiled=False, model=None, limits=LIMITS, blocks=CACHE_BLOCKS, max_logprobs=5, verify=True):
+def toy_runner(
+    device, compiled=False, model=None, limits=LIMITS, blocks=CACHE_BLOCKS, max_logprobs=5, verify=True, groups=()
+):
     model = (model or Toy()).to(device.type)
     buckets = Buckets(limits)
     compiler = Compiler(device, compiled, verify_replay=verify)
+    state = RowState(state_layers(model), buckets, compiler) if state_layers(model) else None
     if device.compiles_per_shape:
-        cache = CardCache(attention_layers(model), buckets, compiler)
+        cache = CardCache(attention_layers(model), buckets, compiler, groups, state)
     else:
-        cache = ExactCache(attention_layers(model), buckets, device)
+        cache = ExactCache(attention_layers(model), buckets, device, groups, state)
     cache.allocate(blocks)
     regions = compile_regions(model, compiler, attention_layers, buckets.most_tokens)
     return Runner(regions, cache, SamplerConfig(model.head.out_features, max_logprobs), compiler)
@@ -119,6 +130,7 @@ def request(name, tokens, prompt_length=None, **options):
 
 
 def plan(admitted=(), blocks=None, released=(), **steps):
-    """Each further keyword names a request, and gives its (start, count)."""
+    """For one cache group. Each further keyword names a request, and gives its (start, count)."""
     starts, counts = ([step[i] for step in steps.values()] for i in (0, 1))
-    return StepPlan(released, admitted, blocks or {}, list(steps), starts, counts)
+    by_group = {name: [ids] for name, ids in (blocks or {}).items()}
+    return StepPlan(released, admitted, by_group, list(steps), starts, counts)

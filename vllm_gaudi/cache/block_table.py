@@ -9,7 +9,8 @@ from vllm_gaudi.step.types import Request
 
 
 class BlockTable:
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, limits: Limits, blocks_per_page: int = 1) -> None:
+        self._blocks_per_page = blocks_per_page
         self.block_size = limits.block_size
         self.ids = np.zeros((limits.max_rows, limits.blocks_per_request), np.int32)
         self._room = np.zeros(limits.max_rows, np.int64)  # in tokens
@@ -20,8 +21,13 @@ class BlockTable:
     def release(self, row: int) -> None:
         self._room[row] = 0
 
-    def extend(self, row: int, block_ids: Sequence[int]) -> None:
-        """Blocks past the longest request's are never used, and are dropped."""
+    def extend(self, row: int, pages: Sequence[int]) -> None:
+        """Blocks past the longest request's are never used, and are dropped.
+
+        The scheduler never says which blocks a window has freed. They stay listed here, and nothing reads them.
+        """
+        count = self._blocks_per_page
+        block_ids = [page * count + place for page in pages for place in range(count)] if count > 1 else pages
         space = self.ids[row, self._room[row] // self.block_size :][: len(block_ids)]
         space[:] = block_ids[: len(space)]
         self._room[row] += len(space) * self.block_size

@@ -7,11 +7,12 @@ from vllm_gaudi.cache.groups import DecodeGroups
 from vllm_gaudi.cache.layer import LayerAttention
 from vllm_gaudi.cache.paged import AttentionPlan, PagedCache
 from vllm_gaudi.cache.pieces import PieceAttention
+from vllm_gaudi.cache.pool import CacheGroup
 from vllm_gaudi.cache.reach import FilledPiece, Reach
+from vllm_gaudi.cache.state.rows import RowState
 from vllm_gaudi.cache.tiles import PrefillTiles
 from vllm_gaudi.compile.compiler import Compiler
 from vllm_gaudi.step.buckets import SMALLEST, Buckets, round_up, with_least_sizes
-from vllm_gaudi.step.layout import Layout
 from vllm_gaudi.step.shapes import DecodeShape, MixedShape, Piece, Shape
 from vllm_gaudi.step.types import FlatBatch
 
@@ -52,12 +53,24 @@ class Cutter:
 
 
 class CardCache(PagedCache):
-    def __init__(self, layers: Sequence[LayerAttention], buckets: Buckets, compiler: Compiler) -> None:
-        super().__init__(layers, buckets, compiler.device)
-        self.reaches = [Reach(spec.rule, self.block_table, buckets) for spec in self.specs]
-        self.cutters = [Cutter(reach, self.device.attends_in_slices) for reach in self.reaches]
-        most_records = [max(cutter.most_records(), buckets.blocks[-1]) for cutter in self.cutters]
-        self.layout = Layout(buckets, most_records)
+    def __init__(
+        self,
+        layers: Sequence[LayerAttention],
+        buckets: Buckets,
+        compiler: Compiler,
+        groups: Sequence[CacheGroup] = (),
+        state: RowState | None = None,
+    ) -> None:
+        super().__init__(layers, buckets, compiler.device, groups, state)
+        reaches = [Reach(self.specs[lane.kind].rule, self.block_tables[lane.group], buckets) for lane in self.lanes]
+        self._lane_cutters = [Cutter(reach, self.device.attends_in_slices) for reach in reaches]
+        # The lanes of one kind differ only in their blocks' ids, so its first gives the sizes for all.
+        kinds = [lane.kind for lane in self.lanes]
+        self._first_lanes = [kinds.index(kind) for kind in range(len(self.specs))]
+        self.cutters = [self._lane_cutters[lane] for lane in self._first_lanes]
+        self.reaches = [cutter.reach for cutter in self.cutters]
+
+        self._lay_out([max(cutter.most_records(), buckets.blocks[-1]) for cutter in self.cutters])
         self._connect(
             [
                 PieceAttention(kind, spec, self.layout, compiler, sliced=cutter.long_runs is not None)
@@ -65,7 +78,7 @@ class CardCache(PagedCache):
             ]
         )
 
-    def plan(self, batch: FlatBatch) -> AttentionPlan:
+    def _plan_attention(self, batch: FlatBatch) -> AttentionPlan:
         return self._plan_decode(batch) or self._plan_mixed(batch)
 
     def _plan_decode(self, batch: FlatBatch) -> AttentionPlan | None:
@@ -74,30 +87,32 @@ class CardCache(PagedCache):
             return None
         buckets = self.buckets
         positions = batch.single_positions
-        block_lists = [reach.block_list(batch.single_rows, positions, positions) for reach in self.reaches]
+        block_lists = [
+            cutter.reach.block_list(batch.single_rows, positions, positions) for cutter in self._lane_cutters
+        ]
         longest = max(len(block_list.ids) for block_list in block_lists)
         if longest > buckets.blocks[-1]:
             return None
         rows = round_up(buckets.rows, batch.num_tokens)
         lengths = self._list_lengths(rows, round_up(buckets.blocks, longest))
-        return AttentionPlan(DecodeShape(rows, buckets.for_samples(batch.num_samples), lengths), block_lists, [])
+        shape = DecodeShape(rows, buckets.for_samples(batch.num_samples), lengths)
+        return AttentionPlan(shape, [[block_list] for block_list in block_lists], [])
 
     def _list_lengths(self, rows: int, longest: int) -> tuple[int, ...]:
         """A window's list follows from the row bucket, so it adds no axis."""
         return tuple(min(longest, max(SMALLEST, rows * reach.most_blocks(1))) for reach in self.reaches)
 
     def _plan_mixed(self, batch: FlatBatch) -> AttentionPlan:
-        by_kind = [cutter.cut(batch) for cutter in self.cutters]
+        by_lane = [cutter.cut(batch) for cutter in self._lane_cutters]
         shape = MixedShape(
             tokens=round_up(self.buckets.tokens, batch.num_tokens),
             samples=self.buckets.for_samples(batch.num_samples),
-            pieces=tuple(tuple(filled.piece for filled in pieces) for pieces in by_kind),
+            pieces=tuple(tuple(filled.piece for filled in by_lane[lane]) for lane in self._first_lanes),
         )
-        return AttentionPlan(
-            shape, [records for pieces in by_kind for filled in pieces for records in filled.records], []
-        )
+        records = [[section for filled in pieces for section in filled.records] for pieces in by_lane]
+        return AttentionPlan(shape, records, [])
 
-    def shapes(self) -> list[list[Shape]]:
+    def _attention_shapes(self) -> list[list[Shape]]:
         no_pieces = ((),) * len(self.cutters)
         families: list[list[Shape]] = [[MixedShape(tokens, 0, no_pieces) for tokens in self.buckets.tokens]]
         for kind, cutter in enumerate(self.cutters):

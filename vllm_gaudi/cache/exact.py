@@ -1,6 +1,7 @@
 """The cache on the CPU, where shapes are free and small ops are not: attention works at exact sizes."""
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -8,14 +9,16 @@ from torch import Tensor
 
 from vllm_gaudi.cache.block_table import BlockTable
 from vllm_gaudi.cache.layer import LayerAttention
-from vllm_gaudi.cache.opaque import OpaqueAttention
+from vllm_gaudi.cache.opaque import Opaque, Stored
 from vllm_gaudi.cache.paged import AttentionPlan, PagedCache
+from vllm_gaudi.cache.pool import CacheGroup
+from vllm_gaudi.cache.spec import AttentionSpec, Extras
+from vllm_gaudi.cache.state.rows import RowState
 from vllm_gaudi.device.base import Device
 from vllm_gaudi.ops import AttentionRule
 from vllm_gaudi.ops.prefill_attention import masked_attention
 from vllm_gaudi.step.buckets import Buckets, round_up
 from vllm_gaudi.step.context import current_step
-from vllm_gaudi.step.layout import Layout
 from vllm_gaudi.step.shapes import DecodeShape, MixedShape, Shape
 from vllm_gaudi.step.types import FlatBatch, Run
 
@@ -40,11 +43,13 @@ class Rectangle:
         self.positions = torch.from_numpy(positions)[:, None, None]
         self._kept_mask: Tensor | None = None
 
-    def attend(self, queries: Tensor, stored: tuple[Tensor, ...], results: Tensor) -> None:
+    def attend(self, queries: Tensor, stored: Stored, results: Tensor, sinks: Tensor | None = None) -> None:
         kv_heads = stored[0].shape[1]
         query = self._by_head(queries[self.tokens], kv_heads)
         gathered = [self._gather(tensor).to(query.dtype) for tensor in stored]
-        output = masked_attention(query, gathered[0], gathered[-1], self._mask(query.dtype), self.rule)
+        if sinks is not None:
+            sinks = self._by_head(sinks[None, :, None].expand(len(queries[self.tokens]), -1, -1), kv_heads)
+        output = masked_attention(query, gathered[0], gathered[-1], self._mask(query.dtype), self.rule, sinks=sinks)
         self._by_head(results[self.tokens], kv_heads).copy_(output)
 
     def _gather(self, cached: Tensor) -> Tensor:
@@ -100,23 +105,35 @@ def _bounded_runs(batch: FlatBatch) -> Iterator[Run]:
             yield chunk.part(done, length)
 
 
-class ExactAttention(OpaqueAttention):
-    def run(self, queries: Tensor, stored: tuple[Tensor, ...]) -> Tensor:
-        results = queries.new_zeros(queries.shape)
-        for rectangle in current_step().host_attention[self.kind]:
-            rectangle.attend(queries, stored, results)
+class ExactAttention(Opaque):
+    def __init__(self, kind: int, spec: AttentionSpec) -> None:
+        super().__init__((spec.heads, spec.head_size))
+        self.kind = kind
+
+    def run(self, inputs: Tensor, stored: Stored, extras: Sequence[Any]) -> Tensor:
+        own = Extras(*extras)
+        results = inputs.new_zeros(inputs.shape)
+        for rectangle in current_step().host_attention[self.kind if own.lane is None else int(own.lane)]:
+            rectangle.attend(inputs, stored, results, own.sinks)
         return results
 
 
 class ExactCache(PagedCache):
-    """It puts nothing in the step buffer: the rectangles are laid out once, on the host, for all layers."""
+    """It puts no blocks in the step buffer: the rectangles are laid out once, on the host, for all layers."""
 
-    def __init__(self, layers: Sequence[LayerAttention], buckets: Buckets, device: Device) -> None:
-        super().__init__(layers, buckets, device)
-        self.layout = Layout(buckets, [])
-        self._connect([ExactAttention(kind) for kind in range(len(self.specs))])
+    def __init__(
+        self,
+        layers: Sequence[LayerAttention],
+        buckets: Buckets,
+        device: Device,
+        groups: Sequence[CacheGroup] = (),
+        state: RowState | None = None,
+    ) -> None:
+        super().__init__(layers, buckets, device, groups, state)
+        self._lay_out(None)
+        self._connect([ExactAttention(kind, spec) for kind, spec in enumerate(self.specs)])
 
-    def plan(self, batch: FlatBatch) -> AttentionPlan:
+    def _plan_attention(self, batch: FlatBatch) -> AttentionPlan:
         samples = self.buckets.for_samples(batch.num_samples)
         shape: Shape
         if batch.chunks:
@@ -124,9 +141,10 @@ class ExactCache(PagedCache):
         else:
             shape = DecodeShape(round_up(self.buckets.rows, batch.num_tokens), samples)
         runs = list(_bounded_runs(batch))
-        return AttentionPlan(shape, [], [rectangles(runs, spec.rule, self.block_table) for spec in self.specs])
+        on_host = [rectangles(runs, self.specs[lane.kind].rule, self.block_tables[lane.group]) for lane in self.lanes]
+        return AttentionPlan(shape, [[] for _ in self.lanes], on_host)
 
-    def shapes(self) -> list[list[Shape]]:
+    def _attention_shapes(self) -> list[list[Shape]]:
         return [
             [MixedShape(tokens) for tokens in self.buckets.tokens],
             [DecodeShape(rows) for rows in self.buckets.rows],

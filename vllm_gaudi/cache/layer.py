@@ -4,56 +4,79 @@ In a decode step on a card, attention is traced into the layer's graph: one laun
 behind one opaque op. The CPU, where a launch costs nothing, takes the opaque op in every step.
 """
 
-import torch
 from torch import Tensor, nn
 
 from vllm_gaudi.cache.fp8_scales import Fp8Scales
-from vllm_gaudi.cache.opaque import AttentionSpec, OpaqueAttention
-from vllm_gaudi.compile.region import mark_bucketed
+from vllm_gaudi.cache.opaque import Opaque
+from vllm_gaudi.cache.spec import AttentionSpec, Extras
 from vllm_gaudi.ops import KVCache, paged_attention
 from vllm_gaudi.ops.bounds import BOUND
 from vllm_gaudi.step.context import current_step
-from vllm_gaudi.step.layout import BLOCKS
+from vllm_gaudi.step.layout import BLOCKS, TOKENS, Layout, offset_after
 
 
 class LayerAttention:
     """One layer's attention and its cache. A module takes part by holding one as its attribute `paged`."""
 
+    # The cache sets these.
     cache: KVCache
-    opaque: OpaqueAttention  # shared by all layers of this spec
+    kind: int
+    opaque: Opaque  # shared by all layers of this kind
+    layout: Layout
+    lane: Tensor | None = None  # [1], with several cache groups; a tensor, so that their layers share a graph
 
-    def __init__(self, spec: AttentionSpec, scales: Fp8Scales | None = None) -> None:
-        assert spec.fp8 == (scales is not None)
+    def __init__(
+        self,
+        spec: AttentionSpec,
+        scales: Fp8Scales | None = None,
+        sinks: Tensor | None = None,
+        source: "LayerAttention | None" = None,
+    ) -> None:
+        """With a `source`, it reads that earlier layer's cache and writes nothing."""
+        assert spec.fp8 == (scales is not None) and spec.sinks == (sinks is not None)
         self.spec = spec
         self.scales = scales
+        self.sinks = sinks
+        self.source = source
+        self.writes = source is None
 
-    def allocate(self, blocks: int, block_size: int, device: str) -> None:
-        spec = self.spec
-        shape = (blocks * block_size, spec.kv_heads, spec.head_size)
-        tensors = [torch.zeros(shape, dtype=spec.cache_dtype, device=device) for _ in range(spec.cache_tensors)]
+    def use(self, tensors: list[Tensor], block_size: int) -> None:
         self.cache = KVCache.of(tensors, block_size, self.scales.limit if self.scales else BOUND)
-        mark_bucketed(tensors)  # the small cache of start-up shares the real one's traces
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         """Each is [tokens, heads * head_size] or [tokens, heads, head_size]; the result is the former."""
         spec = self.spec
-        query = query.reshape(-1, spec.heads, spec.head_size)
-        key = key.reshape(-1, spec.kv_heads, spec.head_size)
-        value = value.reshape(-1, spec.kv_heads, spec.head_size)
         scales = self.scales
-        if scales is None:
-            return self._attend(query, key, value).flatten(1)
-        output = self._attend(scales.for_queries(query), key / scales.keys, value / scales.values)
-        return scales.for_results(output).flatten(1)
+        slot_mapping, extras = self._locate()
+        if self.writes:
+            key = key.reshape(-1, spec.kv_heads, spec.head_size)
+            value = value.reshape(-1, spec.kv_heads, spec.head_size)
+            if scales is not None:
+                key = key / scales.keys
+                value = value / scales.values
+            self.cache.write(slot_mapping, key, value)
 
-    def _attend(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        query = query.reshape(-1, spec.heads, spec.head_size)
+        if scales is None:
+            return self._attend(query, extras).flatten(1)
+        return scales.for_results(self._attend(scales.for_queries(query), extras)).flatten(1)
+
+    def _locate(self) -> tuple[Tensor, Extras]:
         step = current_step()
-        self.cache.write(step.slot_mapping, key, value)
+        if self.lane is None:
+            return step.slot_mapping, Extras(self.sinks)
+        tokens_offset = self.layout.read_lane_offset(step.buffer, self.lane)
+        records = step.token_range + tokens_offset
+        slot_mapping = TOKENS.read(step.buffer, records).slot_mapping.long()
+        return slot_mapping, Extras(self.sinks, self.lane, tokens_offset, offset_after(records))
+
+    def _attend(self, query: Tensor, extras: Extras) -> Tensor:
+        step = current_step()
         if not step.block_ranges:
-            return self.opaque.attend(query, self.cache)
-        kind = self.opaque.kind
-        block_list = BLOCKS.read(step.buffer, step.block_ranges[kind] + step.record_offsets[kind])
-        return paged_attention(query, step.positions, self.cache, block_list, self.spec.rule)
+            return self.opaque.call(query, self.cache.tensors(), extras)
+        offset = step.record_offsets[self.kind] if extras.record_offset is None else extras.record_offset
+        block_list = BLOCKS.read(step.buffer, step.block_ranges[self.kind] + offset)
+        return paged_attention(query, step.positions, self.cache, block_list, self.spec.rule, sinks=self.sinks)
 
 
 def attention_layers(module: nn.Module) -> list[LayerAttention]:

@@ -1,35 +1,37 @@
 """A mixed step's attention on a card: each piece is a small graph of its own."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from vllm_gaudi.cache.opaque import AttentionSpec, OpaqueAttention
+from vllm_gaudi.cache.opaque import Opaque, Stored
+from vllm_gaudi.cache.spec import AttentionSpec, Extras
 from vllm_gaudi.compile.compiler import Compiler
 from vllm_gaudi.compile.region import mark_bucketed
 from vllm_gaudi.ops import KVCache, paged_attention, prefill_attention
-from vllm_gaudi.ops.sliced_attention import Partial, attend_causally, attend_to_slice, merge
+from vllm_gaudi.ops.sliced_attention import Partial, attend_causally, attend_to_slice, attend_to_tile, merge, with_sinks
 from vllm_gaudi.step.context import current_step
 from vllm_gaudi.step.layout import BLOCKS, LONG_RUN, QUERIES, TOKENS, Layout, LongRun, offset_after
 from vllm_gaudi.step.shapes import MixedShape, PieceKind
 
-Stored = tuple[Tensor, ...]  # a layer's `KVCache.tensors()`
 
-
-class PieceAttention(OpaqueAttention):
+class PieceAttention(Opaque):
     """Queries and results pass through buffers of fixed size, which keeps the token count out of the pieces' shapes.
 
     The buffers' last row takes the padding. Each graph reads its sections at a record offset, and returns the next.
     """
 
     def __init__(self, kind: int, spec: AttentionSpec, layout: Layout, compiler: Compiler, sliced: bool) -> None:
-        super().__init__(kind)
+        super().__init__((spec.heads, spec.head_size))
+        self.kind = kind
         device = compiler.device
         self._rule = spec.rule
         self._fused = device.kernels.sdpa
-        self._softmax_mode = device.softmax_mode
+        self._sums_offered = device.attends_in_slices
+        self._softmax_mode = "None" if spec.sinks else device.softmax_mode  # beside a sink the sums must be true
         self._block_size = layout.buckets.limits.block_size
         self._spare_token = layout.buckets.spare_token
         self._tokens_offset = layout.tokens_offset
@@ -51,18 +53,20 @@ class PieceAttention(OpaqueAttention):
             PieceKind.SLICE: compiler.compile(self._attend_slice),
         }
 
-    def attend(self, queries: Tensor, cache: KVCache) -> Tensor:
-        return super().attend(self._queries.index_copy_(0, current_step().token_range, queries), cache)
+    def call(self, inputs: Tensor, stored: Stored, extras: Sequence[Tensor | None]) -> Tensor:
+        return super().call(self._queries.index_copy_(0, current_step().token_range, inputs), stored, extras)
 
-    def run(self, queries: Tensor, stored: Stored) -> Tensor:
+    def run(self, inputs: Tensor, stored: Stored, extras: Sequence[Any]) -> Tensor:
         step = current_step()
         assert isinstance(step.shape, MixedShape)
-        offset = step.record_offsets[self.kind]
+        own = Extras(*extras)
+        offset = step.record_offsets[self.kind] if own.record_offset is None else own.record_offset
         for piece in step.shape.pieces[self.kind]:
-            ranges = [self._index_range(piece.queries, "queries")]
-            if piece.blocks:
-                ranges.append(self._index_range(piece.blocks, "blocks"))
-            offset = self._graphs[piece.kind](queries, stored, step.buffer, offset, *ranges)
+            query_range = self._index_range(piece.queries, "queries")
+            keys_from = (
+                own.tokens_offset if piece.kind is PieceKind.DIAGONAL else self._index_range(piece.blocks, "blocks")
+            )
+            offset = self._graphs[piece.kind](inputs, stored, own.sinks, step.buffer, offset, query_range, keys_from)
         return self._results[: step.shape.tokens]
 
     # What follows is traced.
@@ -72,6 +76,7 @@ class PieceAttention(OpaqueAttention):
         is_group: bool,
         queries: Tensor,
         stored: Stored,
+        sinks: Tensor | None,
         buffer: Tensor,
         offset: Tensor,
         query_range: Tensor,
@@ -85,31 +90,43 @@ class PieceAttention(OpaqueAttention):
         cache = KVCache.of(stored, self._block_size)
         blocks = BLOCKS.read(buffer, block_records)
         if is_group:
-            output = paged_attention(query, positions, cache, blocks, self._rule)
+            output = paged_attention(query, positions, cache, blocks, self._rule, sinks=sinks)
+        elif sinks is not None and self._sums_offered and not self._rule.soft_cap:
+            tile = attend_to_tile(query, positions, owners, cache, blocks, self._rule, self._softmax_mode)
+            output = with_sinks(tile, sinks).output.to(query.dtype)
         else:
-            output = prefill_attention(
-                query, positions, owners, cache, blocks, self._rule, fused=self._fused, softmax_mode=self._softmax_mode
-            )
+            options = {"fused": self._fused, "softmax_mode": self._softmax_mode, "sinks": sinks}
+            output = prefill_attention(query, positions, owners, cache, blocks, self._rule, **options)  # type: ignore[arg-type]
         self._results.index_copy_(0, token_indexes.long(), output)
         return offset_after(block_records)
 
     def _attend_diagonal(
-        self, queries: Tensor, stored: Stored, buffer: Tensor, offset: Tensor, query_range: Tensor
+        self,
+        queries: Tensor,
+        stored: Stored,
+        sinks: Tensor | None,
+        buffer: Tensor,
+        offset: Tensor,
+        query_range: Tensor,
+        tokens_offset: Tensor | None,
     ) -> Tensor:
+        """Each long run has one, so the sinks join here."""
         run = LONG_RUN.read(buffer, offset)
         token_indexes = self._token_indexes(run, query_range)
         key_tokens = torch.minimum(token_indexes, run.first_token + run.length - 1)  # padding repeats the last
-        slots = TOKENS.read(buffer, key_tokens + self._tokens_offset).slot_mapping
+        records = key_tokens + (self._tokens_offset if tokens_offset is None else tokens_offset)
+        slots = TOKENS.read(buffer, records).slot_mapping
         own = [tensor.index_select(0, slots).to(queries.dtype) for tensor in stored]
         query = queries.index_select(0, token_indexes)
         attended = attend_causally(query, own[0], own[-1], self._rule.scale, self._softmax_mode)
-        self._keep(token_indexes, attended)
+        self._keep(token_indexes, attended if sinks is None else with_sinks(attended, sinks))
         return offset_after(offset)
 
     def _attend_slice(
         self,
         queries: Tensor,
         stored: Stored,
+        sinks: Tensor | None,
         buffer: Tensor,
         offset: Tensor,
         query_range: Tensor,

@@ -53,6 +53,8 @@ class Settings(BaseModel):
     fused_fp8_gemm: bool = Field(True, alias="VLLM_GAUDI_FUSED_FP8_GEMM")
     fused_fp8_moe: bool = Field(True, alias="VLLM_GAUDI_FUSED_FP8_MOE")
     fused_int4: bool = Field(True, alias="VLLM_GAUDI_FUSED_INT4")
+    fused_clamped_moe: bool = Field(True, alias="VLLM_GAUDI_FUSED_CLAMPED_MOE")
+    fused_mxfp4_moe: bool = Field(True, alias="VLLM_GAUDI_FUSED_MXFP4_MOE")
     round_blocks_again: bool = Field(True, alias="VLLM_HPU_FORCE_CHANNEL_FP8")
     dequantize: bool = Field(False, alias="VLLM_GAUDI_DEQUANTIZE")
     skip_warmup: bool = Field(False, alias="VLLM_SKIP_WARMUP")

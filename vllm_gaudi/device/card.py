@@ -40,11 +40,16 @@ class Card(Device):
             rotary=offered.rotary and settings.fused_rotary,
             moe=offered.moe and settings.fused_moe,
         )
-        has_fp8_moe = self.kernels.moe and bridge_offers("mixture_of_experts", "fp8_fused_weights_dynamic")
+
+        def has_moe_form(overload: str) -> bool:
+            return self.kernels.moe and bridge_offers("mixture_of_experts", overload)
+
         self.packed_kernels = PackedKernels(
             fp8_gemm=settings.fused_fp8_gemm and bridge_offers("fp8_gemm_v2"),
-            fp8_moe=settings.fused_fp8_moe and has_fp8_moe,
+            fp8_moe=settings.fused_fp8_moe and has_moe_form("fp8_fused_weights_dynamic"),
             int4=settings.fused_int4 and bridge_offers("convert_from_uint4"),
+            mxfp4_moe=settings.fused_mxfp4_moe and has_moe_form("bias_mxfp4_fused_weights"),
+            clamped_moe=settings.fused_clamped_moe and has_moe_form("bias_fused_weights"),
         )
         self.fp8_limit = fp8_limit(largest_fp8(self.generation))
         self.softmax_mode = "None" if settings.softmax == "default" else settings.softmax

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from vllm_gaudi.compile.compiler import Compiler
 from vllm_gaudi.model.final_states import FinalStates
+from vllm_gaudi.model.layer_inputs import LayerInputs, owner_of_layer_inputs
 from vllm_gaudi.step.context import current_step
 
 
@@ -20,10 +21,11 @@ class CompiledModel:
     module: Any  # has vLLM's `embed_input_ids`, `forward` and `compute_logits`
     first_layers: list[nn.Module]  # of each stack
     final_states: FinalStates
+    layer_inputs: LayerInputs | None = None
 
 
 class _Stack(NamedTuple):
-    """A list of modules that hold attention. Tables may stand beside it, and a norm may follow it."""
+    """A list of modules that hold attention or state. Tables may stand beside it, and a norm may follow it."""
 
     layers: nn.ModuleList
     tables: list[nn.Module]
@@ -34,7 +36,10 @@ def compile_regions(
     model: nn.Module, compiler: Compiler, holds_attention: Callable[[nn.Module], object], most_tokens: int
 ) -> CompiledModel:
     final_states = FinalStates(most_tokens, compiler)
-    stacks = list(_find_stacks(model, holds_attention))
+    stacks: list[_Stack] = []
+    for stack in _find_stacks(model, holds_attention):
+        if not any(stack.layers[0] in earlier.layers for earlier in stacks):  # some models list their layers twice
+            stacks.append(stack)
     for stack in stacks:
         for layer in stack.layers:
             layer.forward = compiler.compile(layer.forward, current_step)
@@ -42,7 +47,9 @@ def compile_regions(
             _compile_table(table, compiler)
         if stack.final_norm is not None:
             final_states.compile_norm(stack.final_norm)
-    return CompiledModel(model, [stack.layers[0] for stack in stacks], final_states)
+    owner = owner_of_layer_inputs(model)
+    layer_inputs = None if owner is None else LayerInputs(owner)
+    return CompiledModel(model, [stack.layers[0] for stack in stacks], final_states, layer_inputs)
 
 
 def _find_stacks(owner: nn.Module, holds_attention: Callable[[nn.Module], object]) -> Iterator[_Stack]:

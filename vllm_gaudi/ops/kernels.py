@@ -22,6 +22,8 @@ class PackedKernels:
     fp8_gemm: bool = False
     fp8_moe: bool = False
     int4: bool = False
+    mxfp4_moe: bool = False
+    clamped_moe: bool = False  # not for packed weights, but as new
 
 
 # (generations, oldest software, kernels); the first row that fits wins. Sources are in docs/unproven.md.

@@ -1,6 +1,6 @@
 """The experts of a mixture-of-experts layer. Routing never changes a shape that the compiler sees."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -18,6 +18,9 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": F.relu,
 }
 FUSED_ACTIVATIONS = {"silu": "silu", "gelu_tanh": "gelu", "relu": "relu"}  # the kernel has no exact GELU
+CLAMPED = "swigluoai"  # with biases; its gate is in the even rows
+CLAMP_LIMIT = 7.0
+CLAMP_SLOPE = 1.702
 
 
 @dataclass(frozen=True)
@@ -29,10 +32,15 @@ class Experts:
     activation: str = "silu"
     first: int = 0
     weight_on_input: bool = False  # routing weights scale an expert's input instead of its output
+    gate_up_bias: Sequence[Tensor] = ()  # both with the activation CLAMPED, and only then
+    down_bias: Sequence[Tensor] = ()
 
     def __post_init__(self) -> None:
-        if self.activation not in ACTIVATIONS:
-            raise ValueError(f"expert activation must be one of {', '.join(ACTIVATIONS)}, not {self.activation!r}")
+        known = (*ACTIVATIONS, CLAMPED)
+        if self.activation not in known:
+            raise ValueError(f"expert activation must be one of {', '.join(known)}, not {self.activation!r}")
+        if not len(self.gate_up_bias) == len(self.down_bias) == (len(self.down) if self.activation == CLAMPED else 0):
+            raise ValueError(f"experts need both biases with the activation {CLAMPED}, and take none otherwise")
         if not self.gate_up or len(self.gate_up) != len(self.down):
             raise ValueError("gate_up and down need one entry for each expert, and at least one")
 
@@ -54,10 +62,13 @@ def mixture_of_experts(
     def run(x: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
         if fused and experts.activation in FUSED_ACTIVATIONS:
             return in_calls(partial(_fused, x, weights, ids, experts), len(experts.down), experts_per_call)
+        if fused and experts.activation == CLAMPED:
+            return in_calls(partial(_fused_clamped, x, weights, ids, experts), len(experts.down), experts_per_call)
         if x.device.type == "cpu":
+            biases = [*experts.gate_up_bias, *experts.down_bias]
             local = ids - experts.first
             return torch.ops.vllm_gaudi.sorted_experts(
-                x, weights, local, experts.gate_up, experts.down, experts.activation
+                x, weights, local, experts.gate_up, experts.down, biases, experts.activation
             )
         return _dense(x, weights, ids, experts)
 
@@ -99,29 +110,59 @@ def _fused(x: Tensor, weights: Tensor, ids: Tensor, experts: Experts, start: int
     )
 
 
+def _fused_clamped(x: Tensor, weights: Tensor, ids: Tensor, experts: Experts, start: int, stop: int) -> Tensor:
+    return torch.ops.hpu.mixture_of_experts.bias_fused_weights(
+        x,
+        ids,
+        weights,
+        experts.gate_up[start:stop],
+        experts.down[start:stop],
+        experts.gate_up_bias[start:stop],
+        experts.down_bias[start:stop],
+        permuted_weights=True,
+        experts_min=experts.first + start,
+        experts_max=experts.first + stop - 1,
+    )
+
+
+def _one_expert(x: Tensor, experts: Experts, index: int, linear: Callable[..., Tensor]) -> Tensor:
+    if experts.activation != CLAMPED:
+        gate, up = linear(x, experts.gate_up[index]).chunk(2, dim=-1)
+        return linear(ACTIVATIONS[experts.activation](gate) * up, experts.down[index])
+    gate, up = linear(x, experts.gate_up[index], experts.gate_up_bias[index]).unflatten(1, (-1, 2)).unbind(-1)
+    gate = gate.clamp(max=CLAMP_LIMIT)
+    inner = (up.clamp(-CLAMP_LIMIT, CLAMP_LIMIT) + 1) * gate * (CLAMP_SLOPE * gate).sigmoid()
+    return linear(inner, experts.down[index], experts.down_bias[index])
+
+
 def _dense(x: Tensor, weights: Tensor, ids: Tensor, experts: Experts) -> Tensor:
     """Every expert on every token: slow, but static and free of special kernels."""
     total = torch.zeros_like(x, dtype=torch.float32)
-    for index, (gate_up, down) in enumerate(zip(experts.gate_up, experts.down, strict=True)):
-        gate, up = F.linear(x, gate_up).chunk(2, dim=-1)
+    for index in range(len(experts.down)):
         share = torch.where(ids == experts.first + index, weights, 0).sum(-1, keepdim=True)
-        total = total + F.linear(ACTIVATIONS[experts.activation](gate) * up, down) * share
+        total = total + _one_expert(x, experts, index, F.linear) * share
     return total.to(x.dtype)
 
 
 @torch.library.custom_op("vllm_gaudi::sorted_experts", mutates_args=(), device_types="cpu")
 def _sorted_experts(
-    x: Tensor, weights: Tensor, ids: Tensor, gate_up: list[Tensor], down: list[Tensor], activation: str
+    x: Tensor,
+    weights: Tensor,
+    ids: Tensor,
+    gate_up: list[Tensor],
+    down: list[Tensor],
+    biases: list[Tensor],
+    activation: str,
 ) -> Tensor:
     """Each expert on its own tokens only. Those sizes depend on the data, so the compiler must not look inside."""
+    experts = Experts(gate_up, down, activation, 0, False, biases[: len(down)], biases[len(down) :])
     chosen, order = ids.flatten().sort()
     present, counts = chosen.unique_consecutive(return_counts=True)
     total = torch.zeros(x.shape, dtype=torch.float32, device=x.device)
     for expert, picks in zip(present.tolist(), order.split(counts.tolist()), strict=True):
         if 0 <= expert < len(down):
             rows = picks // ids.shape[1]
-            gate, up = cpu_linear(x[rows], gate_up[expert]).chunk(2, dim=-1)
-            output = cpu_linear(ACTIVATIONS[activation](gate) * up, down[expert])
+            output = _one_expert(x[rows], experts, expert, cpu_linear)
             total.index_add_(0, rows, (output * weights.flatten()[picks, None]).float())
     return total.to(x.dtype)
 

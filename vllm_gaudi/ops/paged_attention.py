@@ -14,10 +14,19 @@ warnings.filterwarnings("ignore", message=r"index_reduce\(\) is in beta")
 _HIDDEN = lowest_score(torch.float32)
 
 
-def paged_attention(query: Tensor, positions: Tensor, cache: KVCache, blocks: BlockList, rule: AttentionRule) -> Tensor:
+def paged_attention(
+    query: Tensor,
+    positions: Tensor,
+    cache: KVCache,
+    blocks: BlockList,
+    rule: AttentionRule,
+    *,
+    sinks: Tensor | None = None,
+) -> Tensor:
     """Attend one query per sequence: [rows, heads, head_size] at `positions` [rows] gives the same shape.
 
-    `blocks.owners` index the rows. A row that sees no key gives zeros.
+    `blocks.owners` index the rows. A row that sees no key gives zeros. `sinks` [heads] are scores that join the
+    softmax and have no value.
     """
     rows, heads, head_size = query.shape
     owners = blocks.owners
@@ -37,11 +46,17 @@ def paged_attention(query: Tensor, positions: Tensor, cache: KVCache, blocks: Bl
 
     # Rescale each block to its row's peak. The peaks start above _HIDDEN, so a block that is all hidden counts for 0.
     row_peaks = block_peaks.new_full((rows, *block_peaks.shape[1:]), _HIDDEN / 2)
+    if sinks is not None:
+        sinks = sinks.view(*block_peaks.shape[1:])
+        row_peaks = torch.maximum(row_peaks, sinks)
     row_peaks.index_reduce_(0, owners, block_peaks, "amax")
     # A block's sum follows from its peak and the weight of that peak.
     block_sums = (block_peaks - row_peaks.index_select(0, owners)).exp() / weights.amax(-1, keepdim=True)
     owned = owners == torch.arange(rows, device=query.device)[:, None]  # [rows, blocks]
-    row_sums = (owned.float() @ block_sums.flatten(1)).clamp(min=1.0)  # a row's peak alone contributes 1
+    row_sums = owned.float() @ block_sums.flatten(1)
+    if sinks is not None:
+        row_sums = row_sums + (sinks - row_peaks).exp().flatten(1)
+    row_sums = row_sums.clamp(min=1.0)  # a row's peak alone contributes 1
     shares = block_sums / row_sums.index_select(0, owners).view_as(block_sums)
 
     output = owned.to(parts.dtype) @ parts.mul_(shares).flatten(1)

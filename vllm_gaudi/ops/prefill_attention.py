@@ -23,19 +23,25 @@ def prefill_attention(
     *,
     fused: bool = False,
     softmax_mode: SoftmaxMode = "None",
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """Attend [queries, heads, head_size]; a query sees the blocks whose owner equals its own.
 
     Memory follows queries times listed keys, so feed a long chunk as several tiles. A query that sees no key gives
-    finite garbage. FusedSDPA has no soft cap, so such layers use plain torch whatever `fused` says.
+    finite garbage. Layers with a soft cap or with `sinks` [heads] use plain torch, whatever `fused` says.
     """
     by_head = widened(bounded(query)).transpose(0, 1)[None]
     keys, values = (part.flatten(0, 1).transpose(0, 1)[None] for part in cache.gather(blocks.ids, by_head.dtype))
-    seen = rule.visible(positions[:, None, None], cache.key_positions(blocks))
-    seen = seen & (owners[:, None] == blocks.owners)[..., None]
-    mask = additive_mask(seen.flatten(1)[None, None], by_head.dtype)  # [1, 1, queries, keys]
-    output = masked_attention(by_head, keys, values, mask, rule, fused, softmax_mode)
+    mask = additive_mask(seen_in_tile(positions, owners, cache, blocks, rule)[None, None], by_head.dtype)
+    sinks = None if sinks is None else sinks.view(1, -1, 1, 1)
+    output = masked_attention(by_head, keys, values, mask, rule, fused, softmax_mode, sinks)
     return output[0].transpose(0, 1).to(query.dtype)
+
+
+def seen_in_tile(positions: Tensor, owners: Tensor, cache: KVCache, blocks: BlockList, rule: AttentionRule) -> Tensor:
+    """[queries, listed keys]"""
+    seen = rule.visible(positions[:, None, None], cache.key_positions(blocks))
+    return (seen & (owners[:, None] == blocks.owners)[..., None]).flatten(1)
 
 
 def additive_mask(seen: Tensor, dtype: torch.dtype) -> Tensor:
@@ -50,10 +56,14 @@ def masked_attention(
     rule: AttentionRule,
     fused: bool = False,
     softmax_mode: SoftmaxMode = "None",
+    sinks: Tensor | None = None,
 ) -> Tensor:
-    """Each is [batch, heads, tokens, head_size]. `mask` is added to the scores, and already holds the rule's window."""
-    if rule.soft_cap or not (fused or query.is_cpu):
-        return _by_matmul(query, keys, values, mask, rule)
+    """Each is [batch, heads, tokens, head_size], and `sinks` has a score for each of those heads and tokens.
+
+    `mask` is added to the scores, and already holds the rule's window.
+    """
+    if rule.soft_cap or sinks is not None or not (fused or query.is_cpu):
+        return _by_matmul(query, keys, values, mask, rule, sinks)
     if fused:
         from habana_frameworks.torch.hpex.kernels import FusedSDPA
 
@@ -68,11 +78,17 @@ def mode_for(dtype: torch.dtype, wanted: SoftmaxMode) -> SoftmaxMode:
     return wanted if dtype == torch.bfloat16 else "None"
 
 
-def _by_matmul(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor, rule: AttentionRule) -> Tensor:
+def _by_matmul(
+    query: Tensor, keys: Tensor, values: Tensor, mask: Tensor, rule: AttentionRule, sinks: Tensor | None
+) -> Tensor:
     """One key head at a time, so that only its group's scores exist at once."""
-    groups = query.chunk(keys.shape[1], dim=1)
-    outputs = [
-        (rule.scores(group @ key.mT) + mask).softmax(-1).to(query.dtype) @ value
-        for group, key, value in zip(groups, keys.split(1, dim=1), values.split(1, dim=1), strict=True)
-    ]
+    kv_heads = keys.shape[1]
+    outputs = []
+    for head, group in enumerate(query.chunk(kv_heads, dim=1)):
+        scores = rule.scores(group @ keys[:, head, None].mT) + mask
+        weights = scores.softmax(-1)
+        if sinks is not None:
+            log_sums = scores.amax(-1, keepdim=True) - weights.amax(-1, keepdim=True).log()
+            weights = weights * (log_sums - sinks.chunk(kv_heads, dim=1)[head]).sigmoid()
+        outputs.append(weights.to(query.dtype) @ values[:, head, None])
     return torch.cat(outputs, dim=1)

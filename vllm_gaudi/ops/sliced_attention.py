@@ -10,7 +10,8 @@ from torch import Tensor
 
 from vllm_gaudi.ops.bounds import bounded, widened
 from vllm_gaudi.ops.cache import BlockList, KVCache
-from vllm_gaudi.ops.prefill_attention import SoftmaxMode, additive_mask, mode_for
+from vllm_gaudi.ops.prefill_attention import SoftmaxMode, additive_mask, mode_for, seen_in_tile
+from vllm_gaudi.ops.rule import AttentionRule
 
 CAUSAL_MULTIPLE = 1024  # the op's causal sums are right only for lengths that are multiples of this
 _OP_ARGUMENTS = 11
@@ -39,8 +40,28 @@ def attend_to_slice(
 ) -> Partial:
     """Every query to those listed keys that lie before the position `start` [1]. There must be at least one."""
     keys, values = (part.flatten(0, 1) for part in cache.gather(blocks.ids, query.dtype))
-    seen = cache.key_positions(blocks).flatten() < start
+    seen = cache.key_positions(blocks).view(1, -1) < start
     return _attend(bounded(query), keys, values, seen, scale, softmax_mode)
+
+
+def attend_to_tile(
+    query: Tensor,
+    positions: Tensor,
+    owners: Tensor,
+    cache: KVCache,
+    blocks: BlockList,
+    rule: AttentionRule,
+    softmax_mode: SoftmaxMode,
+) -> Partial:
+    """As `prefill_attention`, with the sums."""
+    keys, values = (part.flatten(0, 1) for part in cache.gather(blocks.ids, query.dtype))
+    seen = seen_in_tile(positions, owners, cache, blocks, rule)
+    return _attend(bounded(query), keys, values, seen, rule.scale, softmax_mode)
+
+
+def with_sinks(attended: Partial, sinks: Tensor) -> Partial:
+    """`sinks` [heads] are scores without a value. The softmax mode must be "None"."""
+    return merge(attended, Partial(torch.zeros_like(attended.output), sinks[:, None]))
 
 
 def merge(first: Partial, second: Partial) -> Partial:
@@ -52,9 +73,9 @@ def merge(first: Partial, second: Partial) -> Partial:
 def _attend(
     query: Tensor, keys: Tensor, values: Tensor, seen: Tensor | None, scale: float, softmax_mode: SoftmaxMode
 ) -> Partial:
-    """Causally, or else to the keys that are `seen` [keys]. The op does not group heads, so groups get an axis."""
+    """Causally, or else to the keys that are `seen` [queries or 1, keys]. The op needs an axis for groups of heads."""
     query = _by_key_head(query, keys.shape[1])
-    mask = None if seen is None else additive_mask(seen.view(1, 1, 1, 1, -1), query.dtype)
+    mask = None if seen is None else additive_mask(seen[None, None, None], query.dtype)
     output, peaks, inverse_sums, _ = torch.ops.hpu.sdpa_recomp_fwd(
         query,
         _by_key_head(keys, keys.shape[1]),

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from vllm_gaudi.compile.compiler import Compiler
+from vllm_gaudi.model.layer_inputs import ByLayer
 from vllm_gaudi.model.regions import CompiledModel
 from vllm_gaudi.step.context import StepContext, running
 from vllm_gaudi.step.layout import TOKENS, Layout
@@ -25,6 +26,7 @@ class Forward:
         self, model: CompiledModel, model_scope: ModelScope, layout: Layout, last_tokens: LastTokens, compiler: Compiler
     ) -> None:
         self._model = model.module
+        self._layer_inputs = model.layer_inputs
         self._final_states = model.final_states
         self._model_scope = model_scope
         self._layout = layout
@@ -35,9 +37,10 @@ class Forward:
     def __call__(self, batch: Batch) -> Hidden:
         shape = batch.shape
         token_range = self._index_range(shape.tokens, "tokens")
-        embeddings, zeros, model_positions, positions, slot_mapping, *record_offsets = self._embed(
-            batch.buffer, token_range
-        )
+        embeddings, zeros, model_positions, positions, slot_mapping, *rest = self._embed(batch.buffer, token_range)
+        record_offsets = rest[: self._layout.record_offset_count]
+        layer_inputs = rest[self._layout.record_offset_count :]
+        others = {"per_layer_inputs": ByLayer(layer_inputs)} if layer_inputs else {}
         block_lists = shape.block_lists if isinstance(shape, DecodeShape) else ()
         step = StepContext(
             buffer=batch.buffer,
@@ -52,13 +55,14 @@ class Forward:
         )
         with running(step), self._model_scope():
             hidden = self._model(
-                input_ids=None, positions=model_positions, intermediate_tensors=None, inputs_embeds=embeddings
+                input_ids=None, positions=model_positions, intermediate_tensors=None, inputs_embeds=embeddings, **others
             )
             return Hidden(batch, self._final_states(hidden))
 
     def _read_and_embed(self, buffer: Tensor, token_range: Tensor) -> tuple[Tensor, ...]:
         tokens = TOKENS.read(buffer, token_range + self._layout.tokens_offset)
-        embeddings = self._model.embed_input_ids(self._last_tokens.resolve(tokens.ids))
+        ids = self._last_tokens.resolve(tokens.ids)
+        embeddings = self._model.embed_input_ids(ids)
         return (
             embeddings,
             torch.zeros_like(embeddings),
@@ -66,4 +70,5 @@ class Forward:
             tokens.positions.long(),
             tokens.slot_mapping.long(),
             *self._layout.read_record_offsets(buffer),
+            *(self._layer_inputs(ids, embeddings) if self._layer_inputs else ()),
         )

@@ -50,19 +50,19 @@ class Prepare:
             num_samples=len(sampling_rows),
         )
 
-        attention = self.cache.plan(flat)
-        shape = warm_up_shape or (self.enlarge(attention.shape) if self.enlarge else attention.shape)
+        smallest, cache_records, host_attention = self.cache.plan(flat)
+        shape = warm_up_shape or (self.enlarge(smallest) if self.enlarge else smallest)
         records = self.cache.layout.pack(
             shape,
             Samples(last_tokens[samples], sampling_rows, sampled_positions - 1),
             self._tokens(flat, prompt_runs),
-            () if warm_up_shape else attention.records,
+            () if warm_up_shape else cache_records,
         )
         requests = self.rows.requests
         return Batch(
             shape=shape,
             buffer=self.cache.device.upload_padded(records, self.cache.layout.capacity),
-            host_attention=attention.on_host,
+            host_attention=host_attention,
             num_tokens=flat.num_tokens,
             sampling=[requests[row] for row in sampling_rows.tolist()],
             sampling_rows=sampling_rows,
@@ -75,8 +75,9 @@ class Prepare:
             self.rows.release(request_id)
         for request in plan.admitted:
             self.rows.admit(request)
-        for request_id, block_ids in plan.new_blocks.items():
-            self.cache.block_table.extend(self.rows.by_request_id[request_id], block_ids)
+        for request_id, by_group in plan.new_blocks.items():
+            for table, pages in zip(self.cache.block_tables, by_group, strict=True):
+                table.extend(self.rows.by_request_id[request_id], pages)
 
     def _singles_first(self, plan: StepPlan) -> np.ndarray:
         """[3, requests]: rows, first positions and lengths, in the order of the flat batch."""
@@ -89,7 +90,7 @@ class Prepare:
 
     def _tokens(self, flat: FlatBatch, prompt_runs: list[Run]) -> Tokens:
         """Single tokens name their row, unless they are among the `prompt_runs`, whose ids the host has."""
-        slot_mapping = self.cache.block_table.slot_mapping
+        slot_mapping = self.cache.block_tables[0].slot_mapping
         singles = Tokens(
             ~flat.single_rows, flat.single_positions, slot_mapping(flat.single_rows, flat.single_positions)
         )

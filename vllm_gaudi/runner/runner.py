@@ -39,7 +39,7 @@ class Runner:
         last_tokens = LastTokens(self.buckets, self.device)
         self.forward = Forward(model, model_scope, cache.layout, last_tokens, compiler)
         self.sample = Sample(model.module.compute_logits, last_tokens, self.buckets, sampler_config, compiler)
-        self.rows = Rows(self.buckets.limits.max_rows, [cache.block_table, *self.sample.parts])
+        self.rows = Rows(self.buckets.limits.max_rows, [*cache.block_tables, *self.sample.parts])
         self.prepare = Prepare(self.rows, cache)
         self._unsampled: Hidden | None = None
 

@@ -59,7 +59,7 @@ def _planned(runner: Runner, token_ids: Sequence[int], options: Options, start: 
     try:
         yield StepPlan(
             admitted=[Request(_REQUEST_ID, np.array(token_ids), len(token_ids), options)],
-            new_blocks={_REQUEST_ID: [0] * runner.buckets.limits.blocks_per_request},
+            new_blocks={_REQUEST_ID: [[0] * runner.buckets.limits.blocks_per_request] * len(runner.cache.groups)},
             request_ids=[_REQUEST_ID],
             num_computed_tokens=[start],
             num_scheduled_tokens=[length],

@@ -52,7 +52,7 @@ def upload_index_ranges(runner: Runner) -> None:
             for kind, size in enumerate(shape.block_lists):
                 index_range(size, f"blocks {kind}")
         else:
-            for piece in (piece for pieces in shape.pieces for piece in pieces):
+            for piece in (piece for pieces in (*shape.pieces, shape.state_pieces) for piece in pieces):
                 index_range(piece.queries, "queries")
                 index_range(piece.blocks, "blocks")
 

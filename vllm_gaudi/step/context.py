@@ -18,10 +18,10 @@ class StepContext:
     token_range: Tensor
     positions: Tensor
     slot_mapping: Tensor
-    record_offsets: tuple[Tensor, ...]  # on a card, for each kind of attention layer: where its sections begin
-    block_ranges: tuple[Tensor, ...]  # the same in a decode step: an index range as long as its block list
+    record_offsets: tuple[Tensor, ...]  # see `Layout.read_record_offsets`
+    block_ranges: tuple[Tensor, ...]  # in a decode step on a card, for each kind of attention: as long as its list
     shape: Shape
-    host_attention: list[Any]  # on the CPU, for each kind of attention layer: what the cache laid out for it
+    host_attention: list[Any]  # on the CPU, for each lane: what the cache laid out for it
     unused_zeros: list[Tensor]  # like the embeddings; whoever takes them out may write to them
 
 

@@ -31,7 +31,7 @@ class Samples(NamedTuple):
 
 
 class Directory(NamedTuple):
-    """Where the sections of each kind of attention layer begin."""
+    """Where the sections of each lane begin, and then those of state layers."""
 
     record_offsets: Column
 
@@ -60,6 +60,20 @@ class LongRun(NamedTuple):
     start: Column
 
 
+class StateRows(NamedTuple):
+    """Whose state is advanced, and from where."""
+
+    rows: Column
+    positions: Column
+
+
+class StateRun(NamedTuple):
+    """By which tokens."""
+
+    first_token: Column
+    length: Column
+
+
 Records = TypeVar("Records", bound=tuple[Any, ...])
 
 
@@ -80,6 +94,8 @@ TOKENS = Section(Tokens, lambda buckets: (0, 0, 0))  # written to block 0, which
 QUERIES = Section(Queries, lambda buckets: (buckets.spare_token, -1, 0))
 LONG_RUN = Section(LongRun, lambda buckets: (0, 1, 0))  # only warm-up pads one, and a run is never empty
 BLOCKS = Section(BlockList, lambda buckets: PADDING_BLOCK)
+STATE_ROWS = Section(StateRows, lambda buckets: (buckets.spare_row, 0, 0))
+STATE_RUN = Section(StateRun, lambda buckets: (0, 1, 0))
 
 SizedSections = list[tuple[Section[Any], int]]
 
@@ -92,6 +108,10 @@ def piece_sections(piece: Piece) -> SizedSections:
             return [(LONG_RUN, 1)]
         case PieceKind.SLICE:
             return [(LONG_RUN, 1), (BLOCKS, piece.blocks)]
+        case PieceKind.SINGLES:
+            return [(STATE_ROWS, piece.queries)]
+        case PieceKind.RUN:
+            return [(STATE_ROWS, 1), (STATE_RUN, 1)]
 
 
 def count_records(sections: SizedSections) -> int:
@@ -103,37 +123,59 @@ def offset_after(indexes: Tensor) -> Tensor:
     return indexes[-1:] + 1
 
 
+class LaneSize(NamedTuple):
+    kind: int  # of its attention layers
+    most_records: int  # in any step
+
+
 class Layout:
-    def __init__(self, buckets: Buckets, attention_records: Sequence[int]) -> None:
-        """`attention_records` has the most records that a step can hold for each kind of attention layer."""
+    def __init__(
+        self, buckets: Buckets, lanes: Sequence[LaneSize], grouped: bool = False, state_records: int = 0
+    ) -> None:
+        """If there are several cache groups, each lane begins with the tokens once more, with its own slots."""
         self.buckets = buckets
-        self.attention_kinds = len(attention_records)
+        self._kinds = [lane.kind for lane in lanes]
+        self._grouped = grouped
+        self._has_state = state_records > 0
+        self.record_offset_count = (0 if grouped else len(lanes)) + self._has_state
         head = self._head(buckets.most_tokens)
         self.directory_offset = count_records(head[:1])
         self.tokens_offset = count_records(head[:2])
-        self.capacity = count_records(head) + sum(attention_records)
+        lane_records = sum(lane.most_records + grouped * buckets.most_tokens for lane in lanes)
+        self.capacity = count_records(head) + lane_records + state_records
 
     def _head(self, tokens: int) -> SizedSections:
         """Only the last varies in size, so that all three begin at offsets that a trace can hold as constants."""
-        return [(SAMPLES, self.buckets.rows[-1]), (DIRECTORY, self.attention_kinds), (TOKENS, tokens)]
+        return [(SAMPLES, self.buckets.rows[-1]), (DIRECTORY, len(self._kinds) + self._has_state), (TOKENS, tokens)]
 
-    def _attention(self, shape: Shape) -> list[SizedSections]:
+    def _listed(self, shape: Shape) -> list[SizedSections]:
+        """For each entry of the directory."""
+        by_kind: list[SizedSections]
+        state: SizedSections
         if isinstance(shape, DecodeShape):
-            return [[(BLOCKS, size)] for size in shape.block_lists]
-        return [[sized for piece in pieces for sized in piece_sections(piece)] for pieces in shape.pieces]
+            by_kind = [[(BLOCKS, size)] for size in shape.block_lists]
+            state = [(STATE_ROWS, shape.tokens)]
+        else:
+            *by_kind, state = (
+                [sized for piece in pieces for sized in piece_sections(piece)]
+                for pieces in (*shape.pieces, shape.state_pieces)
+            )
+        own_tokens: SizedSections = [(TOKENS, shape.tokens)] if self._grouped else []
+        lanes = [own_tokens + (by_kind[kind] if by_kind else []) for kind in self._kinds]
+        return [*lanes, state] if self._has_state else lanes
 
-    def pack(self, shape: Shape, samples: Samples, tokens: Tokens, attention: Sequence[tuple[Any, ...]]) -> np.ndarray:
-        """The used part of the buffer. `attention` fills those sections in order; any left over hold padding alone."""
+    def pack(self, shape: Shape, samples: Samples, tokens: Tokens, listed: Sequence[tuple[Any, ...]]) -> np.ndarray:
+        """The used part of the buffer. `listed` fills the other sections in order; any left over hold padding alone."""
         sections = self._head(shape.tokens)
         record_offsets = []
-        for own_sections in self._attention(shape):
+        for own_sections in self._listed(shape):
             record_offsets.append(count_records(sections))
             sections += own_sections
         buffer = np.zeros((count_records(sections), 3), np.int32)
         assert len(buffer) <= self.capacity, f"{shape} needs {len(buffer)} records, of {self.capacity}"
 
         offset = 0
-        contents = (samples, Directory(record_offsets), tokens, *attention)
+        contents = (samples, Directory(record_offsets), tokens, *listed)
         for (section, size), records in zip_longest(sections, contents):
             self._write(buffer[offset : offset + size], section, records)
             offset += size
@@ -150,6 +192,10 @@ class Layout:
             space[count:] = section.padding(self.buckets)
 
     def read_record_offsets(self, buffer: Tensor) -> tuple[Tensor, ...]:
-        """[1] for each kind of attention layer. Meant to be traced."""
-        places = range(self.directory_offset, self.tokens_offset)
+        """[1] for each kind of attention layer, unless they are grouped, and last for state. Meant to be traced."""
+        places = range(self.tokens_offset - self.record_offset_count, self.tokens_offset)
         return tuple(buffer[place, :1].long() for place in places)
+
+    def read_lane_offset(self, buffer: Tensor, lane: Tensor) -> Tensor:
+        """Meant to be traced."""
+        return DIRECTORY.read(buffer, lane + self.directory_offset).record_offsets.long()

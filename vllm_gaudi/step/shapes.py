@@ -10,10 +10,12 @@ class PieceKind(enum.Enum):
     TILE = "prefill tile"  # queries of one or several requests, with all their keys, under a mask
     DIAGONAL = "prefill diagonal"  # a long run of one request, with its own keys
     SLICE = "prefill slice"  # the same run, with some of the keys before it
+    SINGLES = "state of single tokens"
+    RUN = "state of a run"  # consecutive tokens of one request
 
 
 class Piece(NamedTuple):
-    """One launch of a mixed step's attention."""
+    """One launch of a mixed step's attention or state layer."""
 
     kind: PieceKind
     queries: int
@@ -54,6 +56,7 @@ class MixedShape:
     tokens: int
     samples: int = 0
     pieces: tuple[tuple[Piece, ...], ...] = ()  # on a card, for each kind of attention layer
+    state_pieces: tuple[Piece, ...] = ()  # for all state layers
 
     def recipes(self) -> list[Recipe]:
         attention = [
@@ -61,14 +64,17 @@ class MixedShape:
             for kind, pieces in enumerate(self.pieces)
             for piece in pieces
         ]
-        return [Recipe("mixed step", (self.tokens,)), *attention, *_sampler_recipes(self.samples)]
+        state = [Recipe(piece.kind.value, (piece.queries, piece.blocks)) for piece in self.state_pieces]
+        return [Recipe("mixed step", (self.tokens,)), *attention, *state, *_sampler_recipes(self.samples)]
 
     def resized(self, recipes: list[Recipe]) -> "MixedShape":
         """The shape whose `recipes()` these are."""
         sizes = (recipe.sizes for recipe in recipes)
         (tokens,) = next(sizes)
-        pieces = tuple(tuple(Piece(piece.kind, *next(sizes)) for piece in pieces) for pieces in self.pieces)
-        return MixedShape(tokens, self.samples and next(sizes)[0], pieces)
+        *attention, state = (
+            tuple(Piece(piece.kind, *next(sizes)) for piece in pieces) for pieces in (*self.pieces, self.state_pieces)
+        )
+        return MixedShape(tokens, self.samples and next(sizes)[0], tuple(attention), state)
 
 
 Shape = DecodeShape | MixedShape

@@ -33,7 +33,7 @@ class StepPlan:
 
     released: Collection[str] = ()  # finished, aborted or preempted
     admitted: Sequence[Request] = ()
-    new_blocks: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    new_blocks: Mapping[str, Sequence[Sequence[int]]] = field(default_factory=dict)  # for each cache group
     request_ids: Sequence[str] = ()  # the requests that run, with for each:
     num_computed_tokens: Sequence[int] = ()  # the position of its first token in this step
     num_scheduled_tokens: Sequence[int] = ()
@@ -65,6 +65,12 @@ class FlatBatch:
     chunks: Sequence[Run]
     num_tokens: int
     num_samples: int
+
+    def rows_and_positions(self) -> tuple[np.ndarray, np.ndarray]:
+        """Of each token."""
+        rows = [self.single_rows, *(np.full(run.length, run.row) for run in self.chunks)]
+        positions = [self.single_positions, *(np.arange(run.start, run.end) for run in self.chunks)]
+        return np.concatenate(rows), np.concatenate(positions)
 
 
 @dataclass(frozen=True)

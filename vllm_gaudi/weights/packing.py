@@ -21,6 +21,7 @@ class Packing:
     fp8_limit: float = FP8_MAX
     fp8_kernel: bool = False
     int4_kernel: bool = False
+    mxfp4_kernel: bool = False
     round_blocks_again: bool = True  # the FP8 kernels take one scale a row
 
     @property

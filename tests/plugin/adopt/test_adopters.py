@@ -16,7 +16,7 @@ def refusals(folder):
     from vllm.model_executor.layers.attention.prefill_prefix_lm_attention import PrefillPrefixLMAttention
     from vllm.model_executor.layers.attention.rswa_attention import RSWAAttention
     from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
-    from vllm.model_executor.layers.mamba.short_conv import ShortConv
+    from vllm.model_executor.layers.mamba.mamba_mixer import MambaMixer
 
     from vllm_gaudi.plugin.adopt.adopters import adopt_model
 
@@ -43,14 +43,14 @@ def refusals(folder):
             RSWAAttention(2, 8, 1.0, prefix="d", rswa_window=4),
             OwnAttention(2, 8, 1.0, prefix="e"),
             blank(OwnExperts),
-            blank(ShortConv),
+            blank(MambaMixer),
         ]
     return refusal([plain, *others]), refusal([], [outside])
 
 
 def test_attention_experts_and_state_layers_that_nobody_claims_are_refused_by_name():
     in_model, outside = isolated(DEVICES[0], refusals, tiny("llama")[0])
-    names = ("PrefillPrefixLMAttention", "RSWAAttention", "OwnAttention", "OwnExperts", "ShortConv")
+    names = ("PrefillPrefixLMAttention", "RSWAAttention", "OwnAttention", "OwnExperts", "MambaMixer")
     assert in_model == f"vllm_gaudi does not support {'; '.join(f'{name} layers' for name in names)} yet."
     assert outside == "vllm_gaudi does not support Attention layers yet."
 

@@ -10,7 +10,7 @@ from unittest import mock
 import pytest
 
 from tests.support.devices import DEVICES, REAL_CARD, needs_standin
-from tests.support.models import tiny
+from tests.support.models import BASE, tiny
 from tests.support.processes import Child, isolated
 from tests.support.server import Server, run_vllm, until
 from vllm_gaudi.errors import StartupError
@@ -46,7 +46,6 @@ def test_unsupported_features_are_refused_by_name(flags, named):
     ("kind", "architecture", "named"),
     [
         ("mamba", "MambaForCausalLM", "Mamba"),
-        ("jamba", "JambaForCausalLM", "Mamba"),
         ("llava", "LlavaForConditionalGeneration", "multimodal input"),
         ("whisper", "WhisperForConditionalGeneration", "encoder-decoder"),
         ("bloom", "BloomForCausalLM", "ALiBi"),
@@ -58,6 +57,32 @@ def test_unsupported_models_are_refused_by_name(tmp_path, kind, architecture, na
     AutoConfig.for_model(kind, architectures=[architecture]).save_pretrained(tmp_path)
     _, log = refusal("--skip-tokenizer-init", folder=str(tmp_path))
     assert re.search(f"vllm_gaudi does not support .*{named}", log)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kind", "architecture", "config", "named"),
+    [
+        ("jamba", "JambaForCausalLM", {"attn_layer_period": 2, "attn_layer_offset": 1}, "MambaMixer layers"),
+        ("olmo_hybrid", "OlmoHybridForCausalLM", {"num_key_value_heads": 4}, "GatedDeltaNetAttention layers"),
+        ("gemma3n_text", "Gemma3nForCausalLM", {"num_kv_shared_layers": 0}, "per-layer inputs"),
+        (
+            "nemotron_h",
+            "NemotronHForCausalLM",
+            {"hybrid_override_pattern": "ME*E"},
+            "(experts without a gate|activation relu2)",
+        ),
+    ],
+)
+def test_other_kinds_of_layer_are_refused_by_name_before_any_weight_is_read(
+    tmp_path, kind, architecture, config, named
+):
+    from transformers import AutoConfig
+
+    config = {**BASE, "num_hidden_layers": 4, **config}
+    AutoConfig.for_model(kind, architectures=[architecture], **config).save_pretrained(tmp_path)
+    _, log = refusal("--skip-tokenizer-init", folder=str(tmp_path))
+    assert re.search(f"vllm_gaudi does not support .*{named}", log), log[-3000:]
 
 
 @pytest.mark.parametrize("env", [{"VLLM_SKIP_WARMUP": "perhaps"}, {"VLLM_BUCKETING_FROM_FILE": "/no/such/file"}])

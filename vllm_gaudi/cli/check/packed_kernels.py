@@ -13,6 +13,7 @@ from vllm_gaudi.compile.compiler import Compiler
 from vllm_gaudi.config.settings import current_settings
 from vllm_gaudi.device.base import Device
 from vllm_gaudi.ops.fp8 import FP8, FP8_MAX, Fp8Matrix
+from vllm_gaudi.ops.mxfp4 import GROUP, Mxfp4Experts, Mxfp4Matrix
 from vllm_gaudi.ops.packed import ScaledMatrix
 from vllm_gaudi.ops.packed_moe import Fp8Experts
 from vllm_gaudi.weights import formats
@@ -80,6 +81,29 @@ def _int4(device: Device) -> Pairs:
         yield _on_device(device, packed.linear, x), matrix.linear(x)
 
 
+def _mxfp4_weight(rows: int, columns: int) -> Mxfp4Matrix:
+    codes = torch.randint(256, (rows, columns // 2), dtype=torch.uint8)
+    return Mxfp4Matrix(codes, torch.randint(121, 125, (rows, columns // GROUP), dtype=torch.uint8))
+
+
+def _clamped_moe(device: Device, packed: bool) -> Pairs:
+    """The biases are large, so that many entries are clamped."""
+    weights, ids = torch.randn(64, 6).softmax(-1).topk(3)
+    x = torch.randn(64, 256).bfloat16().float()
+    matrices = [[_mxfp4_weight(256, columns) for _ in range(4)] for columns in (256, 128)]
+    biases = [[4 * torch.randn(256).bfloat16() for _ in range(4)] for _ in range(2)]
+
+    def experts_on(place: str, dtype: torch.dtype) -> Mxfp4Experts:
+        gate_up, down = ([Mxfp4Matrix(m.codes.to(place), m.exponents.to(place)) for m in each] for each in matrices)
+        gate_up_bias, down_bias = ([bias.to(place, dtype) for bias in each] for each in biases)
+        return Mxfp4Experts(gate_up, down, gate_up_bias, down_bias, first=2, fused=True)
+
+    experts = experts_on(device.type, torch.bfloat16)
+    run = experts.run if packed else experts.widened(torch.bfloat16).run
+    actual = _on_device(device, partial(run, kernels=device.kernels), x, weights, ids)
+    yield actual, ops.mixture_of_experts(x, weights, ids, experts_on("cpu", torch.float32).widened(torch.float32))
+
+
 def _fp8_cache(device: Device) -> Pairs:
     tensors = [torch.zeros(256, 2, 128, dtype=FP8, device=device.type) for _ in range(2)]
     cache = ops.KVCache.of(tensors, 128, device.fp8_limit)
@@ -97,6 +121,8 @@ _CASES: dict[str, tuple[str | None, Callable[[Device], Pairs]]] = {  # with what
     "fp8_gemm_v2": ("fp8_gemm", _fp8_gemm),
     "FP8 mixture_of_experts": ("fp8_moe", _fp8_moe),
     "convert_from_uint4": ("int4", _int4),
+    "experts with biases": ("clamped_moe", partial(_clamped_moe, packed=False)),
+    "MXFP4 experts": ("mxfp4_moe", partial(_clamped_moe, packed=True)),
     "FP8 cache": (None, _fp8_cache),
 }
 

@@ -1,18 +1,23 @@
 """The one list of adopters, in the order in which they run."""
 
-from collections.abc import Iterable
+import contextlib
+import traceback
+from collections.abc import Iterable, Iterator
 
 from torch import nn
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
+from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
 from vllm.model_executor.layers.fused_moe.runner.moe_runner_interface import MoERunnerInterface
 
 from vllm_gaudi.device.base import Device
-from vllm_gaudi.errors import refuse_any
+from vllm_gaudi.errors import StartupError, refuse_any
+from vllm_gaudi.model.layer_inputs import has_other_layer_inputs
 from vllm_gaudi.plugin.adopt.adopter import type_name
 from vllm_gaudi.plugin.adopt.attention import ATTENTION
 from vllm_gaudi.plugin.adopt.latent import LATENT
 from vllm_gaudi.plugin.adopt.moe import EXPERTS
 from vllm_gaudi.plugin.adopt.norm_and_rotary import GEMMA_NORM, PLAIN_NORM, ROTARY
+from vllm_gaudi.plugin.adopt.state import DELTA_NET, MAMBA2, SHORT_CONVOLUTION
 from vllm_gaudi.plugin.adopt.transformers_backend import ATTENTION_KEPT_APART
 
 ADOPTERS = (
@@ -23,10 +28,42 @@ ADOPTERS = (
     EXPERTS,
     ATTENTION,
     LATENT,
+    MAMBA2,
+    DELTA_NET,
+    SHORT_CONVOLUTION,
 )
 
 # Any other layer that nobody claims runs as vLLM's plain torch. These cannot. vLLM's state layers are of the first.
 _MUST_BE_CLAIMED = (AttentionLayerBase, MoERunnerInterface)
+
+
+def refuse_unknown_layers(model: nn.Module) -> None:
+    """What `adopt_model` will refuse for its type, before any weight is read."""
+    refuse_any({**_unknown(model.modules()), "per-layer inputs of this model's kind": has_other_layer_inputs(model)})
+
+
+@contextlib.contextmanager
+def refusing_unbuildable_layers() -> Iterator[None]:
+    """Some layers that we would refuse already fail while they are built, as they look for a GPU."""
+    try:
+        yield
+    except StartupError:
+        raise
+    except Exception as error:
+        frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+        built = [frame.f_locals.get("self") for frame in frames if frame.f_code.co_name == "__init__"]
+        ungated = any(isinstance(each, FusedMoEConfig) and not each.is_act_and_mul for each in built)
+        refuse_any({**_unknown(built), "experts without a gate": ungated})
+        raise
+
+
+def _unknown(layers: Iterable[object]) -> dict[str, bool]:
+    known = {name for adopter in ADOPTERS for name in adopter.types}
+    return _by_name(layer for layer in layers if type_name(type(layer)) not in known)
+
+
+def _by_name(unclaimed: Iterable[object]) -> dict[str, bool]:
+    return {f"{type(layer).__name__} layers": True for layer in unclaimed if isinstance(layer, _MUST_BE_CLAIMED)}
 
 
 def adopt_model(model: nn.Module, registered_layers: Iterable[object], device: Device) -> None:
@@ -37,6 +74,4 @@ def adopt_model(model: nn.Module, registered_layers: Iterable[object], device: D
             if type_name(type(layer)) in adopter.types:
                 adopter.adopt(layer, device)
                 claimed.add(id(layer))
-    layers = (*model.modules(), *registered_layers)
-    unclaimed = [layer for layer in layers if isinstance(layer, _MUST_BE_CLAIMED) and id(layer) not in claimed]
-    refuse_any({f"{type(layer).__name__} layers": True for layer in unclaimed})
+    refuse_any(_by_name(layer for layer in (*model.modules(), *registered_layers) if id(layer) not in claimed))

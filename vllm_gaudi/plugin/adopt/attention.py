@@ -5,12 +5,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.layers.attention.chunked_local_attention import ChunkedLocalAttention
 
 from vllm_gaudi.cache.fp8_scales import Fp8Scales
 from vllm_gaudi.cache.layer import LayerAttention
-from vllm_gaudi.cache.opaque import AttentionSpec
+from vllm_gaudi.cache.spec import AttentionSpec
 from vllm_gaudi.device.base import Device
 from vllm_gaudi.errors import unsupported
 from vllm_gaudi.ops import AttentionRule
@@ -45,30 +46,40 @@ def _adopt(layer: Any, device: Device) -> None:
         chunk=getattr(layer, "attention_chunk_size", None),
         soft_cap=layer.impl.soft_cap,
     )
-    layer.sliding_window = None  # so that vLLM plans one block table for all layers
     layer.__class__ = PagedAttention
-    spec = AttentionSpec(layer.num_heads, layer.num_kv_heads, layer.head_size, layer.dtype, rule)
-    layer.paged = cached_layer(layer, spec, device)
+    sinks = None if layer.impl.sinks is None else layer.impl.sinks.data.float()
+    spec = AttentionSpec(
+        layer.num_heads, layer.num_kv_heads, layer.head_size, layer.dtype, rule, sinks=sinks is not None
+    )
+    if layer.kv_sharing_target_layer_name is None:
+        layer.paged = cached_layer(layer, spec, device, sinks)
+        return
+    source = (
+        get_current_vllm_config().compilation_config.static_forward_context[layer.kv_sharing_target_layer_name].paged
+    )
+    if source.spec.rule.window not in (None, rule.window):
+        raise unsupported("layers that read another's cache beyond that layer's window")
+    layer.paged = LayerAttention(replace(spec, fp8=source.spec.fp8), source.scales, sinks, source.source or source)
 
 
-def cached_layer(layer: Any, spec: AttentionSpec, device: Device) -> LayerAttention:
+def cached_layer(layer: Any, spec: AttentionSpec, device: Device, sinks: Tensor | None = None) -> LayerAttention:
     """With an FP8 cache if the layer was built for one. Its scales are the checkpoint's, or else 1."""
     if layer.kv_cache_dtype not in FP8_CACHES:
-        return LayerAttention(spec)
+        return LayerAttention(spec, sinks=sinks)
     method = getattr(layer, "quant_method", None)
     given = method.take(layer) if isinstance(method, CacheScales) else None
     ones = torch.ones(spec.kv_heads, dtype=torch.float32)
     scales = Fp8Scales.for_device(*(given or (ones, ones)), device.fp8_limit, device.type)
-    return LayerAttention(replace(spec, fp8=True), scales)
+    return LayerAttention(replace(spec, fp8=True), scales, sinks)
 
 
 ATTENTION = Adopter((type_name(Attention), type_name(ChunkedLocalAttention)), _adopt)
 
 
 def adopted_attention(model: nn.Module) -> dict[str, nn.Module]:
-    """By the names under which vLLM knows them."""
+    """Those that keep a cache, by the names under which vLLM knows them."""
     paged: list[Any] = [layer for layer in model.modules() if isinstance(getattr(layer, "paged", None), LayerAttention)]
-    layers = {layer.layer_name: layer for layer in paged}
+    layers = {layer.layer_name: layer for layer in paged if layer.paged.writes}
     if not layers:
         raise unsupported("models without attention layers of vLLM's")
     return layers

@@ -16,6 +16,11 @@ class GaudiAttentionBackend(AttentionBackend):
         return "CUSTOM"
 
     @staticmethod
+    def get_supported_kernel_block_sizes(*others: Any) -> list[int]:
+        """Naming none gives layers with a window the same block size as the others."""
+        return []
+
+    @staticmethod
     def get_impl_cls() -> type["AttentionArguments"]:
         return AttentionArguments
 
@@ -39,12 +44,12 @@ class AttentionArguments(AttentionImpl):
         logits_soft_cap: float | None,
         attn_type: str,
         kv_sharing_target_layer_name: str | None,
+        sinks: Tensor | None = None,
         **others: Any,
     ) -> None:
         asked = {
             "ALiBi attention": alibi_slopes is not None,
             "attention that is not causal": attn_type != AttentionType.DECODER,
-            "layers that share a KV cache": kv_sharing_target_layer_name is not None,
             **{f"attention with {name}": value is not None for name, value in others.items()},
         }
         refuse_any(asked)
@@ -53,6 +58,7 @@ class AttentionArguments(AttentionImpl):
         self.num_kv_heads = num_kv_heads
         self.scale = scale
         self.soft_cap = logits_soft_cap
+        self.sinks = sinks
 
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
         raise unsupported("models that call the attention backend directly")

@@ -12,7 +12,7 @@ from vllm.model_executor.layers import mla
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 
 from vllm_gaudi.cache.layer import LayerAttention
-from vllm_gaudi.cache.opaque import AttentionSpec
+from vllm_gaudi.cache.spec import AttentionSpec
 from vllm_gaudi.device.base import Device
 from vllm_gaudi.errors import refuse_any
 from vllm_gaudi.ops import AttentionRule

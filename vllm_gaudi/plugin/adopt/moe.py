@@ -1,6 +1,7 @@
 """Routes vLLM's MoE layers to our gating and experts."""
 
 import functools
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,10 +13,12 @@ from vllm_gaudi.device.base import Device
 from vllm_gaudi.errors import refuse_any
 from vllm_gaudi.log import logger
 from vllm_gaudi.ops import Experts, Gating, Kernels, Routing, select_gating
-from vllm_gaudi.ops.moe import ACTIVATIONS
+from vllm_gaudi.ops.moe import ACTIVATIONS, CLAMPED
+from vllm_gaudi.ops.mxfp4 import Mxfp4Experts
 from vllm_gaudi.ops.packed_moe import Fp8Experts, WidenedExperts
 from vllm_gaudi.plugin.adopt.adopter import Adopter, type_name
 from vllm_gaudi.plugin.quantization.experts import QuantizedExperts, first_expert
+from vllm_gaudi.plugin.quantization.mxfp4 import Mxfp4ExpertsMethod
 
 _KNOWN_ROUTERS = ("FusedTopKRouter", "FusedTopKBiasRouter", "GroupedTopKRouter", "CustomRoutingRouter")
 
@@ -23,7 +26,7 @@ _KNOWN_ROUTERS = ("FusedTopKRouter", "FusedTopKBiasRouter", "GroupedTopKRouter",
 class GaudiMoERunner(MoERunner):
     """Replaces the step that looks the layer up by name. Scaling and the reduction across ranks stay vLLM's."""
 
-    experts: Experts | WidenedExperts | Fp8Experts
+    experts: Experts | WidenedExperts | Fp8Experts | Mxfp4Experts
     kernels: Kernels
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -31,13 +34,17 @@ class GaudiMoERunner(MoERunner):
         layer = self.routed_experts
         config = self.moe_config
         router = type(self.router).__name__
+        activation = layer.activation.value
         asked = {
             f"expert routing by {router}": router not in _KNOWN_ROUTERS,
             "expert routing by hash": getattr(self.router, "_hash_indices_table", None) is not None,
             f"expert scoring by {layer.scoring_func}": layer.scoring_func not in ("softmax", "sigmoid"),
-            f"the expert activation {layer.activation.value}": layer.activation.value not in ACTIVATIONS,
-            "experts with biases": config.has_bias,
-            "experts with clamped activations": layer.swiglu_limit is not None,
+            f"the expert activation {activation}": activation not in (*ACTIVATIONS, CLAMPED),
+            f"experts with biases under {activation}": config.has_bias and activation != CLAMPED,
+            f"experts without biases under {activation}": not config.has_bias and activation == CLAMPED,
+            "experts with their own limits on the activation": any(
+                value is not None for value in (layer.swiglu_limit, layer.swiglu_alpha, layer.swiglu_beta)
+            ),
             "shared experts fused with routed ones": self._fse_fuse_gate,
             "more expert-parallel ranks than experts": config.ep_size > config.num_experts,
         }
@@ -60,13 +67,16 @@ class GaudiMoERunner(MoERunner):
         """Give each expert tensors of its own, since slices would be copied, or compiled for by offset, on a card."""
         layer = self.routed_experts
         self.kernels = device.kernels
-        if isinstance(layer.quant_method, QuantizedExperts):
+        if layer.activation.value == CLAMPED:
+            self.kernels = replace(device.kernels, moe=device.packed_kernels.clamped_moe)
+        if isinstance(layer.quant_method, QuantizedExperts | Mxfp4ExpertsMethod):
             self.experts = layer.quant_method.take(layer)
             return
         gate_up = _split(layer.w13_weight)
         down = _split(layer.w2_weight)
-        first = first_expert(layer)
-        self.experts = Experts(gate_up, down, layer.activation.value, first, layer.apply_router_weight_on_input)
+        biases = (_split(layer.w13_bias), _split(layer.w2_bias)) if self.moe_config.has_bias else ()
+        others = (layer.activation.value, first_expert(layer), layer.apply_router_weight_on_input)
+        self.experts = Experts(gate_up, down, *others, *biases)
 
     def _select_forward(self) -> Any:
         return self._run_experts

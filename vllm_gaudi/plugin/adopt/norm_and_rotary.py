@@ -23,6 +23,7 @@ _ROTARY_TYPES = (  # they differ only in how they fill their table
     f"{_ROTARY}.gemma4_rope.Gemma4RotaryEmbedding",
     f"{_ROTARY}.linear_scaling_rope.LinearScalingRotaryEmbedding",
     f"{_ROTARY}.llama3_rope.Llama3RotaryEmbedding",
+    f"{_ROTARY}.mrope.MRotaryEmbedding",  # for text, all its axes have the same position
     f"{_ROTARY}.ntk_scaling_rope.NTKScalingRotaryEmbedding",
     f"{_ROTARY}.yarn_scaling_rope.YaRNScalingRotaryEmbedding",
     *installed.own_rotary_types,

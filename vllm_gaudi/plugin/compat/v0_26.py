@@ -65,6 +65,17 @@ class V0_26(Version):
 
         return MLAAttentionSpec(block_size=block_size, num_kv_heads=1, head_size=size, dtype=dtype)
 
+    def cache_groups(self, config: Any, layers: Mapping[str, Any]) -> list[tuple[list[str], int]]:
+        from vllm.v1.core.kv_cache_utils import get_kv_cache_groups
+
+        try:
+            groups = get_kv_cache_groups(
+                config, {name: layer.get_kv_cache_spec(config) for name, layer in layers.items()}
+            )
+        except NotImplementedError:  # one layer's width does not divide another's
+            return []
+        return [(group.layer_names, group.kv_cache_spec.block_size) for group in groups]
+
     def arrival_reader(self) -> ArrivalReader:
         return _Arrivals()
 

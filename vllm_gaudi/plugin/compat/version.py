@@ -51,6 +51,10 @@ class Version(ABC):
     def describe_latent_cache(self, block_size: int, size: int, dtype: Any) -> Any:
         """What the cache planner wants to know of a layer that stores one vector a token."""
 
+    def cache_groups(self, config: Any, layers: Mapping[str, Any]) -> list[tuple[list[str], int]]:
+        """Those that the engine will plan: the layers' names, and the tokens in a page. Empty if we cannot follow."""
+        return []
+
     @abstractmethod
     def arrival_reader(self) -> ArrivalReader:
         """It must be given every scheduler output, in order."""

@@ -15,6 +15,7 @@ from vllm_gaudi.device.cpu import Cpu
 from vllm_gaudi.device.host import has_bfloat16
 from vllm_gaudi.errors import StartupError
 from vllm_gaudi.plugin.platform import environment
+from vllm_gaudi.plugin.platform.model_defaults import undo_defaults_for_gpus
 from vllm_gaudi.plugin.platform.quantized import settle_quantization
 from vllm_gaudi.plugin.platform.recipe_cache import RECIPE_CACHE, enable_recipe_cache
 
@@ -77,6 +78,7 @@ class GaudiPlatform(Platform):
         if not current_settings().delayed_sampling:
             vllm_config.scheduler_config.async_scheduling = False
         if vllm_config.model_config is not None:
+            undo_defaults_for_gpus(vllm_config)
             refuse_unsupported(vllm_config)
             settle_quantization(vllm_config)
             if cls.device_type == "hpu":
@@ -85,6 +87,14 @@ class GaudiPlatform(Platform):
     @classmethod
     def update_block_size_for_backend(cls, vllm_config: "VllmConfig") -> None:
         """Already settled: the buckets need it before the model loads."""
+
+    @classmethod
+    def support_hybrid_kv_cache(cls) -> bool:
+        return True
+
+    @classmethod
+    def current_device(cls) -> torch.device:
+        return torch.device(cls.device_type)
 
     @classmethod
     def verify_quantization(cls, quant: str) -> None:

@@ -17,16 +17,18 @@ def refuse_unsupported(config: "VllmConfig") -> None:
     parallel = config.parallel_config
     cache = config.cache_config
     takes_media = model.multimodal_config is not None and not model.multimodal_config.language_model_only
+    in_transformers_code = model.architecture.startswith("Transformers")
     offload = config.offload_config
     asked = {
         "LoRA (--enable-lora)": config.lora_config,
         "speculative decoding (--speculative-config)": config.speculative_config,
         "pooling models (--runner pooling)": model.runner_type != "generate",
         "multimodal input (--language-model-only serves the text model)": takes_media,
-        "multimodal rotary positions": model.uses_mrope,
+        "multi-axis rotary positions in transformers' own code": model.uses_mrope and in_transformers_code,
         "encoder-decoder models": model.is_encoder_decoder,
         "diffusion models": model.is_diffusion,
-        "Mamba and other state-space layers": model.is_hybrid or model.is_attention_free or model.has_inner_state,
+        "Mamba and other models without any attention": model.is_attention_free,
+        "skipping layers that share a cache (--kv-sharing-fast-prefill)": cache.kv_sharing_fast_prefill,
         "sparse attention": hasattr(model.hf_text_config, "index_topk"),
         "prompt embeddings (--enable-prompt-embeds)": model.enable_prompt_embeds,
         "custom logits processors (--logits-processors)": model.logits_processors

@@ -3,16 +3,19 @@
 from typing import Any, ClassVar
 
 from torch import nn
+from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.linear import ReplicatedLinear
 from vllm.model_executor.layers.quantization import register_quantization_config
 from vllm.model_executor.layers.quantization.auto_awq import AutoAWQConfig
 from vllm.model_executor.layers.quantization.auto_gptq import AutoGPTQConfig
 from vllm.model_executor.layers.quantization.fp8 import Fp8Config
 from vllm.model_executor.layers.quantization.modelopt import ModelOptFp8Config
+from vllm.model_executor.layers.quantization.mxfp4 import GptOssMxfp4Config
 from vllm.model_executor.layers.quantization.utils.gptq_utils import get_dynamic_override
 from vllm.model_executor.layers.quantization.utils.quant_utils import is_layer_skipped
 
 from vllm_gaudi.plugin.quantization.compressed import CompressedTensors
+from vllm_gaudi.plugin.quantization.mxfp4 import Mxfp4ExpertsMethod
 from vllm_gaudi.plugin.quantization.names import AWQ_NAMES, GPTQ_NAMES, unserved
 from vllm_gaudi.plugin.quantization.served import Served
 from vllm_gaudi.weights import formats
@@ -100,6 +103,20 @@ class Gptq(Served, AutoGPTQConfig):
         return formats.gptq(scheme["bits"], group, scheme["sym"], bool(group and scheme["desc_act"]), self.version)
 
 
+class Mxfp4(Served, GptOssMxfp4Config):
+    def format_of(self, layer: nn.Module, name: str) -> None:
+        """Only the experts are quantized, and they have a method of their own."""
+
+    def get_quant_method(self, layer: nn.Module, prefix: str) -> Any:
+        if isinstance(layer, RoutedExperts):
+            return Mxfp4ExpertsMethod(layer.moe_config, self.loading.experts, self.loading.dummy)
+        return super().get_quant_method(layer, prefix)
+
+    def is_mxfp4_quant(self, prefix: str, layer: nn.Module) -> bool:
+        """Or vLLM would pad the layer's sizes for its own kernels."""
+        return False
+
+
 def _group(size: int) -> int | None:
     return size if size > 0 else formats.ALL
 
@@ -114,6 +131,7 @@ def register_configs() -> None:
         "fp8": Fp8,
         "compressed-tensors": CompressedTensors,
         "modelopt": ModelOpt,
+        "gpt_oss_mxfp4": Mxfp4,
         **dict.fromkeys(AWQ_NAMES, Awq),
         **dict.fromkeys(GPTQ_NAMES, Gptq),
     }

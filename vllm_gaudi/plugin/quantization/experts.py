@@ -33,6 +33,8 @@ _ADVICE = "Pass --enable-expert-parallel, which keeps experts whole, or lower --
 class QuantizedExperts(FusedMoEMethodBase):
     def __init__(self, moe_config: Any, layout: Format, packing: Packing, dummy: bool) -> None:
         super().__init__(moe_config)
+        if moe_config.has_bias:
+            raise unsupported("quantized experts with biases, other than in MXFP4,")
         self.layout = layout
         self.packing = replace(
             packing, fp8_kernel=packing.fp8_kernel and moe_config.activation.value in FUSED_ACTIVATIONS

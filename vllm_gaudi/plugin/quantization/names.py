@@ -9,7 +9,7 @@ from vllm_gaudi.errors import StartupError
 
 AWQ_NAMES = ("auto_awq", "awq", "awq_marlin")
 GPTQ_NAMES = ("auto_gptq", "gptq", "gptq_marlin")
-_SERVED = ("fp8", "compressed-tensors", "modelopt", *AWQ_NAMES, *GPTQ_NAMES)
+_SERVED = ("fp8", "compressed-tensors", "modelopt", "gpt_oss_mxfp4", *AWQ_NAMES, *GPTQ_NAMES)
 _INTEL_NAMES = {"awq_hpu": "awq", "gptq_hpu": "gptq"}
 _ADVICE = (
     "Use a checkpoint in FP8, int8, AWQ, GPTQ or W4A16 (docs/quantization.md has the formats), or a 16-bit one with "

@@ -12,14 +12,20 @@ from vllm_gaudi.cache.card import CardCache
 from vllm_gaudi.cache.exact import ExactCache
 from vllm_gaudi.cache.layer import attention_layers
 from vllm_gaudi.cache.paged import PagedCache
+from vllm_gaudi.cache.state.layer import state_layers
+from vllm_gaudi.cache.state.rows import RowState
 from vllm_gaudi.compile.compiler import Compiler
 from vllm_gaudi.config.settings import Settings
 from vllm_gaudi.device.base import Device
 from vllm_gaudi.device.cpu import Cpu
+from vllm_gaudi.errors import StartupError
+from vllm_gaudi.model.layer_inputs import owner_of_layer_inputs
 from vllm_gaudi.model.regions import compile_regions
 from vllm_gaudi.model.residual import install_zero_residual
 from vllm_gaudi.plugin.adopt.adopters import adopt_model
+from vllm_gaudi.plugin.adopt.attention import adopted_attention
 from vllm_gaudi.plugin.worker import memory
+from vllm_gaudi.plugin.worker.cache_groups import plan_groups
 from vllm_gaudi.plugin.worker.cpu_weights import halve_weights
 from vllm_gaudi.plugin.worker.positions import require_every_position
 from vllm_gaudi.plugin.worker.weights import load_weights
@@ -47,12 +53,18 @@ def build_runner(model: nn.Module, config: Any, device: Device, settings: Settin
     with memory.out_of_memory(device, "setting up the runner", memory.STEP_FLAGS):
         cache = _build_cache(model, config, compiler, settings)
         cache.allocate(SMALLEST)
-        compiled = compile_regions(model, compiler, attention_layers, cache.buckets.most_tokens)
+        compiled = compile_regions(_text_model(model), compiler, attention_layers, cache.buckets.most_tokens)
         runner = Runner(compiled, cache, _sampler_config(config), compiler, model_scope)
         require_every_position(runner)
         if settings.zero_residual and compiler.enabled:
             install_zero_residual(compiled.first_layers, partial(probe, runner), _all_ranks_agree)
     return runner
+
+
+def _text_model(model: Any) -> nn.Module:
+    """Some multimodal wrappers feed the layers from buffers of their own, in slices. Text needs none of that."""
+    feeds_layers = hasattr(model, "deepstack_input_embeds") or owner_of_layer_inputs(model) is not None
+    return model.get_language_model() if feeds_layers and hasattr(model, "get_language_model") else model
 
 
 def _build_cache(model: nn.Module, config: Any, compiler: Compiler, settings: Settings) -> PagedCache:
@@ -70,9 +82,21 @@ def _build_cache(model: nn.Module, config: Any, compiler: Compiler, settings: Se
         fewest_tokens=compiler.device.fewest_tokens,
     )
     buckets = Buckets(limits, user_ladders(settings, limits))
+    groups = plan_groups(adopted_attention(model), config)
+    state = _build_state(model, config, buckets, compiler)
     if isinstance(compiler.device, Cpu):
-        return ExactCache(layers, buckets, compiler.device)
-    return CardCache(layers, buckets, compiler)
+        return ExactCache(layers, buckets, compiler.device, groups, state)
+    return CardCache(layers, buckets, compiler, groups, state)
+
+
+def _build_state(model: nn.Module, config: Any, buckets: Buckets, compiler: Compiler) -> RowState | None:
+    layers = state_layers(model)
+    if not layers:
+        return None
+    if config.cache_config.enable_prefix_caching:  # it is off for each model that vLLM knows to have state
+        raise StartupError("This model has state layers, which cached blocks lack. Pass --no-enable-prefix-caching.")
+    memory.require_room_for_state(compiler.device, config, layers, attention_layers(model))
+    return RowState(layers, buckets, compiler)
 
 
 def _sampler_config(config: Any) -> SamplerConfig:

@@ -2,9 +2,11 @@
 
 import contextlib
 from collections.abc import Iterator
+from math import prod
 from typing import Any
 
 from vllm_gaudi.cache.layer import LayerAttention
+from vllm_gaudi.cache.state.layer import LayerState
 from vllm_gaudi.config.settings import Settings
 from vllm_gaudi.device.base import Device
 from vllm_gaudi.device.card import Card
@@ -22,6 +24,7 @@ CPU_CACHE_BYTES = 4 * GIB  # unless one request of full length needs more
 WEIGHT_FLAGS = "Raise --tensor-parallel-size, or use --quantization fp8, a smaller model or a smaller --dtype"
 STEP_FLAGS = "Lower --max-num-batched-tokens, --max-num-seqs or --max-model-len"
 CACHE_FLAGS = "Lower --gpu-memory-utilization, or --kv-cache-memory-bytes or --num-gpu-blocks-override if set"
+_STATE_COPIES = 6  # in float32
 _OUT_OF_MEMORY = (
     "out of memory",
     "allocation failed",
@@ -42,8 +45,29 @@ def cache_bytes(runner: Runner, config: Any, settings: Settings) -> int:
         utilization = installed.memory_utilization(config.cache_config)
         return _on_card(runner.device, runner, utilization, settings.reserved_memory)
     limits = runner.buckets.limits
-    block_bytes = sum(layer.spec.block_bytes(limits.block_size) for layer in runner.cache.layers)
+    block_bytes = sum(layer.spec.block_bytes(limits.block_size) for layer in runner.cache.layers if layer.writes)
     return _on_cpu(free_host_share(runner.device, config), limits, block_bytes)
+
+
+def require_room_for_state(
+    device: Device, config: Any, layers: list[LayerState], attention: list[LayerAttention]
+) -> None:
+    """Each row needs its state, a decode step's working copies of one layer's, and at least a block of the cache."""
+    if isinstance(device, Card):
+        free, total = device.memory()
+        room = total * installed.memory_utilization(config.cache_config) - (total - free)
+    else:
+        room = free_host_share(device, config) / 2
+    state = sum(layer.spec.row_bytes for layer in layers)
+    working = _STATE_COPIES * 4 * max(sum(map(prod, layer.spec.state_shapes)) for layer in layers)
+    block = sum(layer.spec.block_bytes(config.cache_config.block_size) for layer in attention)
+    rows = max(0, int(room // (state + working + block)) - 1)  # one is spare
+    if rows < config.scheduler_config.max_num_seqs:
+        raise StartupError(
+            f"Each sequence has {state / 2**20:.1f} MiB of state, so {rows} fit in the {room / GIB:.2f} GiB that are "
+            f"left, and not {config.scheduler_config.max_num_seqs}. Set --max-num-seqs to {rows} at most, and lower to "
+            "leave more for the KV cache, or raise --tensor-parallel-size."
+        )
 
 
 def free_host_share(cpu: Device, config: Any) -> int:

@@ -22,11 +22,11 @@ class PlanReader:
         cached = output.scheduled_cached_reqs
         new = output.scheduled_new_reqs
         new_blocks = {
-            request_id: groups[0]
+            request_id: groups
             for request_id, groups in zip(cached.req_ids, cached.new_block_ids, strict=True)
             if groups
         }
-        new_blocks.update((request.req_id, request.block_ids[0]) for request in new)
+        new_blocks.update((request.req_id, request.block_ids) for request in new)
         request_ids = cached.req_ids + [request.req_id for request in new]
         return StepPlan(
             released=[*output.finished_req_ids, *(output.preempted_req_ids or ())],

@@ -11,10 +11,12 @@ from vllm.model_executor.parameter import BasevLLMParameter
 from vllm_gaudi.config.settings import Settings
 from vllm_gaudi.device.base import Device
 from vllm_gaudi.device.card import Card
+from vllm_gaudi.plugin.adopt.adopters import refuse_unknown_layers, refusing_unbuildable_layers
 from vllm_gaudi.plugin.adopt.latent import register_latent
 from vllm_gaudi.plugin.adopt.moe import register_moe
-from vllm_gaudi.plugin.quantization.reordered import refuse_half_reordered
+from vllm_gaudi.plugin.quantization.loaders import refuse_half_reordered, refuse_replaced_loaders
 from vllm_gaudi.plugin.quantization.served import Loading
+from vllm_gaudi.plugin.worker.unused_weights import excusing_unused
 from vllm_gaudi.weights.packing import Packing
 
 
@@ -25,10 +27,13 @@ def load_weights(config: Any, device: Device, settings: Settings) -> nn.Module:
     if config.quant_config is not None:
         config.quant_config.loading = _loading(config, device, settings)
         loader.enable_weights_track = True  # for quantized models, vLLM would let a missing norm pass
-        loader.load_weights = _then(loader.load_weights, refuse_half_reordered)
+    loader.load_weights = _with_refusals(loader.load_weights)
     if hasattr(loader, "get_all_weights"):
         loader.get_all_weights = _one_at_a_time(loader.get_all_weights, device)
-    model = loader.load_model(vllm_config=config, model_config=config.model_config).requires_grad_(False)
+    if hasattr(loader, "track_weights_loading"):
+        loader.track_weights_loading = excusing_unused(loader.track_weights_loading)
+    with refusing_unbuildable_layers():
+        model = loader.load_model(vllm_config=config, model_config=config.model_config).requires_grad_(False)
     for weight in model.parameters():
         if isinstance(weight, BasevLLMParameter):  # needed only to load, it runs Python on every touch of a launch
             weight.__class__ = nn.Parameter
@@ -42,6 +47,7 @@ def _loading(config: Any, device: Device, settings: Settings) -> Loading:
         stays_packed=isinstance(device, Card) and not settings.dequantize,
         fp8_limit=device.fp8_limit,
         int4_kernel=device.packed_kernels.int4,
+        mxfp4_kernel=device.packed_kernels.mxfp4_moe,
         round_blocks_again=settings.round_blocks_again,
     )
     return Loading(
@@ -51,12 +57,14 @@ def _loading(config: Any, device: Device, settings: Settings) -> Loading:
     )
 
 
-def _then(load: Callable[[nn.Module, Any], None], inspect: Callable[[nn.Module], None]) -> Callable[..., None]:
-    def load_and_inspect(model: nn.Module, model_config: Any) -> None:
+def _with_refusals(load: Callable[[nn.Module, Any], None]) -> Callable[..., None]:
+    def load_or_refuse(model: nn.Module, model_config: Any) -> None:
+        refuse_unknown_layers(model)
+        refuse_replaced_loaders(model)
         load(model, model_config)
-        inspect(model)
+        refuse_half_reordered(model)
 
-    return load_and_inspect
+    return load_or_refuse
 
 
 def _one_at_a_time(read_weights: Callable[..., Iterator[Any]], device: Device) -> Callable[..., Iterator[Any]]:

@@ -21,6 +21,7 @@ from vllm_gaudi.plugin.compat import installed
 from vllm_gaudi.plugin.frontend.metrics import to_stats
 from vllm_gaudi.plugin.platform import environment
 from vllm_gaudi.plugin.worker import assemble, memory
+from vllm_gaudi.plugin.worker.cache_groups import require_same_groups
 from vllm_gaudi.plugin.worker.translate import DelayedOutput, PlanReader, to_output
 from vllm_gaudi.runner.quick_warmup import QuickWarmup
 from vllm_gaudi.runner.warmup import every_shape, warm_up
@@ -73,8 +74,7 @@ class GaudiWorker(installed.worker_methods, WorkerBase):  # type: ignore[name-de
 
     @torch.inference_mode()
     def initialize_from_config(self, kv_cache_config: Any) -> None:
-        if len(kv_cache_config.kv_cache_groups) != 1:
-            raise RuntimeError("vllm_gaudi needs all layers to share one block table")
+        require_same_groups(self.runner.cache.groups, self.attention_layers, kv_cache_config.kv_cache_groups)
         self.cache_config.num_gpu_blocks = kv_cache_config.num_blocks
         with memory.out_of_memory(self.hardware, "allocating the KV cache", memory.CACHE_FLAGS):
             self.runner.cache.allocate(kv_cache_config.num_blocks)

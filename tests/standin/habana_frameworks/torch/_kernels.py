@@ -61,6 +61,47 @@ def _experts(x, ids, weights, w12, w3, permuted_weights, activation, experts_min
     return unless_broken("moe", out.to(x.dtype))
 
 
+def _clamped_experts(x, ids, weights, w12, w3, w12_bias, w3_bias, *, permuted_weights, experts_min, experts_max, **own):
+    """The gate is taken to be in the even rows, since Intel's plugin passes GPT-OSS's as they are."""
+    if not len(w12) == len(w12_bias) == experts_max - experts_min + 1 or not permuted_weights:
+        raise ValueError("experts_min..experts_max is inclusive and must match the lists, which must be permuted")
+    if ids.dtype != torch.int64 or not weights.dtype == w12_bias[0].dtype == x.dtype:
+        raise TypeError("routing ids must be int64, and router weights and biases in the activation dtype")
+    limit = own.get("limit", 7.0)
+    out = torch.zeros(x.shape, dtype=torch.float32)
+    for expert in ids.unique().tolist():
+        if experts_min <= expert <= experts_max:
+            gate_up, down, gate_up_bias, down_bias = (
+                w[expert - experts_min].float() for w in (w12, w3, w12_bias, w3_bias)
+            )
+            rows, slots = torch.nonzero(ids == expert, as_tuple=True)
+            counts["flops"] += 2 * len(rows) * (gate_up.numel() + down.numel())
+            both = x[rows].float() @ gate_up.T + gate_up_bias
+            gate = both[:, ::2].clamp(max=limit)
+            inner = (both[:, 1::2].clamp(-limit, limit) + 1) * gate * torch.sigmoid(own.get("alpha", 1.702) * gate)
+            out.index_add_(0, rows, (inner @ down.T + down_bias) * weights[rows, slots, None])
+    return unless_broken(own.get("name", "clamped_moe"), out.to(x.dtype))
+
+
+def _mxfp4_experts(x, ids, weights, w12, w3, w12_bias, w3_bias, w12_scales, w3_scales, *, block_size, is_fp4, **others):
+    if not is_fp4 or {each.dtype for each in (*w12, *w3, *w12_scales, *w3_scales)} != {torch.uint8}:
+        raise TypeError("MXFP4 weights and scales must be uint8")
+    sizes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    values = torch.cat((sizes, -sizes))
+
+    def widened(codes, exponents):
+        numbers = values[torch.stack((codes % 16, codes // 16), dim=-1).flatten(1).long()]
+        return torch.ldexp(numbers, exponents.int().repeat_interleave(block_size, dim=1) - 127)
+
+    w12, w3 = list(map(widened, w12, w12_scales)), list(map(widened, w3, w3_scales))
+    return _clamped_experts(x, ids, weights, w12, w3, w12_bias, w3_bias, name="mxfp4_moe", **others)
+
+
+_BIASED = (
+    "Tensor hidden_states, Tensor expert_routing_table, Tensor router_weights, Tensor[] w12, Tensor[] w3, "
+    "Tensor[] w12_bias, Tensor[] w3_bias"
+)
+_CLAMPED = "int chunk_size=0, int total_experts=0, float alpha=1.702, float limit=7.0"
 _library = torch.library.Library("hpu", "FRAGMENT")
 for _schema, _kernel in {
     "standin_rms_norm(Tensor x, Tensor gamma, float eps) -> Tensor": _rms_norm,
@@ -68,6 +109,12 @@ for _schema, _kernel in {
     "mixture_of_experts.fused_weights(Tensor hidden_states, Tensor expert_routing_table, Tensor router_weights, "
     "Tensor[] w12, Tensor[] w3, bool permuted_weights, str activation, int experts_min, int experts_max, "
     "*, int chunk_size=0, int total_experts=0) -> Tensor": _experts,
+    f"mixture_of_experts.bias_fused_weights({_BIASED}, *, bool permuted_weights, int experts_min, int experts_max, "
+    f"{_CLAMPED}) -> Tensor": _clamped_experts,
+    f"mixture_of_experts.bias_mxfp4_fused_weights({_BIASED}, Tensor[] d_scale_w12, Tensor[] d_scale_w3, *, "
+    f"int block_size, bool permuted_weights, int experts_min, int experts_max, bool is_fp4, {_CLAMPED}) -> Tensor": (
+        _mxfp4_experts
+    ),
 }.items():
     _name = _schema.partition("(")[0]
     _library.define(_schema)

@@ -1,4 +1,6 @@
-"""Some of vLLM's loaders reorder the outputs of q and k for their rotary layer, and know few of the tensors' names."""
+"""Refuses what a model's own loader would do to a quantized layer behind our back."""
+
+from functools import partial
 
 from torch import nn
 from vllm.model_executor.layers.linear import QKVParallelLinear
@@ -9,8 +11,22 @@ from vllm_gaudi.plugin.quantization.linear import QuantizedLinear
 _REORDERED = ("weight", "weight_packed", "weight_scale")  # and only if they have an entry for each output
 
 
+def refuse_replaced_loaders(model: nn.Module) -> None:
+    """Mamba2 cuts its input projection by a rule of its own, where it has fewer groups than there are ranks."""
+    for layer in model.modules():
+        method = getattr(layer, "quant_method", None)
+        if isinstance(method, QuantizedLinear) and not isinstance(layer.weight.weight_loader, partial):  # type: ignore[union-attr]
+            raise StartupError(
+                f"vllm_gaudi cannot split {layer.prefix} as its model does while it is quantized. "
+                "Lower --tensor-parallel-size, or use 16-bit weights."
+            )
+
+
 def refuse_half_reordered(model: nn.Module) -> None:
-    """Once the checkpoint has been read, which shows whether q and k are quantized at all."""
+    """Some loaders reorder the outputs of q and k for their rotary layer, and know few of the tensors' names.
+
+    Only once the checkpoint has been read is it known whether q and k are quantized at all.
+    """
     owners = (module for module in model.modules() if hasattr(module, "permute_qk_weight_for_rotary"))
     for layer in (layer for owner in owners for layer in owner.modules() if isinstance(layer, QKVParallelLinear)):
         method = layer.quant_method

@@ -1,0 +1,35 @@
+"""The memory of the KV cache. All cache groups take their pages from one pool, so their layers share tensors."""
+
+from collections.abc import Sequence
+from itertools import zip_longest
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from vllm_gaudi.cache.layer import LayerAttention
+from vllm_gaudi.compile.region import mark_bucketed
+
+
+class CacheGroup(NamedTuple):
+    """Layers with one block table. A page that the scheduler gives it is that page of each of its layers."""
+
+    layers: Sequence[LayerAttention]
+    blocks_per_page: int = 1  # more where the layers are narrower than another group's
+
+
+def allocate_pool(groups: Sequence[CacheGroup], pages: int, block_size: int, device: str) -> None:
+    """The first layers of all groups share their tensors, and so do the second ones, and so on."""
+    for sharers in zip_longest(*(group.layers for group in groups)):
+        tensors: list[Tensor] = []
+        for group, layer in zip(groups, sharers, strict=True):
+            if layer is None:
+                continue
+            spec = layer.spec
+            shape = (pages * group.blocks_per_page * block_size, spec.kv_heads, spec.head_size)
+            if not tensors:
+                tensors = [torch.zeros(shape, dtype=spec.cache_dtype, device=device) for _ in range(spec.cache_tensors)]
+            elif tensors[0].shape != shape:
+                tensors = [tensor.view(shape).detach() for tensor in tensors]
+            mark_bucketed(tensors)  # so that the small cache of start-up shares the real one's traces
+            layer.use(tensors, block_size)

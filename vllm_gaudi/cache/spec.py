@@ -1,0 +1,49 @@
+"""What makes attention layers alike, and what may still differ between them."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from vllm_gaudi.ops import AttentionRule
+from vllm_gaudi.ops.fp8 import FP8
+
+
+@dataclass(frozen=True)
+class AttentionSpec:
+    """Layers of equal spec are of one *kind*."""
+
+    heads: int
+    kv_heads: int
+    head_size: int
+    dtype: torch.dtype
+    rule: AttentionRule
+    latent: bool = False  # each key is also its value, and is stored once
+    fp8: bool = False
+    sinks: bool = False
+
+    @property
+    def cache_dtype(self) -> torch.dtype:
+        return FP8 if self.fp8 else self.dtype
+
+    @property
+    def cache_tensors(self) -> int:
+        return 1 if self.latent else 2
+
+    def block_bytes(self, block_size: int) -> int:
+        return self.cache_tensors * block_size * self.kv_heads * self.head_size * self.cache_dtype.itemsize
+
+    def gathered_block_bytes(self, block_size: int) -> int:
+        """The more of what a decode launch holds for a listed block: a widened copy, or its queries and results."""
+        vectors = max(self.cache_tensors * block_size * self.kv_heads, 2 * self.heads)
+        return vectors * self.head_size * self.dtype.itemsize
+
+
+class Extras(NamedTuple):
+    """One layer's own tensors, beside its cache. The last three are None unless the model has several cache groups."""
+
+    sinks: Tensor | None = None  # [heads], float32: a score for each head that joins the softmax, and has no value
+    lane: Tensor | None = None  # each [1]
+    tokens_offset: Tensor | None = None  # of the lane's own tokens, with its group's slots
+    record_offset: Tensor | None = None  # of its other sections

@@ -1,0 +1,35 @@
+"""State as a decoder layer sees it. Like attention, it is traced into a card's decode graph, and otherwise hidden."""
+
+from collections.abc import Sequence
+
+from torch import Tensor, nn
+
+from vllm_gaudi.cache.opaque import Opaque, Stored
+from vllm_gaudi.cache.state.spec import StateSpec
+from vllm_gaudi.step.context import current_step
+from vllm_gaudi.step.layout import STATE_ROWS
+
+
+class LayerState:
+    """A module takes part by holding one as its attribute `recurrent`."""
+
+    # `RowState` sets these.
+    states: Stored
+    opaque: Opaque  # shared by all layers of this spec
+
+    def __init__(self, spec: StateSpec, weights: Sequence[Tensor]) -> None:
+        self.spec = spec
+        self.weights = tuple(weights)
+
+    def __call__(self, inputs: Tensor) -> Tensor:
+        """[tokens, channels + gates] gives [tokens, result size]."""
+        step = current_step()
+        if not step.block_ranges:
+            return self.opaque.call(inputs, self.states, self.weights)
+        rows, positions = STATE_ROWS.read(step.buffer, step.token_range + step.record_offsets[-1])
+        return self.spec.advance_singles(inputs, rows, positions, self.states, self.weights)
+
+
+def state_layers(module: nn.Module) -> list[LayerState]:
+    held = (getattr(child, "recurrent", None) for child in module.modules())
+    return [layer for layer in held if isinstance(layer, LayerState)]

@@ -1,0 +1,89 @@
+"""What a state layer computes, for single tokens and for a run of one request. All methods are meant to be traced."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import prod
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from vllm_gaudi.cache.opaque import Stored
+from vllm_gaudi.ops.recurrence import Recurrence, advance_one, advance_run
+
+
+@dataclass(frozen=True)
+class StateSpec:
+    """A token's input is `channels` to convolve, and then `gates` for the recurrence.
+
+    The weights are float32: the taps [kernel, channels], a bias, and then the recurrence's own. The states are each
+    row's last inputs, and the recurrence's. A row starts clean at position 0, whatever it holds.
+    """
+
+    channels: int
+    kernel: int
+    dtype: torch.dtype
+    state_dtypes: tuple[torch.dtype, ...]
+    gates: int = 0
+    recurrence: Recurrence | None = None  # it gets the convolution's result through SiLU
+
+    @property
+    def result_size(self) -> int:
+        return self.recurrence.heads * self.recurrence.value_size if self.recurrence else self.channels
+
+    @property
+    def state_shapes(self) -> list[tuple[int, ...]]:
+        tail = (self.kernel - 1, self.channels)
+        recurrence = self.recurrence
+        return [tail, (recurrence.heads, recurrence.key_size, recurrence.value_size)] if recurrence else [tail]
+
+    @property
+    def row_bytes(self) -> int:
+        pairs = zip(self.state_shapes, self.state_dtypes, strict=True)
+        return sum(prod(shape) * dtype.itemsize for shape, dtype in pairs)
+
+    def advance_singles(
+        self, inputs: Tensor, rows: Tensor, positions: Tensor, states: Stored, weights: Sequence[Tensor]
+    ) -> Tensor:
+        """One token of each of the `rows`."""
+        own = _read(states, rows, positions)
+        window = torch.cat((own[0], inputs[:, None, : self.channels].float()), dim=1)
+        output = (window * weights[0]).sum(1) + weights[1]
+        if self.recurrence:
+            terms = self.recurrence.terms(F.silu(output), inputs[:, self.channels :].float(), *weights[2:])
+            output, own[1] = advance_one(terms, own[1])
+        own[0] = window[:, 1:]
+        _write(states, rows, own)
+        return output.flatten(1).to(self.dtype)
+
+    def advance_run(
+        self, inputs: Tensor, length: Tensor, row: Tensor, position: Tensor, states: Stored, weights: Sequence[Tensor]
+    ) -> Tensor:
+        """The first `length` of the inputs are one row's next tokens, from `position` on. Those three are [1]."""
+        own = [state[0] for state in _read(states, row, position)]
+        tokens = inputs.shape[0]
+        window = torch.cat((own[0], inputs[:, : self.channels].float()))
+        output = weights[1]
+        for tap in range(self.kernel):
+            output = output + window[tap : tap + tokens] * weights[0][tap]
+        if self.recurrence:
+            terms = self.recurrence.terms(F.silu(output), inputs[:, self.channels :].float(), *weights[2:])
+            real = torch.arange(tokens, device=inputs.device) < length
+            output, own[1] = advance_run(terms, real, own[1])
+        own[0] = window.index_select(0, torch.arange(self.kernel - 1, device=inputs.device) + length)
+        _write(states, row, [state[None] for state in own])
+        return output.flatten(1).to(self.dtype)
+
+
+def _read(states: Stored, rows: Tensor, positions: Tensor) -> list[Tensor]:
+    """By `where`, since the row's last request may have left NaN."""
+    begun = positions > 0
+    return [
+        torch.where(begun.view(-1, *[1] * (state.dim() - 1)), state.index_select(0, rows), 0).float()
+        for state in states
+    ]
+
+
+def _write(states: Stored, rows: Tensor, values: Sequence[Tensor]) -> None:
+    for state, value in zip(states, values, strict=True):
+        state.index_copy_(0, rows.long(), value.to(state.dtype))

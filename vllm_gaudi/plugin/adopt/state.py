@@ -1,0 +1,79 @@
+"""Routes vLLM's state layers to ours. Their projections and norms stay as they are."""
+
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vllm_gaudi.cache.state.layer import LayerState
+from vllm_gaudi.cache.state.spec import StateSpec
+from vllm_gaudi.device.base import Device
+from vllm_gaudi.errors import refuse_any
+from vllm_gaudi.ops.recurrence import DeltaNet, Mamba2, Recurrence
+from vllm_gaudi.plugin.adopt.adopter import Adopter
+
+_STATE_LAYERS = "vllm.model_executor.layers.mamba"
+
+
+def _take_over(
+    layer: Any, forward: Any, convolution: Any, recurrence: Recurrence | None = None, gates: int = 0, *by_head: Tensor
+) -> None:
+    if recurrence:
+        refuse_any({f"state layers with the activation {layer.activation}": layer.activation not in ("silu", "swish")})
+    taps = convolution.weight.data.flatten(1).T.float().contiguous()
+    bias = torch.zeros_like(taps[0]) if convolution.bias is None else convolution.bias.data
+    kernel, channels = taps.shape
+    spec = StateSpec(channels, kernel, convolution.weight.dtype, tuple(layer.get_state_dtype()), gates, recurrence)
+    layer.recurrent = LayerState(spec, [taps, *(weight.float() for weight in (bias, *by_head))])
+    layer.forward = MethodType(forward, layer)
+
+
+def _adopt_mamba2(layer: Any, device: Device) -> None:
+    heads = layer.num_heads // layer.tp_size
+    recurrence = Mamba2(heads, layer.n_groups // layer.tp_size, layer.ssm_state_size, layer.head_dim)
+    _take_over(layer, _mamba2, layer.conv1d, recurrence, heads, layer.A.data, layer.dt_bias.data, layer.D.data)
+
+
+def _mamba2(layer: Any, hidden_states: Tensor, mup_vector: Tensor | None = None) -> Tensor:
+    projected, _ = layer.in_proj(hidden_states)
+    if mup_vector is not None:
+        projected = projected * mup_vector
+    gate_size = layer.recurrent.spec.result_size
+    mixed = layer.recurrent(projected[:, gate_size:])
+    return layer.out_proj(layer.norm(mixed, projected[:, :gate_size]))[0]
+
+
+def _adopt_delta_net(layer: Any, device: Device) -> None:
+    heads = layer.num_v_heads // layer.tp_size
+    recurrence = DeltaNet(heads, layer.num_k_heads // layer.tp_size, layer.head_k_dim, layer.head_v_dim)
+    rate = -layer.A_log.data.float().exp()
+    _take_over(layer, _delta_net, layer.conv1d, recurrence, 2 * heads, rate, layer.dt_bias.data)
+
+
+def _delta_net(layer: Any, hidden_states: Tensor) -> Tensor:
+    projected, _ = layer.in_proj_qkvz(hidden_states)
+    gates, _ = layer.in_proj_ba(hidden_states)
+    if layer.gqa_interleaved_layout:
+        query, key, value, output_gate, *parts = layer.fix_query_key_value_ordering(projected, gates)
+        parts = [query.flatten(1), key.flatten(1), value.flatten(1), *parts]
+    else:
+        channels = layer.recurrent.spec.channels
+        output_gate = projected[:, channels:].unflatten(1, (-1, layer.head_v_dim))
+        parts = [projected[:, :channels], *layer.split_ba(gates)]
+    mixed = layer.recurrent(torch.cat(parts, dim=1)).unflatten(1, (-1, layer.head_v_dim))
+    return layer._output_projection(mixed, output_gate)
+
+
+def _adopt_convolution(layer: Any, device: Device) -> None:
+    _take_over(layer, _convolution, layer.conv)
+
+
+def _convolution(layer: Any, hidden_states: Tensor, output: Tensor) -> None:
+    input_gate, output_gate, x = layer.in_proj(hidden_states)[0].chunk(3, dim=-1)
+    output.copy_(layer.out_proj(output_gate * layer.recurrent(input_gate * x))[0])
+
+
+MAMBA2 = Adopter((f"{_STATE_LAYERS}.mamba_mixer2.MambaMixer2",), _adopt_mamba2)
+DELTA_NET = Adopter((f"{_STATE_LAYERS}.gdn.qwen_gdn_linear_attn.QwenGatedDeltaNetAttention",), _adopt_delta_net)
+SHORT_CONVOLUTION = Adopter((f"{_STATE_LAYERS}.short_conv.ShortConv",), _adopt_convolution)

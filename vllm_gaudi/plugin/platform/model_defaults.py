@@ -1,0 +1,26 @@
+"""Takes back what vLLM has set for some kinds of model, with its own runner in mind."""
+
+from typing import TYPE_CHECKING
+
+from vllm_gaudi.log import logger
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+
+
+def undo_defaults_for_gpus(config: "VllmConfig") -> None:
+    model = config.model_config
+    cache = config.cache_config
+    attention = config.attention_config
+
+    text = model.hf_text_config
+    has_two_head_sizes = len({getattr(text, name, None) for name in ("head_dim", "global_head_dim")} - {None}) > 1
+    if has_two_head_sizes and attention.backend and attention.backend.name == "TRITON_ATTN":
+        attention.backend = None
+
+    if model.is_hybrid:
+        if cache.enable_prefix_caching:
+            logger.info("Prefix caching is off, since a state layer's state is kept only at the end of each request.")
+        cache.enable_prefix_caching = False
+        cache.mamba_cache_mode = "none"
+        cache.mamba_block_size = model.max_model_len

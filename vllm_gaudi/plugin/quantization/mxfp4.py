@@ -1,0 +1,83 @@
+"""MXFP4 experts as GPT-OSS has them. The model's loader cuts this rank's share, of all its experts at once."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
+
+from vllm_gaudi.errors import StartupError
+from vllm_gaudi.ops import Experts
+from vllm_gaudi.ops.mxfp4 import GROUP, Mxfp4Experts, Mxfp4Matrix
+from vllm_gaudi.plugin.quantization.experts import first_expert
+from vllm_gaudi.plugin.quantization.inlets import add_inlet, remove_inlets
+from vllm_gaudi.weights.packing import Packing
+
+_MATRICES = ("w13", "w2")
+_PARTS = ("weight", "weight_scale", "bias")
+_NAMES = [f"{matrix}_{part}" for matrix in _MATRICES for part in _PARTS]
+_NOT_A_NUMBER = 255  # as an exponent
+_REPAIR = "Download or quantize the model again."
+
+
+class Mxfp4ExpertsMethod(FusedMoEMethodBase):
+    def __init__(self, moe_config: Any, packing: Packing, dummy: bool) -> None:
+        super().__init__(moe_config)
+        self.packing = packing
+        self.dummy = dummy
+        self.received: dict[str, list[Tensor]] = {}  # for each expert, on the device
+
+    def create_weights(self, layer: Any, **sizes: Any) -> None:
+        self.layer_name = layer.layer_name
+        for name in _NAMES:
+            add_inlet(layer, name, partial(self._receive, name))
+
+    def _receive(self, name: str, param: Any, loaded_weight: Tensor, **others: Any) -> None:
+        if name.endswith("bias"):
+            loaded_weight = loaded_weight.to(self.packing.dtype)
+        elif loaded_weight.dtype != torch.uint8:
+            raise StartupError(f"{self.layer_name}.{name} is of {loaded_weight.dtype}, not MXFP4. {_REPAIR}")
+        elif name.endswith("scale") and (loaded_weight == _NOT_A_NUMBER).any():
+            raise StartupError(f"The {name} of {self.layer_name} is not finite. {_REPAIR}")
+        if not loaded_weight.numel():
+            raise StartupError(
+                f"A rank gets no whole group of {GROUP} of {self.layer_name}. Pass --enable-expert-parallel."
+            )
+        self.received[name] = [own.contiguous().to(self.packing.device, copy=True) for own in loaded_weight]
+
+    def process_weights_after_loading(self, layer: Any) -> None:
+        remove_inlets(layer, _NAMES)
+        if self.dummy:
+            self._make_up()
+        if missing := [name for name in _NAMES if name not in self.received]:
+            raise StartupError(f"The checkpoint lacks {' and '.join(missing)} of {self.layer_name}. {_REPAIR}")
+        for matrix in _MATRICES:
+            codes, exponents, bias = (self.received[f"{matrix}_{part}"] for part in _PARTS)
+            rows, groups = exponents[0].shape
+            counts = {len(codes), len(exponents), len(bias), self.moe.num_local_experts}
+            if len(counts) > 1 or codes[0].shape != (rows, groups * GROUP // 2) or bias[0].shape != (rows,):
+                raise StartupError(f"The tensors of {self.layer_name}.{matrix} do not fit each other. {_REPAIR}")
+
+    def _make_up(self) -> None:
+        experts = self.moe.num_local_experts
+        hidden = self.moe.hidden_dim
+        inner = -(-self.moe.intermediate_size_per_partition // GROUP) * GROUP
+        for matrix, (rows, columns) in zip(_MATRICES, ((2 * inner, hidden), (hidden, inner)), strict=True):
+            for name, width, value in (("weight", columns // 2, 0x91), ("weight_scale", columns // GROUP, 115)):
+                self._receive(f"{matrix}_{name}", None, torch.full((experts, rows, width), value, dtype=torch.uint8))
+            self._receive(f"{matrix}_bias", None, torch.zeros(experts, rows))
+
+    def take(self, layer: Any) -> Experts | Mxfp4Experts:
+        received = self.received
+        self.received = {}
+        gate_up, down = (
+            list(map(Mxfp4Matrix, received[f"{matrix}_weight"], received[f"{matrix}_weight_scale"]))
+            for matrix in _MATRICES
+        )
+        biases = (received["w13_bias"], received["w2_bias"])
+        experts = Mxfp4Experts(gate_up, down, *biases, first_expert(layer), self.packing.mxfp4_kernel)
+        return experts if self.packing.stays_packed else experts.widened(self.packing.dtype)
+
+    def get_fused_moe_quant_config(self, layer: Any) -> None:
+        """Only vLLM's own kernels need one."""

@@ -1,0 +1,42 @@
+"""Asks vLLM's planner for the cache groups before it is asked by the engine, since the step buffer depends on them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from vllm_gaudi.cache.pool import CacheGroup
+from vllm_gaudi.log import logger
+from vllm_gaudi.plugin.compat import installed
+
+_KEPT = "Layers with a window keep all their blocks"
+
+
+def plan_groups(layers: Mapping[str, Any], config: Any) -> list[CacheGroup]:
+    """`layers` are those that keep a cache, by name. Windows free their blocks only as groups of their own."""
+    windowed = [layer for layer in layers.values() if getattr(layer, "sliding_window", None)]
+    if windowed and (groups := _groups_that_free_blocks(layers, config)):
+        return groups
+    for layer in windowed:
+        layer.sliding_window = None  # so that vLLM plans one block table
+    return [CacheGroup([layer.paged for layer in layers.values()])]
+
+
+def _groups_that_free_blocks(layers: Mapping[str, Any], config: Any) -> list[CacheGroup]:
+    cache = config.cache_config
+    if config.scheduler_config.disable_hybrid_kv_cache_manager:
+        return []
+    if cache.num_gpu_blocks_override is not None:
+        logger.info("%s: --num-gpu-blocks-override counts blocks of all layers. Use --kv-cache-memory-bytes.", _KEPT)
+        return []
+    planned = installed.cache_groups(config, layers)
+    if not planned:
+        logger.info("%s: vLLM %s cannot group these for us.", _KEPT, installed.number)
+    return [
+        CacheGroup([layers[name].paged for name in names], page_tokens // cache.block_size)
+        for names, page_tokens in planned
+    ]
+
+
+def require_same_groups(groups: Any, layers: Mapping[str, Any], engines: Any) -> None:
+    ours = [set(group.layers) for group in groups]
+    if ours != [{layers[name].paged for name in group.layer_names} for group in engines]:
+        raise RuntimeError("vLLM has planned other cache groups than it told the worker. Please report this.")

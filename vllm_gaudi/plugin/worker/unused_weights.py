@@ -1,0 +1,24 @@
+"""Weights that vLLM builds and never uses, and that a checkpoint may therefore lack."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+
+def excusing_unused(require_all: Callable[..., None]) -> Callable[..., None]:
+    """Wraps the loader's check that the checkpoint had every weight."""
+
+    def require_used(model: nn.Module, loaded: set[str] | None, *args: Any, **kwargs: Any) -> None:
+        require_all(model, None if loaded is None else loaded | _unused(model), *args, **kwargs)
+
+    return require_used
+
+
+def _unused(model: nn.Module) -> set[str]:
+    """A layer that reads another's cache has no keys to norm. transformers saves no such norm."""
+    return {
+        f"{name}.k_norm.weight"
+        for name, owner in model.named_modules()
+        if any(getattr(child, "kv_sharing_target_layer_name", None) for child in owner.children())
+    }
