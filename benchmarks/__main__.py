@@ -15,6 +15,10 @@ ON_STANDIN = {"PYTHONPATH": str(ROOT / "tests" / "standin"), "VLLM_ENABLE_V1_MUL
 UNWARMED = {**ON_STANDIN, "VLLM_SKIP_WARMUP": "1", "STANDIN_MEMORY_GIB": "8"}
 ON_CPU = {"VLLM_GAUDI_DEVICE": "cpu"}
 EXACT_BLOCKS = {"VLLM_HPU_FORCE_CHANNEL_FP8": "0"}
+FAMILIES = (
+    *("gpt-oss", "gpt-oss-mxfp4", "gemma4", "gemma4-e4b", "qwen3-vl", "qwen3.5", "qwen3-next"),
+    *("granite4", "nemotron-h", "falcon-h1", "lfm2"),
+)
 BENCHMARKS = {
     **{name: (f"counts.traffic({name!r}, {{seed}})", ON_STANDIN) for name in ("llama", "mixtral", "qwen3_moe")},
     "quick": ("counts.traffic('llama', {seed})", {**ON_STANDIN, "VLLM_GAUDI_QUICK_WARMUP": "1"}),
@@ -40,6 +44,9 @@ BENCHMARKS = {
     "cache-fp8": ("quantized.cache('llama', 'fp8')", ON_STANDIN),
     "cache-latent": ("quantized.cache('deepseek_v3')", ON_STANDIN),
     "cache-expanded": ("quantized.cache('deepseek_v3')", {**ON_STANDIN, "VLLM_MLA_DISABLE": "1"}),
+    **{f"{name}-{depth}": (f"families.counts({name!r}, {depth})", ON_STANDIN) for name in FAMILIES for depth in (4, 8)},
+    "windows-freed": ("families.requests_in_memory(freed=True)", UNWARMED),
+    "windows-kept": ("families.requests_in_memory(freed=False)", UNWARMED),
     "perplexity": ("perplexity.of()", UNWARMED),
     "perplexity-fp8": ("perplexity.of('fp8')", UNWARMED),
     "perplexity-fp8-weights-only": ("perplexity.of('fp8')", {**UNWARMED, "VLLM_GAUDI_FUSED_FP8_GEMM": "0"}),
