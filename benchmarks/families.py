@@ -93,7 +93,8 @@ def counts(name: str, depth: int) -> dict[str, Any]:
         kinds = pair * (depth // 2)
         shape[key] = "".join(kinds) if key.endswith("pattern") else kinds
     limits = {"max_model_len": 1024, "max_num_batched_tokens": 512, "max_num_seqs": 8}
-    engine = Engine(model_type, shape, language_model_only="vision_config" in own, **limits)
+    memory = {"num_gpu_blocks_override": None, "kv_cache_memory_bytes": 1 << 25}  # so that windows are cache groups
+    engine = Engine(model_type, shape, language_model_only="vision_config" in own, **limits, **memory)
     for length in (3, 700, 1, 64, 300, 130, 20, 520, 65, 9):
         engine.add(engine.tokens(length), 6)
         engine.step()

@@ -9,7 +9,7 @@ from tests.support.devices import DEVICES, REAL_CARD, needs_standin, open_device
 from tests.support.models import tiny
 from tests.support.offline import PROMPTS, assert_answers, generate, open_llm
 from tests.support.processes import Child
-from tests.support.quantized import quantized
+from tests.support.quantized import mxfp4, quantized
 from vllm_gaudi.cli.check.packed_kernels import check_packed_kernels
 
 
@@ -20,7 +20,7 @@ def run_check(*arguments):
 
 
 def check(device_type, *flags, env=None):
-    flags = (tiny("llama")[0], "--dtype=float32", "--port=1", "--max-model-len=400", *flags)
+    flags = (tiny("llama")[0], "--dtype=float32", "--port=1", "--max-model-len=400", "--block-size=64", *flags)
     with Child(device_type, run_check, *flags, env=env) as child:
         return child.result(), child.log
 
@@ -105,6 +105,17 @@ def test_a_quantized_checkpoint_is_judged_by_its_dequantized_weights(scheme, bro
         child.result()
         statuses = {each["name"]: each["status"] for each in report_in(child.log)["checks"]}
     assert statuses["mixed batch"] == ("FAIL" if broken else "ok")
+
+
+@pytest.mark.parametrize("name", ["mxfp4", "qwen3_5", pytest.param("gemma4", marks=pytest.mark.slow)])
+def test_sound_models_of_other_families_pass(name):
+    folder, _ = mxfp4() if name == "mxfp4" else tiny(name)
+    flags = ("--dtype=float32", "--max-model-len=200", "--block-size=16", "--enforce-eager", "--language-model-only")
+    with Child(DEVICES[0], run_check, folder, *flags, "--json") as child:
+        child.result()
+        statuses = {each["name"]: each["status"] for each in report_in(child.log)["checks"]}
+    assert statuses["mixed batch"] == "ok"
+    assert statuses["prefix hits"] == ("skip" if name == "qwen3_5" else "ok")
 
 
 def check_with_a_fault(fault, *arguments):

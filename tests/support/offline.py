@@ -44,12 +44,12 @@ class Session(NamedTuple):
     compiled_at_end: list
     regions: list
 
-    def assert_served_compiled(self, wrapped=1):
+    def assert_served_compiled(self, wrapped=1, replayed=True):
         """Nothing compiled after ready, every layer's launch was replayed, and the residual wrapper stayed."""
         assert self.compiled_at_ready[0]["graphs"] > 0
         assert self.compiled_at_end == self.compiled_at_ready
         for rank in self.regions:
-            assert min(rank["replayed"]) > 3 * COUNT, rank
+            assert (min(rank["replayed"]) > 3 * COUNT) == replayed, rank
             assert rank["wrapped"] == (wrapped and rank["in_vllms_code"])
 
 

@@ -17,6 +17,9 @@ class CacheGroup(NamedTuple):
     layers: Sequence[LayerAttention]
     blocks_per_page: int = 1  # more where the layers are narrower than another group's
 
+    def page_bytes(self, block_size: int) -> int:
+        return self.blocks_per_page * sum(layer.spec.block_bytes(block_size) for layer in self.layers)
+
 
 def allocate_pool(groups: Sequence[CacheGroup], pages: int, block_size: int, device: str) -> None:
     """The first layers of all groups share their tensors, and so do the second ones, and so on."""

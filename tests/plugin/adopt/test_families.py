@@ -24,6 +24,7 @@ EAGER = {"enforce_eager": True, "env": {"VLLM_SKIP_WARMUP": "1"}}
 COMPILED = {"cpu": ("lfm2",), "hpu": ("gpt_oss", "gemma4_e4b", "qwen3_5", "nemotron_h")}
 BLOCK_BYTES = 2 * 16 * 2 * 32 * 4  # of one layer
 WITHOUT_RESIDUAL = ("falcon_h1", "zamba2", "granite", "gpt_bigcode")
+NOT_REPLAYED = ("hunyuan",)  # its layers return a tuple within a tuple, so they go through Dynamo
 
 
 def check(device_type, name, compiled, **options):
@@ -35,7 +36,7 @@ def check(device_type, name, compiled, **options):
     else:
         assert_answers(judge, session.answers)
     if compiled:
-        session.assert_served_compiled(wrapped=name not in WITHOUT_RESIDUAL)
+        session.assert_served_compiled(wrapped=name not in WITHOUT_RESIDUAL, replayed=name not in NOT_REPLAYED)
 
 
 @pytest.mark.parametrize("name", FAMILIES)

@@ -31,6 +31,7 @@ def refusal(flags, env=None, device_type=DEVICES[0], command="serve", folder=Non
         ("--enable-lora --pipeline-parallel-size 2", ["LoRA", "pipeline parallel"]),
         ("--quantization inc", ["Intel Neural Compressor", "checkpoint in FP8", "--quantization fp8"]),
         ("--runner pooling", ["pooling"]),
+        ("--mamba-block-size 16 --gdn-prefill-backend triton", ["--mamba-block-size", "--gdn-prefill-backend"]),
         ("--logits-processors mine:Mine --enable-prompt-embeds", ["logits processors", "prompt embeddings"]),
         ("--speculative-config.method=ngram --speculative-config.num_speculative_tokens=2", ["speculative"]),
         ("--kv-transfer-config.kv_connector=ExampleConnector --kv-transfer-config.kv_role=kv_both", ["KV connectors"]),

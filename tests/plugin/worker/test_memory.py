@@ -48,6 +48,21 @@ def test_running_out_of_memory_names_a_flag(gib, text, options, flag):
         assert re.search(f"StartupError: .*memory.*{flag}", child.log), child.failure
 
 
+def longest_answer(folder):
+    from vllm_gaudi.plugin.worker import memory
+
+    memory.CPU_CACHE_BYTES = 0  # as for a model of which one request needs more
+    llm = open_llm(folder, enforce_eager=True, max_num_seqs=1, max_num_batched_tokens=128)
+    return generate(llm, [prompt(116)])[0][1]
+
+
+@pytest.mark.skipif("cpu" not in DEVICES, reason="a card's cache takes all its memory")
+def test_the_cpus_cache_holds_one_request_of_unequal_cache_groups():
+    kinds = ("sliding_attention",) * 3 + ("full_attention",) * 2
+    folder, judge = tiny("gemma3", num_hidden_layers=5, layer_types=kinds, sliding_window=120)
+    judge.assert_greedy(prompt(116), isolated("cpu", longest_answer, folder), 12)
+
+
 def error_of_queued_work():
     from vllm_gaudi.plugin.worker.memory import out_of_memory
 

@@ -5,11 +5,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM
 from vllm import LLMEngine, SamplingParams
 
-from vllm_gaudi.cli.check.dequantized import load_dequantized
 from vllm_gaudi.cli.check.reference import Reference
+from vllm_gaudi.cli.check.reference_model import load_dequantized, load_plain
 from vllm_gaudi.cli.check.results import Result
 from vllm_gaudi.plugin.platform.quantized import FP8_CACHES
 
@@ -42,9 +41,7 @@ class ServingCheck:
             reference, fp8_inputs = load_dequantized(self.config)
             rounds_to_fp8 = fp8_inputs and self.config.device_config.device_type == "hpu"
         else:
-            reference = AutoModelForCausalLM.from_pretrained(
-                model.model, revision=model.revision, dtype=torch.float32, trust_remote_code=model.trust_remote_code
-            )
+            reference = load_plain(model)
             rounds_to_fp8 = model.quantization is not None
         tolerance = 0.01 if model.dtype == torch.float32 else 0.5
         if rounds_to_fp8 or self.config.cache_config.cache_dtype in FP8_CACHES:  # which the reference does not
@@ -62,13 +59,14 @@ class ServingCheck:
         else:
             yield Result("chunked prefill", "skip", "no prompt is longer than --max-num-batched-tokens")
 
-        shared = [(self._prompt(block + 7), greedy)]
+        page = 4 * block  # where layers differ in width, a hit is of several blocks
+        shared = [(self._prompt(page + 7), greedy)]
         self._generate(shared)
         outputs = self._generate(shared)
         if outputs[0].num_cached_tokens:
             yield self._judge("prefix hits", shared, outputs)
         else:
-            expected = self.config.cache_config.enable_prefix_caching and block < self.longest
+            expected = self.config.cache_config.enable_prefix_caching and page < self.longest
             yield Result("prefix hits", "FAIL" if expected else "skip", "a repeated prompt was not found in the cache")
 
         yield self._check_preemption()

@@ -19,6 +19,8 @@ def refuse_unsupported(config: "VllmConfig") -> None:
     takes_media = model.multimodal_config is not None and not model.multimodal_config.language_model_only
     in_transformers_code = model.architecture.startswith("Transformers")
     offload = config.offload_config
+    further = config.additional_config if isinstance(config.additional_config, dict) else {}
+    chooses_state_kernel = config.mamba_config.backend.name != "TRITON" or further.get("gdn_prefill_backend")
     asked = {
         "LoRA (--enable-lora)": config.lora_config,
         "speculative decoding (--speculative-config)": config.speculative_config,
@@ -29,7 +31,8 @@ def refuse_unsupported(config: "VllmConfig") -> None:
         "diffusion models": model.is_diffusion,
         "Mamba and other models without any attention": model.is_attention_free,
         "skipping layers that share a cache (--kv-sharing-fast-prefill)": cache.kv_sharing_fast_prefill,
-        "sparse attention": hasattr(model.hf_text_config, "index_topk"),
+        "blocks of state (--mamba-block-size)": cache.user_specified_mamba_block_size,
+        "choosing a kernel for state layers (--mamba-backend, --gdn-prefill-backend)": chooses_state_kernel,
         "prompt embeddings (--enable-prompt-embeds)": model.enable_prompt_embeds,
         "custom logits processors (--logits-processors)": model.logits_processors
         or entry_points(group="vllm.logits_processors"),

@@ -1,11 +1,12 @@
 """How much memory the KV cache gets."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from math import prod
 from typing import Any
 
 from vllm_gaudi.cache.layer import LayerAttention
+from vllm_gaudi.cache.pool import CacheGroup
 from vllm_gaudi.cache.state.layer import LayerState
 from vllm_gaudi.config.settings import Settings
 from vllm_gaudi.device.base import Device
@@ -16,7 +17,7 @@ from vllm_gaudi.plugin.compat import installed
 from vllm_gaudi.runner.runner import Runner
 from vllm_gaudi.runner.synthetic import run_shape
 from vllm_gaudi.runner.warmup import largest_shapes, upload_index_ranges
-from vllm_gaudi.step.buckets import Limits
+from vllm_gaudi.step.buckets import Limits, cdiv
 
 GIB = 1 << 30
 GATHER_SHARE = 32  # one decode launch may gather a copy of this fraction of the device's memory
@@ -44,9 +45,7 @@ def cache_bytes(runner: Runner, config: Any, settings: Settings) -> int:
     if isinstance(runner.device, Card):
         utilization = installed.memory_utilization(config.cache_config)
         return _on_card(runner.device, runner, utilization, settings.reserved_memory)
-    limits = runner.buckets.limits
-    block_bytes = sum(layer.spec.block_bytes(limits.block_size) for layer in runner.cache.layers if layer.writes)
-    return _on_cpu(free_host_share(runner.device, config), limits, block_bytes)
+    return _on_cpu(free_host_share(runner.device, config), runner.buckets.limits, runner.cache.groups)
 
 
 def require_room_for_state(
@@ -98,9 +97,10 @@ def _on_card(card: Card, runner: Runner, utilization: float, reserved: float) ->
     return size
 
 
-def _on_cpu(free: int, limits: Limits, block_bytes: int) -> int:
+def _on_cpu(free: int, limits: Limits, groups: Sequence[CacheGroup]) -> int:
     """The host is shared with other programs, so take a modest part and never more than half of what is free."""
-    one_request = (limits.blocks_per_request + 1) * block_bytes
+    pages = 1 + sum(cdiv(limits.blocks_per_request, group.blocks_per_page) + 1 for group in groups)
+    one_request = pages * max(group.page_bytes(limits.block_size) for group in groups)
     return min(free // 2, max(one_request, min(CPU_CACHE_BYTES, 2 * limits.max_rows * one_request)))
 
 
