@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.support.toy import plain_attention
-from vllm_gaudi.cache import exact
+from vllm_gaudi.cache import rectangles
 from vllm_gaudi.cache.block_table import BlockTable
 from vllm_gaudi.ops import AttentionRule, BlockList, KVCache, paged_attention, prefill_attention
 from vllm_gaudi.step.buckets import Limits
@@ -76,7 +76,7 @@ def test_decode_matches_plain_attention(device, arguments, dtype):
 @pytest.mark.parametrize("arguments", SCENES)
 @pytest.mark.parametrize("longest", [1, 3, 20])
 def test_the_cpus_rectangles_match_plain_attention(arguments, longest, monkeypatch):
-    monkeypatch.setattr(exact, "KEPT_MASK", 100)
+    monkeypatch.setattr(rectangles, "KEPT_MASK", 100)
     scene = Scene(**arguments)
     counts = [min(length, longest) for length in scene.lengths]
     block_table = BlockTable(Limits(2, len(counts), 30 * scene.size, scene.size, 2))
@@ -84,7 +84,7 @@ def test_the_cpus_rectangles_match_plain_attention(arguments, longest, monkeypat
     for row, table in enumerate(scene.tables):
         block_table.extend(row, table)
         runs.append(Run(row, sum(counts[:row]), scene.lengths[row] - counts[row], counts[row]))
-    laid_out = exact.rectangles(runs, scene.rule, block_table)
+    laid_out = rectangles.rectangles(runs, scene.rule, block_table)
     for _ in range(2):  # as two layers would
         query = torch.randn(sum(counts), scene.heads, 8)
         actual = torch.full_like(query, torch.nan)

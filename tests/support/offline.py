@@ -12,6 +12,7 @@ from tests.support.server import prompt
 SMALL = {"dtype": "float32", "block_size": 16, "max_model_len": 128, "max_num_seqs": 4, "max_num_batched_tokens": 48}
 PROMPTS = [prompt(length) for length in (1, 5, 16, 17, 33, 70, 100, 3)]
 COUNT = 12
+EAGER = {"enforce_eager": True, "env": {"VLLM_SKIP_WARMUP": "1"}}  # for `isolated`
 
 
 def open_llm(folder, **options):

@@ -11,6 +11,7 @@ ARCHITECTURES = (
     *("GptOss", "Gemma4", "Qwen3Next", "GraniteMoeHybrid", "NemotronH", "FalconH1", "Lfm2"),
 )
 WITH_TOWERS = ("Qwen2_5_VL", "Qwen3VL", "Qwen3_5", "Qwen3_5Moe", "Gemma4")
+DRAFTERS = ("EagleLlamaForCausalLM", "Eagle3LlamaForCausalLM", "DeepSeekMTPModel")
 
 if "hpu" in DEVICES and not REAL_CARD:
     load_bridge()
@@ -24,5 +25,5 @@ if not REAL_CARD:
     registry = importlib.import_module("vllm").ModelRegistry
     names = [f"{family}ForCausalLM" for family in ARCHITECTURES]
     names += [f"{family}ForConditionalGeneration" for family in WITH_TOWERS]
-    for name in (*names, "GPT2LMHeadModel"):
+    for name in (*names, "GPT2LMHeadModel", *DRAFTERS):
         registry.register_model(name, registry.models[name].load_model_cls())

@@ -36,7 +36,7 @@ class Bench:
         rows = np.arange(len(self.requests))
         positions = [len(request.token_ids) - 1 + self.steps for request in self.requests]
         shape = DecodeShape(len(rows), self.buckets.rows[-1])
-        records = Layout(self.buckets, []).pack(shape, Samples(rows, rows, positions), Tokens([], [], []), ())
+        records = Layout(self.buckets, []).pack(shape, [Samples(rows, rows, positions)], [Tokens([], [], [])], ())
         batch = Batch(shape, self.device.upload(records), [], len(rows), self.requests, rows, (), ())
         self.steps += 1
         return self.sample(Hidden(batch, torch.from_numpy(np.array(logits)).float().to(self.device.type)), grammar)

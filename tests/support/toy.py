@@ -95,27 +95,45 @@ class Toy(nn.Module):
 
     def plain_logits(self, tokens):
         """[len(tokens), vocabulary], with no cache, padding or batching."""
+        return self.compute_logits(self.plain_states(tokens))
+
+    def plain_states(self, tokens):
         x = self.embed(torch.tensor(list(tokens))) + self.places(torch.arange(len(tokens)))
         for layer in self.layers:
             x = x + layer.plain(x)
-        return self.compute_logits(self.norm(x))
+        return self.norm(x)
 
 
 @torch.inference_mode()
 def toy_runner(
-    device, compiled=False, model=None, limits=LIMITS, blocks=CACHE_BLOCKS, max_logprobs=5, verify=True, groups=()
+    device,
+    compiled=False,
+    model=None,
+    limits=LIMITS,
+    blocks=CACHE_BLOCKS,
+    max_logprobs=5,
+    verify=True,
+    groups=(),
+    drafting=None,
+    **thinking,
 ):
+    """`drafting` is one of `toy_drafters`."""
     model = (model or Toy()).to(device.type)
+    layers = attention_layers(model)
+    if drafting:
+        limits = drafting.widen(limits)
+        layers += drafting.attention_layers(device)
     buckets = Buckets(limits)
     compiler = Compiler(device, compiled, verify_replay=verify)
     state = RowState(state_layers(model), buckets, compiler) if state_layers(model) else None
     if device.compiles_per_shape:
-        cache = CardCache(attention_layers(model), buckets, compiler, groups, state)
+        cache = CardCache(layers, buckets, compiler, groups, state)
     else:
-        cache = ExactCache(attention_layers(model), buckets, device, groups, state)
+        cache = ExactCache(layers, buckets, device, groups, state)
     cache.allocate(blocks)
     regions = compile_regions(model, compiler, attention_layers, buckets.most_tokens)
-    return Runner(regions, cache, SamplerConfig(model.head.out_features, max_logprobs), compiler)
+    config = SamplerConfig(model.head.out_features, max_logprobs, **thinking)
+    return Runner(regions, cache, config, compiler, drafter=drafting and drafting.build(cache, compiler))
 
 
 @torch.inference_mode()

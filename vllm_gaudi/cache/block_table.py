@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from vllm_gaudi.ops.cache import PADDING_BLOCK, BlockList
 from vllm_gaudi.step.buckets import Limits
 from vllm_gaudi.step.types import Request
 
@@ -31,6 +32,18 @@ class BlockTable:
         space = self.ids[row, self._room[row] // self.block_size :][: len(block_ids)]
         space[:] = block_ids[: len(space)]
         self._room[row] += len(space) * self.block_size
+
+    def last_positions(self, rows: np.ndarray) -> np.ndarray:
+        """The last that have a block."""
+        return self._room[rows] - 1
+
+    def near(self, rows: np.ndarray, positions: np.ndarray, count: int) -> BlockList:
+        """Of arrays: `count` blocks for each row, from that of its position on. Those that it lacks are padding."""
+        starts = (positions[:, None] // self.block_size + np.arange(count)) * self.block_size
+        present = starts < self._room[rows, None]
+        ids = self.ids[rows[:, None], present * starts // self.block_size]
+        padding = BlockList(*PADDING_BLOCK)
+        return BlockList(ids.flatten(), 0, np.where(present, starts, padding.starts).flatten())
 
     def slot_mapping(self, rows: np.ndarray | int, positions: np.ndarray) -> np.ndarray:
         assert (positions < self._room[rows]).all(), "a token has no block"

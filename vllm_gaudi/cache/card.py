@@ -5,16 +5,17 @@ from collections.abc import Sequence
 from vllm_gaudi.cache import slices
 from vllm_gaudi.cache.groups import DecodeGroups
 from vllm_gaudi.cache.layer import LayerAttention
-from vllm_gaudi.cache.paged import AttentionPlan, PagedCache
+from vllm_gaudi.cache.paged import AttentionPlan, DraftingPlan, PagedCache
 from vllm_gaudi.cache.pieces import PieceAttention
 from vllm_gaudi.cache.pool import CacheGroup
 from vllm_gaudi.cache.reach import FilledPiece, Reach
 from vllm_gaudi.cache.state.rows import RowState
 from vllm_gaudi.cache.tiles import PrefillTiles
 from vllm_gaudi.compile.compiler import Compiler
+from vllm_gaudi.ops import BlockList
 from vllm_gaudi.step.buckets import SMALLEST, Buckets, round_up, with_least_sizes
 from vllm_gaudi.step.shapes import DecodeShape, MixedShape, Piece, Shape
-from vllm_gaudi.step.types import FlatBatch
+from vllm_gaudi.step.types import FlatBatch, Spans
 
 
 class Cutter:
@@ -35,7 +36,7 @@ class Cutter:
         runs = list(batch.chunks)
         if self.long_runs:
             long_pieces, runs = self.long_runs.cut(runs)
-        return [*self.groups.cut(batch.single_rows, batch.single_positions), *self.tiles.cut(runs), *long_pieces]
+        return [*self.groups.cut(batch.singles), *self.tiles.cut(runs), *long_pieces]
 
     def pieces(self) -> list[list[Piece]]:
         """All that can occur, by family."""
@@ -86,21 +87,18 @@ class CardCache(PagedCache):
         if batch.chunks:
             return None
         buckets = self.buckets
-        positions = batch.single_positions
-        block_lists = [
-            cutter.reach.block_list(batch.single_rows, positions, positions) for cutter in self._lane_cutters
-        ]
+        block_lists = [cutter.reach.block_list(*batch.singles) for cutter in self._lane_cutters]
         longest = max(len(block_list.ids) for block_list in block_lists)
         if longest > buckets.blocks[-1]:
             return None
-        rows = round_up(buckets.rows, batch.num_tokens)
+        rows = round_up(buckets.rows, len(batch.singles.rows))
         lengths = self._list_lengths(rows, round_up(buckets.blocks, longest))
-        shape = DecodeShape(rows, buckets.for_samples(batch.num_samples), lengths)
+        shape = DecodeShape(rows * batch.width, buckets.for_samples(batch.num_samples), lengths)
         return AttentionPlan(shape, [[block_list] for block_list in block_lists], [])
 
     def _list_lengths(self, rows: int, longest: int) -> tuple[int, ...]:
         """A window's list follows from the row bucket, so it adds no axis."""
-        return tuple(min(longest, max(SMALLEST, rows * reach.most_blocks(1))) for reach in self.reaches)
+        return tuple(min(longest, max(SMALLEST, rows * reach.most_blocks_of_single())) for reach in self.reaches)
 
     def _plan_mixed(self, batch: FlatBatch) -> AttentionPlan:
         by_lane = [cutter.cut(batch) for cutter in self._lane_cutters]
@@ -112,21 +110,31 @@ class CardCache(PagedCache):
         records = [[section for filled in pieces for section in filled.records] for pieces in by_lane]
         return AttentionPlan(shape, records, [])
 
+    def _plan_drafting(self, spans: Spans) -> DraftingPlan:
+        """A list that one launch cannot gather is cut short. The last rows then draft blindly, which harms nothing."""
+        buckets = self.buckets
+        whole_lists = (reach.block_list(*spans) for reach in self.reaches)
+        block_lists = [BlockList(*(column[: buckets.blocks[-1]] for column in each)) for each in whole_lists]
+        rows = round_up(buckets.rows, len(spans.rows))
+        longest = round_up(buckets.blocks, max(len(block_list.ids) for block_list in block_lists))
+        return DraftingPlan((rows, *self._list_lengths(rows, longest)), block_lists, [])
+
     def _attention_shapes(self) -> list[list[Shape]]:
         no_pieces = ((),) * len(self.cutters)
         families: list[list[Shape]] = [[MixedShape(tokens, 0, no_pieces) for tokens in self.buckets.tokens]]
         for kind, cutter in enumerate(self.cutters):
             families += [[self._only(kind, piece) for piece in pieces] for pieces in cutter.pieces()]
-        return [*families, self._decode_shapes()]
+        width = self.buckets.limits.width
+        return [*families, [DecodeShape(rows * width, 0, tuple(lists)) for rows, *lists in self._decode_sizes()]]
 
     def _only(self, kind: int, piece: Piece) -> MixedShape:
         pieces = tuple((piece,) if other == kind else () for other in range(len(self.cutters)))
         return MixedShape(self.buckets.tokens[0], 0, pieces)
 
-    def _decode_shapes(self) -> list[Shape]:
-        most_per_row = max(reach.most_blocks(1) for reach in self.reaches)
+    def _decode_sizes(self) -> list[tuple[int, ...]]:
+        most_per_row = max(reach.most_blocks_of_single() for reach in self.reaches)
         return [
-            DecodeShape(rows, 0, self._list_lengths(rows, blocks))
+            (rows, *self._list_lengths(rows, blocks))
             for fewest_rows, rows in with_least_sizes(self.buckets.rows)
             for fewest_blocks, blocks in with_least_sizes(self.buckets.blocks)
             if fewest_rows <= blocks and fewest_blocks <= rows * most_per_row

@@ -8,6 +8,7 @@ from vllm_gaudi.cache.reach import FilledPiece, Reach
 from vllm_gaudi.step.buckets import cdiv, round_up, up_to
 from vllm_gaudi.step.layout import Queries, count_records, piece_sections
 from vllm_gaudi.step.shapes import Piece, PieceKind
+from vllm_gaudi.step.types import Spans
 
 
 class DecodeGroups:
@@ -15,30 +16,31 @@ class DecodeGroups:
         self.reach = reach
         self.buckets = reach.buckets
 
-    def cut(self, rows: np.ndarray, positions: np.ndarray) -> Iterator[FilledPiece]:
+    def cut(self, singles: Spans) -> Iterator[FilledPiece]:
         """The tokens are the first of the flat batch. No single one lists more blocks than a group may."""
-        block_counts = self.reach.count_blocks(positions, positions)
+        block_counts = self.reach.count_blocks(singles.firsts, singles.lasts)
         list_ends = block_counts.cumsum()
         first = 0
-        while first < len(rows):
+        while first < len(singles.rows):
             list_start = list_ends[first] - block_counts[first]
             stop = int(list_ends.searchsorted(list_start + self.buckets.blocks[-1], side="right"))
-            yield self._group(first, rows[first:stop], positions[first:stop])
+            yield self._group(first, Spans(*(column[first:stop] for column in singles)))
             first = stop
 
-    def _group(self, first_token: int, rows: np.ndarray, positions: np.ndarray) -> FilledPiece:
-        owners = np.arange(len(rows))
-        block_list = self.reach.block_list(rows, positions, positions)
+    def _group(self, first: int, singles: Spans) -> FilledPiece:
+        owners = np.arange(len(singles.rows))
+        token_indexes = (first + owners) * self.buckets.limits.width
+        block_list = self.reach.block_list(*singles)
         piece = self._piece(round_up(self.buckets.blocks, len(block_list.ids)))
-        return FilledPiece(piece, [Queries(first_token + owners, owners, positions), block_list])
+        return FilledPiece(piece, [Queries(token_indexes, owners, singles.firsts), block_list])
 
     def _piece(self, blocks: int) -> Piece:
         return Piece(PieceKind.GROUP, self.buckets.rows[-1], blocks)
 
     def pieces(self) -> list[Piece]:
-        longest_list = self.buckets.limits.max_rows * self.reach.most_blocks(1)
+        longest_list = self.buckets.limits.max_rows * self.reach.most_blocks_of_single()
         return [self._piece(blocks) for blocks in up_to(self.buckets.blocks, longest_list)]
 
     def most_records(self, requests: int) -> int:
-        fewest_in_full_group = self.buckets.blocks[-1] // self.reach.most_blocks(1)
+        fewest_in_full_group = self.buckets.blocks[-1] // self.reach.most_blocks_of_single()
         return cdiv(requests, fewest_in_full_group) * count_records(piece_sections(self.pieces()[-1]))

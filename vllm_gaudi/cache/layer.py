@@ -11,6 +11,7 @@ from vllm_gaudi.cache.opaque import Opaque
 from vllm_gaudi.cache.spec import AttentionSpec, Extras
 from vllm_gaudi.ops import KVCache, paged_attention
 from vllm_gaudi.ops.bounds import BOUND
+from vllm_gaudi.ops.paged_attention import paged_attention_of_runs
 from vllm_gaudi.step.context import current_step
 from vllm_gaudi.step.layout import BLOCKS, TOKENS, Layout, offset_after
 
@@ -76,6 +77,9 @@ class LayerAttention:
             return self.opaque.call(query, self.cache.tensors(), extras)
         offset = step.record_offsets[self.kind] if extras.record_offset is None else extras.record_offset
         block_list = BLOCKS.read(step.buffer, step.block_ranges[self.kind] + offset)
+        if step.width > 1:
+            positions = step.positions.view(-1, step.width)
+            return paged_attention_of_runs(query, positions, self.cache, block_list, self.spec.rule, self.sinks)
         return paged_attention(query, step.positions, self.cache, block_list, self.spec.rule, sinks=self.sinks)
 
 

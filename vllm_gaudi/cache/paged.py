@@ -15,7 +15,7 @@ from vllm_gaudi.device.base import Device
 from vllm_gaudi.step.buckets import Buckets
 from vllm_gaudi.step.layout import LaneSize, Layout, Tokens
 from vllm_gaudi.step.shapes import MixedShape, Shape
-from vllm_gaudi.step.types import FlatBatch
+from vllm_gaudi.step.types import FlatBatch, Spans
 
 Records = tuple[Any, ...]
 
@@ -24,6 +24,19 @@ class AttentionPlan(NamedTuple):
     shape: Shape  # the smallest that holds the step
     records: Sequence[Sequence[Records]]  # for each lane that the step buffer holds: its sections, in order
     on_host: list[Any]  # for each lane
+
+
+class DraftingPlan(NamedTuple):
+    sizes: tuple[int, ...]  # see `DecodeShape.drafting`
+    records: Sequence[Records]
+    on_host: list[Any]
+
+
+class CachePlan(NamedTuple):
+    shape: Shape
+    records: list[Records]  # of the sections after the tokens
+    on_host: list[Any]
+    drafting_on_host: Sequence[Any] = ()
 
 
 class Lane(NamedTuple):
@@ -53,6 +66,7 @@ class PagedCache:
         self.state = state
         self.groups = groups or [CacheGroup([layer for layer in layers if layer.writes])]
         self.grouped = len(self.groups) > 1
+        assert not (buckets.limits.drafts and (self.grouped or state)), "drafts need one block table, and no state"
         self.block_tables = [BlockTable(buckets.limits, group.blocks_per_page) for group in self.groups]
         self.specs = list(dict.fromkeys(layer.spec for layer in layers))  # by kind
         group_of = {layer: index for index, group in enumerate(self.groups) for layer in group.layers}
@@ -79,11 +93,11 @@ class PagedCache:
             if layer.source:
                 layer.cache = layer.source.cache
 
-    def plan(self, batch: FlatBatch) -> tuple[Shape, list[Records], list[Any]]:
-        """The step's shape, the records of the sections after its tokens, and what the host keeps."""
+    def plan(self, batch: FlatBatch) -> CachePlan:
         shape, by_lane, on_host = self._plan_attention(batch)
         if self.grouped:
-            rows, positions = batch.rows_and_positions()
+            rows = batch.rows()
+            positions = batch.positions()
             own_tokens = [Tokens(rows, positions, table.slot_mapping(rows, positions)) for table in self.block_tables]
             by_lane = [[own_tokens[lane.group], *records] for lane, records in zip(self.lanes, by_lane, strict=True)]
         records = [section for sections in by_lane for section in sections]
@@ -91,7 +105,12 @@ class PagedCache:
             pieces, state_records = self.state.cut(batch)
             records += state_records
             shape = replace(shape, state_pieces=pieces) if isinstance(shape, MixedShape) else shape
-        return shape, records, on_host
+        if batch.drafting is None:
+            return CachePlan(shape, records, on_host)
+        drafting = self._plan_drafting(batch.drafting)
+        return CachePlan(
+            replace(shape, drafting=drafting.sizes), [*records, *drafting.records], on_host, drafting.on_host
+        )
 
     def shapes(self) -> list[list[Shape]]:
         """Shapes that between them hold every recipe of the model's graphs: a list for each family, smallest first."""
@@ -100,9 +119,19 @@ class PagedCache:
         assert isinstance(smallest, MixedShape)
         for pieces in self.state.pieces() if self.state else ():
             families.append([replace(smallest, state_pieces=(piece,)) for piece in pieces])
+        if self.buckets.limits.drafts_by_model:
+            sampling = replace(smallest, samples=self.buckets.rows[0])
+            families.append([replace(sampling, drafting=sizes) for sizes in self._decode_sizes()])
         return families
 
     def _plan_attention(self, batch: FlatBatch) -> AttentionPlan:
+        raise NotImplementedError
+
+    def _plan_drafting(self, spans: Spans) -> DraftingPlan:
+        raise NotImplementedError
+
+    def _decode_sizes(self) -> list[tuple[int, ...]]:
+        """All that can occur: the rows, and then any block lists."""
         raise NotImplementedError
 
     def _attention_shapes(self) -> list[list[Shape]]:

@@ -12,6 +12,7 @@ from vllm_gaudi.cache.spec import AttentionSpec, Extras
 from vllm_gaudi.compile.compiler import Compiler
 from vllm_gaudi.compile.region import mark_bucketed
 from vllm_gaudi.ops import KVCache, paged_attention, prefill_attention
+from vllm_gaudi.ops.paged_attention import paged_attention_of_runs
 from vllm_gaudi.ops.sliced_attention import Partial, attend_causally, attend_to_slice, attend_to_tile, merge, with_sinks
 from vllm_gaudi.step.context import current_step
 from vllm_gaudi.step.layout import BLOCKS, LONG_RUN, QUERIES, TOKENS, Layout, LongRun, offset_after
@@ -34,6 +35,7 @@ class PieceAttention(Opaque):
         self._softmax_mode = "None" if spec.sinks else device.softmax_mode  # beside a sink the sums must be true
         self._block_size = layout.buckets.limits.block_size
         self._spare_token = layout.buckets.spare_token
+        self._width = layout.buckets.limits.width
         self._tokens_offset = layout.tokens_offset
         self._index_range = compiler.index_range
 
@@ -47,7 +49,7 @@ class PieceAttention(Opaque):
 
         attend_queries = compiler.compile(self._attend_queries)
         self._graphs: dict[PieceKind, Callable[..., Tensor]] = {
-            PieceKind.GROUP: partial(attend_queries, True),
+            PieceKind.GROUP: compiler.compile(self._attend_runs) if self._width > 1 else partial(attend_queries, True),
             PieceKind.TILE: partial(attend_queries, False),
             PieceKind.DIAGONAL: compiler.compile(self._attend_diagonal),
             PieceKind.SLICE: compiler.compile(self._attend_slice),
@@ -97,6 +99,34 @@ class PieceAttention(Opaque):
         else:
             options = {"fused": self._fused, "softmax_mode": self._softmax_mode, "sinks": sinks}
             output = prefill_attention(query, positions, owners, cache, blocks, self._rule, **options)  # type: ignore[arg-type]
+        self._results.index_copy_(0, token_indexes.long(), output)
+        return offset_after(block_records)
+
+    def _attend_runs(
+        self,
+        queries: Tensor,
+        stored: Stored,
+        sinks: Tensor | None,
+        buffer: Tensor,
+        offset: Tensor,
+        query_range: Tensor,
+        block_range: Tensor,
+    ) -> Tensor:
+        """A group under speculation: each record stands for a single and its drafts, whose positions the device set."""
+        query_records = query_range + offset
+        block_records = block_range + offset_after(query_records)
+        first_tokens = QUERIES.read(buffer, query_records).token_indexes[:, None]
+        token_indexes = (first_tokens + torch.arange(self._width, device=buffer.device)).flatten()
+        token_indexes = token_indexes.clamp(max=self._spare_token)
+        records = torch.where(token_indexes < self._spare_token, token_indexes, 0) + self._tokens_offset
+        output = paged_attention_of_runs(
+            queries.index_select(0, token_indexes),
+            TOKENS.read(buffer, records).positions.reshape(-1, self._width),
+            KVCache.of(stored, self._block_size),
+            BLOCKS.read(buffer, block_records),
+            self._rule,
+            sinks,
+        )
         self._results.index_copy_(0, token_indexes.long(), output)
         return offset_after(block_records)
 

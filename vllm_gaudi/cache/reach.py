@@ -42,6 +42,9 @@ class Reach:
         keys = queries - 1 + min(self.rule.window or limits.max_length, self.rule.chunk or limits.max_length)
         return min(limits.blocks_per_request, cdiv(keys - 1, self.block_size) + 1)
 
+    def most_blocks_of_single(self) -> int:
+        return self.most_blocks(self.buckets.limits.span)
+
     def block_list(self, rows: np.ndarray, first_queries: np.ndarray, last_queries: np.ndarray) -> BlockList:
         """Of arrays. Entry i of the arguments is owner i."""
         owners, places = spread(self.count_blocks(first_queries, last_queries), self.first_block(first_queries))

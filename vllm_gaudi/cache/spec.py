@@ -34,9 +34,9 @@ class AttentionSpec:
     def block_bytes(self, block_size: int) -> int:
         return self.cache_tensors * block_size * self.kv_heads * self.head_size * self.cache_dtype.itemsize
 
-    def gathered_block_bytes(self, block_size: int) -> int:
+    def gathered_block_bytes(self, block_size: int, width: int) -> int:
         """The more of what a decode launch holds for a listed block: a widened copy, or its queries and results."""
-        vectors = max(self.cache_tensors * block_size * self.kv_heads, 2 * self.heads)
+        vectors = max(self.cache_tensors * block_size * self.kv_heads, 2 * self.heads * width)
         return vectors * self.head_size * self.dtype.itemsize
 
 

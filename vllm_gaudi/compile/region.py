@@ -10,7 +10,7 @@ from torch import Tensor
 from vllm_gaudi.compile.launch import Launch, recording
 from vllm_gaudi.compile.replay import Replay
 from vllm_gaudi.compile.trace import Trace
-from vllm_gaudi.compile.watch import CannotReplay, Watch
+from vllm_gaudi.compile.watch import LIVE_FIELDS, CannotReplay, Watch
 from vllm_gaudi.log import logger
 
 _PLAIN = (type(None), bool, int, float, str)
@@ -48,9 +48,7 @@ class Region:
         description = [len(args), *kwargs]
         _describe((*args, *kwargs.values()), description, live)
         if context is not None:
-            _describe(
-                [field for field in vars(context).values() if isinstance(field, (Tensor, tuple))], description, live
-            )
+            _describe([field for field in vars(context).values() if isinstance(field, LIVE_FIELDS)], description, live)
         key = tuple(description)
 
         replay = self._replays.get(key)

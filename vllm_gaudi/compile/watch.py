@@ -22,6 +22,7 @@ from torch._dynamo.source import AttrSource, GlobalSource, LocalSource, TypeSour
 
 from vllm_gaudi.compile.trace import Trace
 
+LIVE_FIELDS = (Tensor, tuple, int)  # of a context: those that a replay checks
 _MISSING = object()
 _LIVE = object()  # an argument, the context, or a part of either: the replay itself checks those
 _FUNCTION_FIELDS = ("__code__", "__defaults__", "__kwdefaults__")
@@ -218,11 +219,11 @@ class _Walk:
 
 
 def _require_live(owner: Any, name: str) -> None:
-    """A replay checks a live tensor's own properties and the context's tensors, and nothing else of either."""
+    """A replay checks a live tensor's own properties and the context's live fields, and nothing else of either."""
     if owner is _LIVE:
         if not hasattr(Tensor, name):
             raise CannotReplay(f"it reads the attribute {name} of an argument")
-    elif name in vars(owner) and not isinstance(getattr(owner, name), Tensor | tuple):
+    elif name in vars(owner) and not isinstance(getattr(owner, name), LIVE_FIELDS):
         raise CannotReplay(f"it reads the context's {name}, which is no tensor")
 
 

@@ -3,7 +3,7 @@
 The model's own `forward` stays eager and calls the compiled layers, so all like layers share one graph.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from vllm_gaudi.compile.compiler import Compiler
 from vllm_gaudi.model.final_states import FinalStates
-from vllm_gaudi.model.layer_inputs import LayerInputs, owner_of_layer_inputs
+from vllm_gaudi.model.layer_inputs import ByLayer, LayerInputs, owner_of_layer_inputs
 from vllm_gaudi.step.context import current_step
 
 
@@ -22,6 +22,26 @@ class CompiledModel:
     first_layers: list[nn.Module]  # of each stack
     final_states: FinalStates
     layer_inputs: LayerInputs | None = None
+
+    def embed(self, ids: Tensor) -> tuple[Tensor, ...]:
+        """The embeddings, zeros like them, and any per-layer inputs. Meant to be traced."""
+        embeddings = self.module.embed_input_ids(ids)
+        return (
+            embeddings,
+            torch.zeros_like(embeddings),
+            *(self.layer_inputs(ids, embeddings) if self.layer_inputs else ()),
+        )
+
+    def run(
+        self, positions: Tensor, embeddings: Tensor, layer_inputs: Sequence[Tensor]
+    ) -> tuple[Tensor, tuple[Tensor, ...]]:
+        """Within a running step. Gives the final states, and any that the model was told to keep of inner layers."""
+        others = {"per_layer_inputs": ByLayer(layer_inputs)} if layer_inputs else {}
+        result = self.module(
+            input_ids=None, positions=positions, intermediate_tensors=None, inputs_embeds=embeddings, **others
+        )
+        hidden, inner_states = result if isinstance(result, tuple) else (result, ())
+        return self.final_states(hidden), tuple(inner_states)
 
 
 class _Stack(NamedTuple):
@@ -50,6 +70,10 @@ def compile_regions(
     owner = owner_of_layer_inputs(model)
     layer_inputs = None if owner is None else LayerInputs(owner)
     return CompiledModel(model, [stack.layers[0] for stack in stacks], final_states, layer_inputs)
+
+
+def decoder_layers(model: nn.Module, holds_attention: Callable[[nn.Module], object]) -> list[nn.Module]:
+    return [layer for stack in _find_stacks(model, holds_attention) for layer in stack.layers]
 
 
 def _find_stacks(owner: nn.Module, holds_attention: Callable[[nn.Module], object]) -> Iterator[_Stack]:

@@ -28,6 +28,33 @@ def paged_attention(
     `blocks.owners` index the rows. A row that sees no key gives zeros. `sinks` [heads] are scores that join the
     softmax and have no value.
     """
+    seen = rule.visible(positions.index_select(0, blocks.owners)[:, None], cache.key_positions(blocks))
+    return _attend(query, seen[:, None, None], cache, blocks, rule, sinks)
+
+
+def paged_attention_of_runs(
+    query: Tensor, positions: Tensor, cache: KVCache, blocks: BlockList, rule: AttentionRule, sinks: Tensor | None
+) -> Tensor:
+    """The same for [rows * width, heads, head_size] at `positions` [rows, width].
+
+    A row's queries are taken as further heads of their group, so each key is read once.
+    """
+    width = positions.shape[1]
+    _, heads, head_size = query.shape
+    kv_heads = cache.keys.shape[1]
+    as_heads = query.reshape(-1, width, heads, head_size).transpose(1, 2).flatten(1, 2)
+    by_query = rule.visible(positions.index_select(0, blocks.owners)[..., None], cache.key_positions(blocks)[:, None])
+    seen = by_query[:, None, None].expand(-1, 1, heads // kv_heads, -1, -1).flatten(2, 3)
+    if sinks is not None:
+        sinks = sinks[:, None].expand(-1, width).flatten()
+    output = _attend(as_heads, seen, cache, blocks, rule, sinks)
+    return output.unflatten(1, (heads, width)).transpose(1, 2).flatten(0, 1)
+
+
+def _attend(
+    query: Tensor, seen: Tensor, cache: KVCache, blocks: BlockList, rule: AttentionRule, sinks: Tensor | None
+) -> Tensor:
+    """`seen` is [blocks, 1, 1 or the heads of a group, block_size]."""
     rows, heads, head_size = query.shape
     owners = blocks.owners
     # Rows are merged by matmul, where one row's NaN would reach all others.
@@ -36,8 +63,7 @@ def paged_attention(
 
     spread = finite.index_select(0, owners).unflatten(1, (keys.shape[2], -1))
     scores = rule.scores(spread @ keys.permute(0, 2, 3, 1))  # [blocks, kv_heads, group, block_size]
-    seen = rule.visible(positions.index_select(0, owners)[:, None], cache.key_positions(blocks))
-    scores = torch.where(seen[:, None, None], scores, _HIDDEN)
+    scores = torch.where(seen, scores, _HIDDEN)
 
     # Each block by itself, so that the second product need not wait for the scores of all blocks.
     block_peaks = scores.amax(-1, keepdim=True)

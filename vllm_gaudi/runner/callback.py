@@ -1,9 +1,11 @@
 """Stage 4: wait for the copy and trim the padding. It reads only its snapshot, so any thread may run it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
+from vllm_gaudi.device.base import Download
 from vllm_gaudi.sampling.logprobs import read_prompt_reports, read_report
-from vllm_gaudi.step.types import Logprobs, Report, Sampled, StepResult
+from vllm_gaudi.speculation.verdicts import read_verdicts
+from vllm_gaudi.step.types import Logprobs, Report, Request, Sampled, StepResult, Verdicts
 
 
 def callback(sampled: Sampled) -> Callable[[], StepResult]:
@@ -13,21 +15,33 @@ def callback(sampled: Sampled) -> Callable[[], StepResult]:
     no_tokens: list[list[int]] = [[] for _ in sampled.prefilling]
 
     def finish() -> StepResult:
-        token_ids, logprobs = _wait_for_tokens(sampled)
-        return StepResult(request_ids, token_ids + no_tokens, logprobs, _wait_for_prompt_logprobs(sampled))
+        tokens = sampled.tokens
+        prompt_logprobs = _wait_for_prompt_logprobs(sampled)
+        if not isinstance(tokens, Verdicts):
+            token_ids, logprobs = _wait_for_tokens(tokens, sampled.requests)
+            return StepResult(request_ids, token_ids + no_tokens, logprobs, prompt_logprobs)
+        token_ids, missing_drafts, width = read_verdicts(tokens, sampled.requests)
+        logprobs = _wait_for_logprobs(tokens.report, sampled.requests, width) if tokens.report else None
+        return StepResult(request_ids, token_ids + no_tokens, logprobs, prompt_logprobs, width, missing_drafts)
 
     return finish
 
 
-def _wait_for_tokens(sampled: Sampled) -> tuple[list[list[int]], Logprobs | None]:
-    if sampled.tokens is None:
+def _wait_for_tokens(
+    tokens: Download | Report | None, requests: Sequence[Request]
+) -> tuple[list[list[int]], Logprobs | None]:
+    if tokens is None:
         return [], None
-    if not isinstance(sampled.tokens, Report):
-        return sampled.tokens.wait()[: len(sampled.requests), None].tolist(), None
-    wanted = max(request.options.best_logprobs for request in sampled.requests)
-    own_ids = [request.options.logprob_token_ids for request in sampled.requests]
-    logprobs = read_report(sampled.tokens, wanted, own_ids)
+    if not isinstance(tokens, Report):
+        return tokens.wait()[: len(requests), None].tolist(), None
+    logprobs = _wait_for_logprobs(tokens, requests, 1)
     return logprobs.token_ids[:, :1].tolist(), logprobs
+
+
+def _wait_for_logprobs(report: Report, requests: Sequence[Request], width: int) -> Logprobs:
+    wanted = max(request.options.best_logprobs for request in requests)
+    own_ids = [request.options.logprob_token_ids for request in requests for _ in range(width)]
+    return read_report(report, wanted, own_ids)
 
 
 def _wait_for_prompt_logprobs(sampled: Sampled) -> dict[str, Logprobs]:

@@ -15,7 +15,7 @@ class Rows:
         self.by_request_id: dict[str, int] = {}
         self.requests: dict[int, Request] = {}
         self.admitted_length = np.zeros(count, np.int64)  # the tokens that the host was given
-        self.last_token_position = np.full(count, -1)  # of the one that the device holds; -1 before the first sample
+        self.last_token_position = np.full(count, -1)  # of the device's, or a bound for it; -1 before any sample
         self._free = list(reversed(range(count)))
         self._parts = parts
 

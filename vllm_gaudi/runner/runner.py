@@ -8,14 +8,19 @@ import torch
 
 from vllm_gaudi.cache.paged import PagedCache
 from vllm_gaudi.compile.compiler import Compiler
+from vllm_gaudi.lora.slots import AdapterSlots
 from vllm_gaudi.model.regions import CompiledModel
 from vllm_gaudi.runner.callback import callback
-from vllm_gaudi.runner.forward import Forward, ModelScope
+from vllm_gaudi.runner.forward import Forward
 from vllm_gaudi.runner.monitor import Monitor
 from vllm_gaudi.runner.prepare import Prepare
 from vllm_gaudi.runner.rows import Rows
 from vllm_gaudi.runner.sample import Sample
 from vllm_gaudi.sampling.config import SamplerConfig
+from vllm_gaudi.speculation.drafter import Drafter
+from vllm_gaudi.speculation.verifier import Verifier
+from vllm_gaudi.step.context import ModelScope
+from vllm_gaudi.step.part import Part
 from vllm_gaudi.step.progress import LastTokens
 from vllm_gaudi.step.shapes import Shape
 from vllm_gaudi.step.types import GrammarMask, Hidden, StepPlan, StepResult
@@ -29,6 +34,8 @@ class Runner:
         sampler_config: SamplerConfig,
         compiler: Compiler,
         model_scope: ModelScope = nullcontext,
+        drafter: Drafter | None = None,
+        adapters: AdapterSlots | None = None,
     ) -> None:
         self.cache = cache
         self.buckets = cache.buckets
@@ -36,11 +43,13 @@ class Runner:
         self.device = compiler.device
         self.monitor = Monitor(self.device.compiles_per_shape)
 
-        last_tokens = LastTokens(self.buckets, self.device)
-        self.forward = Forward(model, model_scope, cache.layout, last_tokens, compiler)
-        self.sample = Sample(model.module.compute_logits, last_tokens, self.buckets, sampler_config, compiler)
-        self.rows = Rows(self.buckets.limits.max_rows, [*cache.block_tables, *self.sample.parts])
-        self.prepare = Prepare(self.rows, cache)
+        feeds = drafter or LastTokens(self.buckets, self.device)
+        progress = feeds.progress if isinstance(feeds, Drafter) else feeds
+        self.forward = Forward(model, model_scope, cache.layout, progress, compiler, adapters is not None)
+        self.sample = Sample(model.module.compute_logits, feeds, self.buckets, sampler_config, compiler)
+        parts: list[Part] = [*cache.block_tables, *self.sample.parts]
+        self.rows = Rows(self.buckets.limits.max_rows, [*parts, adapters] if adapters else parts)
+        self.prepare = Prepare(self.rows, cache, adapters)
         self._unsampled: Hidden | None = None
 
     @torch.inference_mode()
@@ -64,3 +73,9 @@ class Runner:
         sampled = self.monitor.timed("sample", self.sample, hidden, grammar)
         self.monitor.ran(hidden.batch.shape, hidden.batch.num_tokens)
         return partial(self.monitor.timed, "callback", callback(sampled))
+
+    def drafts(self) -> dict[str, list[int]]:
+        """Those that each request's next sample will verify. This waits for the last step that was sampled."""
+        sampler = self.sample.sampler
+        assert isinstance(sampler, Verifier), "speculation is off"
+        return {self.rows.requests[row].id: drafts for row, drafts in sampler.latest_drafts.by_row().items()}

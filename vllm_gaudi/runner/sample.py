@@ -7,7 +7,9 @@ from torch import Tensor
 from vllm_gaudi.compile.compiler import Compiler
 from vllm_gaudi.sampling.config import SamplerConfig
 from vllm_gaudi.sampling.prompt_logprobs import PromptLogprobs
-from vllm_gaudi.sampling.sampler import Sampler
+from vllm_gaudi.sampling.sampler import PlainSampler, Sampler, logits_of
+from vllm_gaudi.speculation.drafter import Drafter
+from vllm_gaudi.speculation.verifier import Verifier
 from vllm_gaudi.step.buckets import Buckets
 from vllm_gaudi.step.part import Part
 from vllm_gaudi.step.progress import LastTokens
@@ -18,21 +20,23 @@ class Sample:
     def __init__(
         self,
         compute_logits: Callable[[Tensor], Tensor],
-        last_tokens: LastTokens,
+        feeds: LastTokens | Drafter,
         buckets: Buckets,
         config: SamplerConfig,
         compiler: Compiler,
     ) -> None:
-        def logits_at(states: Tensor, token_indexes: Tensor) -> Tensor:
-            return compute_logits(states.index_select(0, token_indexes)).float().contiguous()
-
+        """`feeds` is what gives the next step its tokens."""
+        logits_at = logits_of(compute_logits)
         self.config = config
-        self._sampler = Sampler(logits_at, last_tokens, buckets, config, compiler)
+        self.sampler: Sampler
+        if isinstance(feeds, Drafter):
+            self.sampler = Verifier(logits_at, feeds, config, compiler)
+        else:
+            self.sampler = PlainSampler(logits_at, feeds, buckets, config, compiler)
         self._prompt_logprobs = PromptLogprobs(logits_at, config, compiler)
-        self.parts: list[Part] = [self._sampler.options, self._sampler.constraints, self._prompt_logprobs]
+        self.parts: list[Part] = [*self.sampler.parts, self._prompt_logprobs]
 
     def __call__(self, hidden: Hidden, grammar: GrammarMask | None = None) -> Sampled:
         batch = hidden.batch
         prompt_reports = self._prompt_logprobs(hidden)
-        tokens = self._sampler(hidden, grammar) if batch.sampling else None
-        return Sampled(batch.sampling, batch.prefilling, tokens, prompt_reports)
+        return Sampled(batch.sampling, batch.prefilling, self.sampler(hidden, grammar), prompt_reports)

@@ -1,8 +1,9 @@
 """Steps of one made-up request, through the real stages. They write only to block 0, which no request owns."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from operator import attrgetter
 
 import numpy as np
 import torch
@@ -11,16 +12,22 @@ from torch import Tensor
 from vllm_gaudi.runner.runner import Runner
 from vllm_gaudi.step.options import Options
 from vllm_gaudi.step.shapes import Shape
-from vllm_gaudi.step.types import Request, StepPlan
+from vllm_gaudi.step.types import Hidden, Request, StepPlan
 
 _REQUEST_ID = "warm-up"
+_OWN_STATES = attrgetter("states")
 _EVERY_GRAPH = Options(temperature=1.0, top_p=0.9, seed=0, presence_penalty=0.1)
+_EVERY_DRAFT_GRAPH = (Options(), Options(temperature=1.0, seed=0), Options(temperature=1.0, top_p=0.9, seed=0))
 
 
 def run_shape(runner: Runner, shape: Shape) -> None:
     """Run every graph that a step of this shape can need, and wait for them."""
     if not shape.samples:
         _run(runner, shape, Options(), length=1)  # stops in mid-prompt
+        return
+    if shape.drafting:
+        for options in _EVERY_DRAFT_GRAPH:
+            _run(runner, shape, options, length=2)
         return
     for best in runner.sample.config.logprob_buckets:
         _run(runner, shape, replace(_EVERY_GRAPH, logprobs=best, prompt_logprobs=best), length=2)
@@ -32,26 +39,26 @@ def _run(runner: Runner, shape: Shape, options: Options, length: int) -> None:
         runner.sample_tokens()()
 
 
-def probe(runner: Runner) -> Tensor:
-    """The final hidden states, on the host, of a short prompt of varied tokens."""
+def probe(runner: Runner, states_of: Callable[[Hidden], Tensor] = _OWN_STATES) -> Tensor:
+    """The final hidden states, on the host, of a short prompt of varied tokens. A drafter may give its own."""
     limits = runner.buckets.limits
     length = min(16, limits.block_size, limits.longest_chunk)
     token_ids = np.random.default_rng(0).integers(runner.sample.config.vocabulary, size=length).tolist()
-    return _forward(runner, token_ids, 0)
+    return _forward(runner, token_ids, 0, states_of)
 
 
 def run_last_position(runner: Runner) -> None:
     length = runner.buckets.limits.max_length
-    _forward(runner, [0] * length, length - 1)
+    _forward(runner, [0] * length, length - 1, _OWN_STATES)
 
 
 @torch.inference_mode()
-def _forward(runner: Runner, token_ids: Sequence[int], start: int) -> Tensor:
+def _forward(runner: Runner, token_ids: Sequence[int], start: int, states_of: Callable[[Hidden], Tensor]) -> Tensor:
     length = len(token_ids) - start
     with _planned(runner, token_ids, Options(), start, length) as plan:
         batch = runner.prepare(plan)
         assert batch is not None
-        return runner.forward(batch).states.cpu()[:length]
+        return states_of(runner.forward(batch)).cpu()[:length]
 
 
 @contextlib.contextmanager

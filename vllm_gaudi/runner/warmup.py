@@ -25,7 +25,7 @@ def every_shape(runner: Runner) -> Families:
 
 
 def own_recipe(shape: Shape) -> Recipe:
-    """The one for whose sake a shape is in `every_shape`: that of its sampler, or else its piece, or else its step."""
+    """The one for whose sake a shape is in `every_shape`: the last of its step, piece, sampler and drafter."""
     return shape.recipes()[-1]
 
 
@@ -48,6 +48,8 @@ def upload_index_ranges(runner: Runner) -> None:
     for shape in (shape for family in every_shape(runner) for shape in family):
         index_range(shape.tokens, "tokens")
         index_range(shape.samples, "samples")
+        for rows in shape.drafting[:1]:  # its block lists are those of some decode step
+            index_range(rows, "tokens")
         if isinstance(shape, DecodeShape):
             for kind, size in enumerate(shape.block_lists):
                 index_range(size, f"blocks {kind}")

@@ -4,33 +4,23 @@ A request's words lie end to end. `matched[j]` says that the output so far ends 
 which one shift and one comparison keep true from token to token.
 """
 
-from collections.abc import Iterable, Sequence
+import math
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from vllm_gaudi.device.base import Device
+from vllm_gaudi.sampling.tracker import Objection, State, Tracker
 from vllm_gaudi.step.options import MAX_BAD_WORD_TOKENS
+from vllm_gaudi.step.types import Request
 
-ENCODED_SHAPE = (4, MAX_BAD_WORD_TOKENS)
-
-
-def encode_words(words: Iterable[Sequence[int]], output: np.ndarray, into: np.ndarray) -> None:
-    """Fill zeros of ENCODED_SHAPE: each entry's token, whether it begins its word, ends it, and is matched."""
-    tokens, begins, ends, matched = into
-    first = 0
-    for word in words:
-        stop = first + len(word)
-        tokens[first:stop] = word
-        begins[first] = 1
-        ends[stop - 1] = 1
-        matched[first:stop] = [list(word[:length]) == output[-length:].tolist() for length in range(1, len(word) + 1)]
-        first = stop
+_ENCODED_SHAPE = (4, MAX_BAD_WORD_TOKENS)
 
 
-class BadWords:
-    """All methods are meant to be traced."""
+class BadWords(Tracker):
+    objection = Objection.ENDS_BAD_WORD
+    encoded_size = math.prod(_ENCODED_SHAPE)
 
     def __init__(self, rows: int, vocabulary: int, device: Device) -> None:
         self._vocabulary = vocabulary
@@ -38,21 +28,44 @@ class BadWords:
         self._edges = device.upload(np.zeros((rows, 2, MAX_BAD_WORD_TOKENS), np.bool_))
         self._matched = device.upload(np.zeros((rows, MAX_BAD_WORD_TOKENS), np.bool_))
 
+    def encode(self, request: Request, into: np.ndarray) -> None:
+        """Each entry's token, and whether it begins its word, ends it, and is matched."""
+        tokens, begins, ends, matched = into.reshape(_ENCODED_SHAPE)
+        output = request.token_ids[request.prompt_length :]
+        first = 0
+        for word in request.options.bad_words:
+            if len(word) == 1 or max(word) >= self._vocabulary:  # the model can never say the latter
+                continue
+            stop = first + len(word)
+            tokens[first:stop] = word
+            begins[first] = 1
+            ends[stop - 1] = 1
+            matched[first:stop] = [list(word[:size]) == output[-size:].tolist() for size in range(1, len(word) + 1)]
+            first = stop
+
     def store(self, row: Tensor, encoded: Tensor) -> None:
+        encoded = encoded.view(_ENCODED_SHAPE)
         flags = encoded[None, 1:] > 0
         self._tokens.index_copy_(0, row, encoded[:1].int())
         self._edges.index_copy_(0, row, flags[:, :2])
         self._matched.index_copy_(0, row, flags[:, 2])
 
-    def advance(self, rows: Tensor, last_tokens: Tensor, uncounted: Tensor) -> Tensor:
-        """Take in each row's last token, if `uncounted`. Gives bool [rows, vocabulary]: what would complete a word."""
-        tokens = self._tokens.index_select(0, rows)
+    def read(self, rows: Tensor) -> State:
         begins, ends = self._edges.index_select(0, rows).unbind(1)
-        matched = self._matched.index_select(0, rows)
-        matched = torch.where(uncounted, (_shifted(matched) | begins) & (tokens == last_tokens), matched)
-        self._matched.index_copy_(0, rows, matched)
+        return self._matched.index_select(0, rows), self._tokens.index_select(0, rows), begins, ends
+
+    def write(self, rows: Tensor, changing: Tensor) -> None:
+        self._matched.index_copy_(0, rows, changing)
+
+    def after(self, state: State, token: Tensor) -> Tensor:
+        matched, tokens, begins, _ = state
+        return (_shifted(matched) | begins) & (tokens == token)
+
+    def objects_to(self, state: State) -> Tensor:
+        """What would complete a word."""
+        matched, tokens, _, ends = state
         completes = _shifted(matched) & ends
-        return completes.new_zeros(rows.shape[0], self._vocabulary).scatter_add_(1, tokens.long(), completes)
+        return completes.new_zeros(tokens.shape[0], self._vocabulary).scatter_add_(1, tokens.long(), completes)
 
 
 def _shifted(flags: Tensor) -> Tensor:

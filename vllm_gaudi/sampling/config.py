@@ -16,6 +16,8 @@ class SamplerConfig:
     processed: bool = False  # report what was sampled from, instead of the model's own output
     normalize: bool = True  # report logprobs, instead of logits
     seed: int = 0
+    thinking_start: tuple[int, ...] = ()  # the tokens that begin reasoning, if the server knows any
+    thinking_ends: tuple[tuple[int, ...], ...] = ()  # the first is the one to force
 
     @cached_property
     def logprob_buckets(self) -> Ladder:

@@ -1,33 +1,37 @@
 """Brings vLLM's grammar masks to the device, in the order of a step's samples."""
 
-from collections.abc import Sequence
-
 import numpy as np
 from torch import Tensor
 
 from vllm_gaudi.device.base import Device
 from vllm_gaudi.step.buckets import Buckets, cdiv
-from vllm_gaudi.step.types import GrammarMask, Request
+from vllm_gaudi.step.types import Batch, GrammarMask
 
 
 class GrammarBits:
-    """int8 [samples, vocabulary / 8], with a bit set for each token that the grammar forbids."""
+    """int8 [samples * width, vocabulary / 8], with a bit set for each token that the grammar forbids."""
 
     def __init__(self, buckets: Buckets, vocabulary: int, device: Device) -> None:
         self._device = device
         self._vocabulary = vocabulary
         self._bit_values = device.upload((1 << np.arange(8)).astype(np.int8))
+        self._width = buckets.limits.width
         self._words = cdiv(vocabulary, 32)
         self._without_grammar = {samples: self._upload(self._nothing_forbidden(samples)) for samples in buckets.rows}
 
-    def __call__(self, grammar: GrammarMask | None, requests: Sequence[Request], samples: int) -> Tensor:
+    def __call__(self, grammar: GrammarMask | None, batch: Batch) -> Tensor:
         if grammar is None:
-            return self._without_grammar[samples]
-        forbidden = self._nothing_forbidden(samples)
-        places = {request.id: place for place, request in enumerate(requests)}
-        for request_id, allowed in zip(grammar.request_ids, grammar.bits[:, : self._words], strict=False):
-            if request_id in places:
-                forbidden[places[request_id]] = ~np.pad(allowed, (0, self._words - len(allowed)))
+            return self._without_grammar[batch.shape.samples]
+        forbidden = self._nothing_forbidden(batch.shape.samples)
+        places = {request.id: place for place, request in enumerate(batch.sampling)}
+        first = 0
+        for place in map(places.get, grammar.request_ids):
+            count = 1 if place is None or batch.scheduled_drafts is None else 1 + batch.scheduled_drafts[place]
+            allowed = grammar.bits[first : first + count, : self._words]
+            first += count
+            if place is not None:
+                whole = np.pad(allowed, ((0, 0), (0, self._words - allowed.shape[1])))
+                forbidden[place * self._width :][:count] = ~whole
         return self._upload(forbidden)
 
     def unpack(self, bits: Tensor) -> Tensor:
@@ -35,7 +39,7 @@ class GrammarBits:
         return (bits[..., None] & self._bit_values).bool().flatten(1)[:, : self._vocabulary]
 
     def _nothing_forbidden(self, samples: int) -> np.ndarray:
-        return np.zeros((samples, self._words), "<i4")
+        return np.zeros((samples * self._width, self._words), "<i4")
 
     def _upload(self, words: np.ndarray) -> Tensor:
         return self._device.upload(words.view(np.int8))

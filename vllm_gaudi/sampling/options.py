@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from vllm_gaudi.device.base import Device
+from vllm_gaudi.ops.sampling import candidates, draw
 from vllm_gaudi.step.buckets import Buckets
 from vllm_gaudi.step.options import MAX_LOGPROB_TOKEN_IDS, Needs
 from vllm_gaudi.step.types import Request
@@ -49,6 +50,25 @@ def noise_keys(options: Tensor) -> Tensor:
 
 def logprob_token_ids(options: Tensor) -> Tensor:
     return options[:, int(Column.LOGPROB_IDS) :].long()
+
+
+def keep_candidates(logits: Tensor, options: Tensor) -> Tensor:
+    kept = candidates(
+        logits,
+        temperature=column(options, Column.TEMPERATURE),
+        min_p=column(options, Column.MIN_P),
+        top_k=column(options, Column.TOP_K),
+        top_p=column(options, Column.TOP_P),
+    )
+    return torch.where(kept, logits, -torch.inf)
+
+
+def pick_random(logits: Tensor, options: Tensor, positions: Tensor, best_tokens: Tensor) -> tuple[Tensor, Tensor]:
+    """The tokens that follow `positions`, and the logits that they were drawn from. Greedy rows keep their best."""
+    logits = logits / column(options, Column.TEMPERATURE)
+    drawn, is_sound = draw(logits, noise_keys(options), positions)
+    tokens = torch.where((column(options, Column.DRAWS) > 0) & is_sound, drawn, best_tokens[:, None])
+    return tokens.flatten(), logits
 
 
 class OptionTable:

@@ -56,6 +56,19 @@ class Limits:
     gather_blocks: int  # cache blocks that one decode launch has room to gather
     fewest_rows: int = SMALLEST  # the first default buckets
     fewest_tokens: int = 32
+    drafts: int = 0  # that a step verifies for each decoding request
+    drafts_by_model: bool = False  # then a step ends with passes of that model, of one token a row
+    token_extras: bool = False  # whether the step buffer has that section
+
+    @property
+    def width(self) -> int:
+        """The tokens of a decoding request in a step."""
+        return 1 + self.drafts
+
+    @property
+    def span(self) -> int:
+        """The positions that those can touch: drafts in flight may be rejected, and a drafter runs ahead."""
+        return 1 + 3 * self.drafts
 
     @property
     def blocks_per_request(self) -> int:
@@ -98,7 +111,7 @@ class Buckets:
         self.blocks = _complete("decode blocks", chosen.blocks, blocks)
         self.context = _complete("context blocks", chosen.context, context)
 
-        self.most_tokens = max(self.tokens[-1], self.rows[-1])  # in a step of either kind
+        self.most_tokens = max(self.tokens[-1], self.rows[-1] * limits.width)  # in a step of either kind
         # Padding reads and writes these, just past the real ones.
         self.spare_row = limits.max_rows
         self.spare_token = self.tokens[-1]

@@ -1,7 +1,7 @@
 """The running step, as the model's layers see it. It exists only while the forward stage runs the model."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,10 +9,12 @@ from torch import Tensor
 
 from vllm_gaudi.step.shapes import Shape
 
+ModelScope = Callable[[], contextlib.AbstractContextManager[Any]]  # whatever else a model must run within
+
 
 @dataclass(frozen=True)
 class StepContext:
-    """A layer's graph may read the tensors. The other fields are for code that runs outside graphs."""
+    """A layer's graph may read the tensors and `width`. The other fields are for code that runs outside graphs."""
 
     buffer: Tensor
     token_range: Tensor
@@ -23,6 +25,8 @@ class StepContext:
     shape: Shape
     host_attention: list[Any]  # on the CPU, for each lane: what the cache laid out for it
     unused_zeros: list[Tensor]  # like the embeddings; whoever takes them out may write to them
+    width: int = 1  # the tokens of each decoding request
+    adapter_slots: Tensor | None = None  # with LoRA: [tokens, 1]
 
 
 _running: StepContext | None = None

@@ -16,7 +16,7 @@ import numpy as np
 from torch import Tensor
 
 from vllm_gaudi.ops.cache import PADDING_BLOCK, BlockList
-from vllm_gaudi.step.buckets import Buckets
+from vllm_gaudi.step.buckets import Buckets, cdiv
 from vllm_gaudi.step.shapes import DecodeShape, Piece, PieceKind, Shape
 
 Column = Any  # an array where it is written, and an int32 tensor where it is read
@@ -30,8 +30,16 @@ class Samples(NamedTuple):
     positions: Column
 
 
+class Trials(NamedTuple):
+    """The same under speculation."""
+
+    token_indexes: Column  # of the token before the drafts
+    rows: Column
+    drafts: Column  # how many the scheduler allows
+
+
 class Directory(NamedTuple):
-    """Where the sections of each lane begin, and then those of state layers."""
+    """Where the sections of each lane begin, then those of state layers, then each lane's for a drafter's passes."""
 
     record_offsets: Column
 
@@ -42,6 +50,14 @@ class Tokens(NamedTuple):
     ids: Column  # a negative one, ~row, stands for that row's last token, which only the device knows
     positions: Column
     slot_mapping: Column
+
+
+class TokenExtras(NamedTuple):
+    """For each token of the flat batch."""
+
+    adapter_slots: Column  # 0 for the base model
+    next_ids: Column = 0  # for a drafter that reads one token ahead; ~row for one that this step picks
+    picks: Column = 0  # and then which of that row's picks
 
 
 class Queries(NamedTuple):
@@ -89,8 +105,10 @@ class Section(Generic[Records]):
 
 
 SAMPLES = Section(Samples, lambda buckets: (0, buckets.spare_row, 0))
+TRIALS = Section(Trials, lambda buckets: (0, buckets.spare_row, 0))
 DIRECTORY = Section(Directory, lambda buckets: (0, 0, 0))
 TOKENS = Section(Tokens, lambda buckets: (0, 0, 0))  # written to block 0, which no request owns
+TOKEN_EXTRAS = Section(TokenExtras, lambda buckets: (0, 0, 0))
 QUERIES = Section(Queries, lambda buckets: (buckets.spare_token, -1, 0))
 LONG_RUN = Section(LongRun, lambda buckets: (0, 1, 0))  # only warm-up pads one, and a run is never empty
 BLOCKS = Section(BlockList, lambda buckets: PADDING_BLOCK)
@@ -98,6 +116,7 @@ STATE_ROWS = Section(StateRows, lambda buckets: (buckets.spare_row, 0, 0))
 STATE_RUN = Section(StateRun, lambda buckets: (0, 1, 0))
 
 SizedSections = list[tuple[Section[Any], int]]
+Contents = Sequence[tuple[Any, ...]]  # the records of some sections
 
 
 def piece_sections(piece: Piece) -> SizedSections:
@@ -138,15 +157,26 @@ class Layout:
         self._grouped = grouped
         self._has_state = state_records > 0
         self.record_offset_count = (0 if grouped else len(lanes)) + self._has_state
-        head = self._head(buckets.most_tokens)
-        self.directory_offset = count_records(head[:1])
-        self.tokens_offset = count_records(head[:2])
+        limits = buckets.limits
+        self.drafting_kinds = self._kinds if limits.drafts_by_model else []
+        self.near_blocks = cdiv(limits.span - 1, limits.block_size) + 1  # that a span of positions can touch
+
+        self._samples: SizedSections = [(SAMPLES, buckets.rows[-1])]
+        if limits.drafts:
+            self._samples = [(TRIALS, buckets.rows[-1]), (BLOCKS, buckets.rows[-1] * self.near_blocks)]
+        self._entries = len(lanes) + self._has_state + len(self.drafting_kinds)
+        self._by_token: list[Section[Any]] = [TOKENS, TOKEN_EXTRAS] if limits.token_extras else [TOKENS]
+        self.near_blocks_offset = buckets.rows[-1]
+        self.directory_offset = count_records(self._samples)
+        self.tokens_offset = self.directory_offset + self._entries
+
         lane_records = sum(lane.most_records + grouped * buckets.most_tokens for lane in lanes)
-        self.capacity = count_records(head) + lane_records + state_records
+        drafting_records = len(self.drafting_kinds) * buckets.blocks[-1]
+        self.capacity = count_records(self._head(buckets.most_tokens)) + lane_records + state_records + drafting_records
 
     def _head(self, tokens: int) -> SizedSections:
-        """Only the last varies in size, so that all three begin at offsets that a trace can hold as constants."""
-        return [(SAMPLES, self.buckets.rows[-1]), (DIRECTORY, len(self._kinds) + self._has_state), (TOKENS, tokens)]
+        """Up to the tokens, all begin at offsets that a trace can hold as constants."""
+        return [*self._samples, (DIRECTORY, self._entries), *((section, tokens) for section in self._by_token)]
 
     def _listed(self, shape: Shape) -> list[SizedSections]:
         """For each entry of the directory."""
@@ -162,10 +192,13 @@ class Layout:
             )
         own_tokens: SizedSections = [(TOKENS, shape.tokens)] if self._grouped else []
         lanes = [own_tokens + (by_kind[kind] if by_kind else []) for kind in self._kinds]
-        return [*lanes, state] if self._has_state else lanes
+        drafting: list[SizedSections] = [
+            [(BLOCKS, shape.drafting[1 + kind])] if shape.drafting else [] for kind in self.drafting_kinds
+        ]
+        return [*lanes, state] if self._has_state else lanes + drafting
 
-    def pack(self, shape: Shape, samples: Samples, tokens: Tokens, listed: Sequence[tuple[Any, ...]]) -> np.ndarray:
-        """The used part of the buffer. `listed` fills the other sections in order; any left over hold padding alone."""
+    def pack(self, shape: Shape, samples: Contents, tokens: Contents, listed: Contents) -> np.ndarray:
+        """The used part of the buffer. `listed` fills the last sections in order; any left over hold padding alone."""
         sections = self._head(shape.tokens)
         record_offsets = []
         for own_sections in self._listed(shape):
@@ -175,7 +208,7 @@ class Layout:
         assert len(buffer) <= self.capacity, f"{shape} needs {len(buffer)} records, of {self.capacity}"
 
         offset = 0
-        contents = (samples, Directory(record_offsets), tokens, *listed)
+        contents = (*samples, Directory(record_offsets), *tokens, *listed)
         for (section, size), records in zip_longest(sections, contents):
             self._write(buffer[offset : offset + size], section, records)
             offset += size
@@ -193,9 +226,16 @@ class Layout:
 
     def read_record_offsets(self, buffer: Tensor) -> tuple[Tensor, ...]:
         """[1] for each kind of attention layer, unless they are grouped, and last for state. Meant to be traced."""
-        places = range(self.tokens_offset - self.record_offset_count, self.tokens_offset)
-        return tuple(buffer[place, :1].long() for place in places)
+        return _read_directory(buffer, self.tokens_offset - len(self.drafting_kinds), self.record_offset_count)
+
+    def read_drafting_offsets(self, buffer: Tensor) -> tuple[Tensor, ...]:
+        """The same for a drafter's passes."""
+        return _read_directory(buffer, self.tokens_offset, len(self.drafting_kinds))
 
     def read_lane_offset(self, buffer: Tensor, lane: Tensor) -> Tensor:
         """Meant to be traced."""
         return DIRECTORY.read(buffer, lane + self.directory_offset).record_offsets.long()
+
+
+def _read_directory(buffer: Tensor, stop: int, count: int) -> tuple[Tensor, ...]:
+    return tuple(buffer[place, :1].long() for place in range(stop - count, stop))

@@ -35,6 +35,7 @@ class Options:
     bad_words: Sequence[Sequence[int]] = ()
     min_tokens: int = 0
     stop_token_ids: Collection[int] = ()  # held back until min_tokens
+    thinking_budget: int | None = None  # tokens in one stretch of reasoning, after which its end is forced
     logprobs: int | None = None  # how many of the best tokens to report
     logprob_token_ids: Sequence[int] = ()  # report these instead
     prompt_logprobs: int | None = None
@@ -42,7 +43,8 @@ class Options:
     @property
     def constrained(self) -> bool:
         penalised = self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1
-        return bool(penalised or self.logit_bias or self.allowed_token_ids or self.bad_words or self.min_tokens)
+        masked = self.allowed_token_ids or self.bad_words or self.min_tokens or self.thinking_budget is not None
+        return bool(penalised or masked or self.logit_bias)
 
     @property
     def needs(self) -> Needs:

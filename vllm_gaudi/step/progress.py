@@ -6,6 +6,7 @@ from torch import Tensor
 
 from vllm_gaudi.device.base import Device
 from vllm_gaudi.step.buckets import Buckets
+from vllm_gaudi.step.layout import TOKENS, Tokens
 
 
 class LastTokens:
@@ -23,7 +24,8 @@ class LastTokens:
     def read(self, rows: Tensor) -> Tensor:
         return self._tokens.index_select(0, rows)
 
-    def resolve(self, ids: Tensor) -> Tensor:
-        """Replace each negative id, ~row, by that row's last token."""
+    def resolve(self, buffer: Tensor, records: Tensor) -> Tokens:
+        """Read the flat batch, with each negative id, ~row, replaced by that row's last token."""
+        ids, positions, slot_mapping = TOKENS.read(buffer, records)
         rows = (~ids).clamp(min=0)
-        return torch.where(ids < 0, self.read(rows), ids).long()
+        return Tokens(torch.where(ids < 0, self.read(rows), ids), positions, slot_mapping)

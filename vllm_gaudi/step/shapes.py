@@ -34,19 +34,21 @@ class Recipe(NamedTuple):
 
 @dataclass(frozen=True)
 class DecodeShape:
-    """Every request has one token. On a card, attention is then part of the layer's graph."""
+    """Every request has one token, or that and its drafts. On a card, attention is then part of the layer's graph."""
 
     tokens: int
     samples: int = 0  # 0 if no request samples
     block_lists: tuple[int, ...] = ()  # on a card, for each kind of attention layer: the length of its block list
+    drafting: tuple[int, ...] = ()  # with a model as the drafter: the rows of its passes, and then their block lists
 
     def recipes(self) -> list[Recipe]:
-        return [Recipe("decode step", (self.tokens, *self.block_lists)), *_sampler_recipes(self.samples)]
+        return [Recipe("decode step", (self.tokens, *self.block_lists)), *_sampling_recipes(self)]
 
     def resized(self, recipes: list[Recipe]) -> "DecodeShape":
         """The shape whose `recipes()` these are."""
-        tokens, *block_lists = recipes[0].sizes
-        return DecodeShape(tokens, self.samples and recipes[-1].sizes[0], tuple(block_lists))
+        sizes = (recipe.sizes for recipe in recipes)
+        tokens, *block_lists = next(sizes)
+        return DecodeShape(tokens, self.samples and next(sizes)[0], tuple(block_lists), next(sizes, ()))
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,7 @@ class MixedShape:
     samples: int = 0
     pieces: tuple[tuple[Piece, ...], ...] = ()  # on a card, for each kind of attention layer
     state_pieces: tuple[Piece, ...] = ()  # for all state layers
+    drafting: tuple[int, ...] = ()  # as in a decode step
 
     def recipes(self) -> list[Recipe]:
         attention = [
@@ -65,7 +68,7 @@ class MixedShape:
             for piece in pieces
         ]
         state = [Recipe(piece.kind.value, (piece.queries, piece.blocks)) for piece in self.state_pieces]
-        return [Recipe("mixed step", (self.tokens,)), *attention, *state, *_sampler_recipes(self.samples)]
+        return [Recipe("mixed step", (self.tokens,)), *attention, *state, *_sampling_recipes(self)]
 
     def resized(self, recipes: list[Recipe]) -> "MixedShape":
         """The shape whose `recipes()` these are."""
@@ -74,11 +77,12 @@ class MixedShape:
         *attention, state = (
             tuple(Piece(piece.kind, *next(sizes)) for piece in pieces) for pieces in (*self.pieces, self.state_pieces)
         )
-        return MixedShape(tokens, self.samples and next(sizes)[0], tuple(attention), state)
+        return MixedShape(tokens, self.samples and next(sizes)[0], tuple(attention), state, next(sizes, ()))
 
 
 Shape = DecodeShape | MixedShape
 
 
-def _sampler_recipes(samples: int) -> list[Recipe]:
-    return [Recipe("sampler", (samples,))] if samples else []
+def _sampling_recipes(shape: Shape) -> list[Recipe]:
+    recipes = [Recipe("sampler", (shape.samples,))] if shape.samples else []
+    return [*recipes, Recipe("draft pass", shape.drafting)] if shape.drafting else recipes

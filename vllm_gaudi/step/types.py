@@ -8,6 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from vllm_gaudi.device.base import Download
+from vllm_gaudi.step.context import StepContext
 from vllm_gaudi.step.options import Options
 from vllm_gaudi.step.shapes import Shape
 
@@ -20,6 +21,7 @@ class Request:
     token_ids: np.ndarray  # the prompt, then any output so far; later tokens exist only on the device
     prompt_length: int
     options: Options = field(default_factory=Options)
+    adapter: Any = None  # with LoRA: a `lora.adapter.Adapter`
 
     @property
     def wants_prompt_logprobs(self) -> bool:
@@ -35,7 +37,7 @@ class StepPlan:
     admitted: Sequence[Request] = ()
     new_blocks: Mapping[str, Sequence[Sequence[int]]] = field(default_factory=dict)  # for each cache group
     request_ids: Sequence[str] = ()  # the requests that run, with for each:
-    num_computed_tokens: Sequence[int] = ()  # the position of its first token in this step
+    num_computed_tokens: Sequence[int] = ()  # the position of its first token, if no draft in flight is rejected
     num_scheduled_tokens: Sequence[int] = ()
 
 
@@ -56,21 +58,36 @@ class Run(NamedTuple):
         return Run(self.row, self.first_token + skipped, self.start + skipped, min(length, self.length - skipped))
 
 
+class Spans(NamedTuple):
+    """For each of some rows, the positions within which its queries lie."""
+
+    rows: np.ndarray
+    firsts: np.ndarray
+    lasts: np.ndarray
+
+
 @dataclass(frozen=True)
 class FlatBatch:
-    """A step's tokens before padding: first the requests that have a single one, then the chunks."""
+    """A step's tokens before padding: first the requests that have a single one, then the chunks.
 
-    single_rows: np.ndarray
-    single_positions: np.ndarray
+    Under speculation each single is followed by its drafts, and the host knows only bounds for their positions.
+    """
+
+    singles: Spans
     chunks: Sequence[Run]
     num_tokens: int
     num_samples: int
+    width: int = 1  # a single and its drafts
+    drafting: Spans | None = None  # of the drafter's passes: one for each sample
 
-    def rows_and_positions(self) -> tuple[np.ndarray, np.ndarray]:
+    def rows(self) -> np.ndarray:
         """Of each token."""
-        rows = [self.single_rows, *(np.full(run.length, run.row) for run in self.chunks)]
-        positions = [self.single_positions, *(np.arange(run.start, run.end) for run in self.chunks)]
-        return np.concatenate(rows), np.concatenate(positions)
+        singles = self.singles.rows.repeat(self.width)
+        return np.concatenate([singles, *(np.full(run.length, run.row) for run in self.chunks)])
+
+    def positions(self) -> np.ndarray:
+        assert self.width == 1, "only the device knows them"
+        return np.concatenate([self.singles.firsts, *(np.arange(run.start, run.end) for run in self.chunks)])
 
 
 @dataclass(frozen=True)
@@ -83,18 +100,23 @@ class Batch:
     sampling_rows: np.ndarray
     prefilling: Sequence[str]  # the requests that are still in mid-prompt
     prompt_runs: Sequence[Run]  # the tokens that came from the host
+    scheduled_drafts: np.ndarray | None = None  # under speculation, for each sample
+    drafting_attention: Sequence[Any] = ()  # as `host_attention`, for the drafter's passes
 
 
 @dataclass(frozen=True)
 class Hidden:
     batch: Batch
     states: Tensor  # [most tokens, hidden], of this step alone; only the batch's rows at the top are set
+    step: StepContext | None = None  # for a drafter to run on
+    inner_states: tuple[Tensor, ...] = ()  # [tokens, hidden] of some layers, if a drafter wants them
 
 
 @dataclass(frozen=True)
 class GrammarMask:
     request_ids: Sequence[str]
-    bits: np.ndarray  # int32 [len(request_ids), words]: 32 tokens to a word, set if allowed
+    bits: np.ndarray  # int32 [masks, words]: 32 tokens to a word, set if allowed. One more for each scheduled draft.
+    follows_drafts: bool = False  # whether those were made from the real drafts
 
 
 class Report(NamedTuple):
@@ -105,13 +127,21 @@ class Report(NamedTuple):
     best: int  # how many of the best tokens each row lists
 
 
+class Verdicts(NamedTuple):
+    """What became of a step's drafts, under way to the host; see `speculation.progress`."""
+
+    download: Download
+    scheduled_drafts: np.ndarray
+    report: Report | None  # it has a row for each single and each draft
+
+
 @dataclass(frozen=True)
 class Sampled:
     """Copies under way to the host, and the snapshot needed to read them."""
 
     requests: Sequence[Request]
     prefilling: Sequence[str]
-    tokens: Download | Report | None = None  # int32 [samples], or the report that holds them; None without samples
+    tokens: Download | Report | Verdicts | None = None  # int32 [samples], or what holds them; None without samples
     prompt_reports: Mapping[str, Sequence[Report]] = field(default_factory=dict)
 
 
@@ -124,6 +154,8 @@ class Logprobs(NamedTuple):
 @dataclass(frozen=True)
 class StepResult:
     request_ids: list[str]
-    token_ids: list[list[int]]  # one token each; none for a request in mid-prompt
+    token_ids: list[list[int]]  # one each, and any accepted drafts before it; none for a request in mid-prompt
     logprobs: Logprobs | None = None  # rows follow `request_ids`, for those that got a token
     prompt_logprobs: Mapping[str, Logprobs] = field(default_factory=dict)
+    width: int = 1  # the rows of `logprobs` for each request, of which the first belong to its tokens
+    missing_drafts: Mapping[str, int] = field(default_factory=dict)  # scheduled, but not made or not verified

@@ -8,6 +8,7 @@ from tests.support.devices import DEVICES, needs_standin
 from tests.support.families import FAMILIES, RELATIVES, flags_of
 from tests.support.models import tiny
 from tests.support.offline import (
+    EAGER,
     answer_under_pressure,
     assert_answers,
     assert_rounds_like_transformers,
@@ -20,7 +21,6 @@ from tests.support.server import prompt
 from vllm_gaudi.plugin.compat import installed
 
 slow = pytest.mark.slow
-EAGER = {"enforce_eager": True, "env": {"VLLM_SKIP_WARMUP": "1"}}
 COMPILED = {"cpu": ("lfm2",), "hpu": ("gpt_oss", "gemma4_e4b", "qwen3_5", "nemotron_h")}
 BLOCK_BYTES = 2 * 16 * 2 * 32 * 4  # of one layer
 WITHOUT_RESIDUAL = ("falcon_h1", "zamba2", "granite", "gpt_bigcode")

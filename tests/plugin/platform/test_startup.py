@@ -14,6 +14,7 @@ from tests.support.models import BASE, tiny
 from tests.support.processes import Child, isolated
 from tests.support.server import Server, run_vllm, until
 from vllm_gaudi.errors import StartupError
+from vllm_gaudi.plugin.compat import installed
 
 
 def refusal(flags, env=None, device_type=DEVICES[0], command="serve", folder=None):
@@ -28,12 +29,16 @@ def refusal(flags, env=None, device_type=DEVICES[0], command="serve", folder=Non
 @pytest.mark.parametrize(
     ("flags", "named"),
     [
-        ("--enable-lora --pipeline-parallel-size 2", ["LoRA", "pipeline parallel"]),
+        ("--enable-lora --fully-sharded-loras --pipeline-parallel-size 2", ["LoRA", "pipeline parallel"]),
         ("--quantization inc", ["Intel Neural Compressor", "checkpoint in FP8", "--quantization fp8"]),
         ("--runner pooling", ["pooling"]),
         ("--mamba-block-size 16 --gdn-prefill-backend triton", ["--mamba-block-size", "--gdn-prefill-backend"]),
         ("--logits-processors mine:Mine --enable-prompt-embeds", ["logits processors", "prompt embeddings"]),
-        ("--speculative-config.method=ngram --speculative-config.num_speculative_tokens=2", ["speculative"]),
+        (
+            "--speculative-config.method=ngram --speculative-config.num_speculative_tokens=2 "
+            "--speculative-config.rejection_sample_method=block",
+            ["rejection_sample_method" if installed.serves_speculation else "speculative decoding"],
+        ),
         ("--kv-transfer-config.kv_connector=ExampleConnector --kv-transfer-config.kv_role=kv_both", ["KV connectors"]),
     ],
 )

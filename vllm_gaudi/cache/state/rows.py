@@ -38,9 +38,10 @@ class RowState:
         """The pieces, and the records of their sections."""
         pieces = []
         records: list[tuple[Any, ...]] = []
-        if len(batch.single_rows):
-            pieces.append(Piece(PieceKind.SINGLES, round_up(self.buckets.rows, len(batch.single_rows)), 0))
-            records.append(StateRows(batch.single_rows, batch.single_positions))
+        singles = batch.singles
+        if len(singles.rows):
+            pieces.append(Piece(PieceKind.SINGLES, round_up(self.buckets.rows, len(singles.rows)), 0))
+            records.append(StateRows(singles.rows, singles.firsts))
         for chunk in batch.chunks:
             done = 0
             while done < chunk.length:

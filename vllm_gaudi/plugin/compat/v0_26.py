@@ -16,16 +16,16 @@ class _OutputMethods:
 
 
 class _Arrivals:
-    """A request resumes without its prompt's length and its options, so they are kept until it finishes."""
+    """A request resumes without its prompt's length, options and adapter, so they are kept until it finishes."""
 
     def __init__(self) -> None:
-        self.unfinished: dict[str, tuple[int, Any]] = {}
+        self.unfinished: dict[str, tuple[int, Any, Any]] = {}
 
     def __call__(self, output: Any) -> Iterator[Arrival]:
         for request_id in output.finished_req_ids:
             self.unfinished.pop(request_id, None)
         for new in output.scheduled_new_reqs:
-            self.unfinished[new.req_id] = (len(new.prompt_token_ids), new.sampling_params)
+            self.unfinished[new.req_id] = (len(new.prompt_token_ids), new.sampling_params, new.lora_request)
             yield Arrival(new.req_id, new.prompt_token_ids, *self.unfinished[new.req_id])
         cached = output.scheduled_cached_reqs
         for request_id in sorted(cached.resumed_req_ids):  # every rank must admit in the same order
@@ -38,6 +38,7 @@ class V0_26(Version):
     required_environment: ClassVar[Mapping[str, str]] = {"VLLM_USE_V2_MODEL_RUNNER": "0"}
     serve_flags_module = "vllm.entrypoints.openai.cli_args"
     compiled_rank_count_modules = ("vllm.v1.sample.ops.logprobs", "vllm.v1.sample.sampler")
+    serves_speculation = True
     has_one_grammar_backend = True
     counts_tokens_to_discard = True
     messages_route_hides_refusals = True
@@ -64,6 +65,9 @@ class V0_26(Version):
         from vllm.v1.kv_cache_interface import MLAAttentionSpec
 
         return MLAAttentionSpec(block_size=block_size, num_kv_heads=1, head_size=size, dtype=dtype)
+
+    def renaming_only(self, mapper: Any) -> Any:
+        return mapper.get_unstacked_mapper()
 
     def cache_groups(self, config: Any, layers: Mapping[str, Any]) -> list[tuple[list[str], int]]:
         from vllm.v1.core.kv_cache_utils import get_kv_cache_groups

@@ -19,7 +19,9 @@ class _OutputMethods:
 def _arrivals(output: Any) -> Iterator[Arrival]:
     """A request that resumes arrives as a new one."""
     for new in output.scheduled_new_reqs:
-        yield Arrival(new.req_id, new.prefill_token_ids, len(new.prompt_token_ids), new.sampling_params)
+        yield Arrival(
+            new.req_id, new.prefill_token_ids, len(new.prompt_token_ids), new.sampling_params, new.lora_request
+        )
 
 
 class V0_35(Version):
@@ -31,7 +33,10 @@ class V0_35(Version):
     output_methods = _OutputMethods
 
     def unsupported_features(self, config: Any) -> dict[str, Any]:
+        lora = config.lora_config
         return {
+            "LoRA on embeddings or the head (--lora-enable-embedding-modules)": lora and lora.enable_embedding_modules,
+            "LoRA on experts (--max-expert-lora-rank)": lora and lora.max_expert_lora_rank,
             "returning routed experts (--enable-return-routed-experts)": config.aux_output_config.enabled,
             "watermarking (--watermark-config)": config.watermark_config,
             "engram layers": config.engram_config,
@@ -50,6 +55,12 @@ class V0_35(Version):
 
         spec = MLAAttentionSpec(block_size=block_size, num_kv_heads=1, max_tp_shards=1, head_size=size, dtype=dtype)
         return FullAttentionManager.layer_config(spec)
+
+    def thinking_ends(self, reasoning: Any) -> list[list[int]]:
+        return [reasoning.reasoning_end_token_ids, reasoning.natural_reasoning_end_token_ids]
+
+    def renaming_only(self, mapper: Any) -> Any:
+        return mapper.get_rename_mapper()
 
     def arrival_reader(self) -> ArrivalReader:
         return _arrivals

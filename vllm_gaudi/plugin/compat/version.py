@@ -12,6 +12,7 @@ class Arrival(NamedTuple):
     token_ids: Sequence[int]
     prompt_length: int
     params: Any
+    lora_request: Any
 
 
 ArrivalReader = Callable[[Any], Iterator[Arrival]]
@@ -25,6 +26,8 @@ class Version(ABC):
     serve_flags_module: ClassVar[str]  # has `make_arg_parser`
     own_rotary_types: ClassVar[tuple[str, ...]] = ()  # see `adopt.norm_and_rotary`
     types_with_attention_apart: ClassVar[tuple[str, ...]] = ()  # see `adopt.transformers_backend`
+
+    serves_speculation: ClassVar[bool] = False  # it rests on how far the scheduler runs ahead, and on its patches
 
     # What patches ask.
     compiled_rank_count_modules: ClassVar[tuple[str, ...]] = ()  # `rank_count`
@@ -50,6 +53,14 @@ class Version(ABC):
     @abstractmethod
     def describe_latent_cache(self, block_size: int, size: int, dtype: Any) -> Any:
         """What the cache planner wants to know of a layer that stores one vector a token."""
+
+    def thinking_ends(self, reasoning: Any) -> list[list[int]]:
+        """The tokens that a thinking budget forces, and any others that end reasoning."""
+        return [reasoning.reasoning_end_token_ids]
+
+    @abstractmethod
+    def renaming_only(self, mapper: Any) -> Any:
+        """A model's mapper of checkpoint names, without its fusing of projections."""
 
     def cache_groups(self, config: Any, layers: Mapping[str, Any]) -> list[tuple[list[str], int]]:
         """Those that the engine will plan: the layers' names, and the tokens in a page. Empty if we cannot follow."""

@@ -1,7 +1,8 @@
 """A compiled grammar whose faults end only its own request, with a reason that the front end turns into a 400."""
 
+import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,9 @@ class GuardedGrammar:
         self.fault: str | None = None
         self._vocabulary = vocabulary
         self._mask: torch.Tensor | None = None
+        self._ahead: int | None = None  # while it looks ahead: how many drafts the library has taken
+        self._fault_before_drafts: str | None = None
+        self._fault_ahead: str | None = None
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.grammar, name)
@@ -31,7 +35,25 @@ class GuardedGrammar:
         return self.fault is None and self.grammar.is_terminated()
 
     def validate_tokens(self, tokens: list[int]) -> list[int]:
-        return [] if self.fault else self.grammar.validate_tokens(tokens)
+        return self._attempt(lambda: self.grammar.validate_tokens(tokens)) or []
+
+    @contextlib.contextmanager
+    def looking_ahead(self) -> Iterator[None]:
+        """While vLLM makes the masks after drafts. It takes none to fail, and a fault there may never be reached."""
+        self._ahead = 0
+        self._fault_ahead = None
+        try:
+            yield
+        finally:
+            self._ahead = None
+
+    def rollback(self, count: int) -> None:
+        taken = count if self._ahead is None else self._ahead
+        if self._ahead is not None:
+            self._fault_ahead = self.fault
+            self.fault = self._fault_before_drafts
+        if taken:
+            self._attempt(lambda: self.grammar.rollback(taken))
 
     def fill_bitmask(self, bitmask: torch.Tensor, row: int) -> None:
         self._attempt(self._fill_own_mask)
@@ -44,14 +66,27 @@ class GuardedGrammar:
         target[len(words) :] = 0
 
     def accept_tokens(self, request_id: str, tokens: list[int]) -> bool:
+        if self._ahead is not None:
+            self._take_draft(request_id, tokens)
+            return True
         if self._attempt(lambda: self.grammar.accept_tokens(request_id, tokens)):
             return True
+        self.fault = self.fault or self._fault_ahead
         # A token that the mask had ruled out is the sampler's fault, and stays a server error.
         if self.fault is None and self._mask is not None and self.allowed()[tokens[0]]:
             self.fault = "it rejected a token that it had offered"
         if self.fault:
             self.report(FAULT + self.fault)
         return False
+
+    def _take_draft(self, request_id: str, tokens: list[int]) -> None:
+        assert self._ahead is not None
+        if not self._ahead:  # one that comes before any draft is real
+            self._fault_before_drafts = self.fault
+        if self._attempt(lambda: self.grammar.accept_tokens(request_id, tokens)):
+            self._ahead += len(tokens)
+        elif self.fault is None:
+            self.fault = "it rejected a token that it had offered"
 
     def allowed(self) -> np.ndarray:
         """For each token, whether the last mask allowed it."""

@@ -15,7 +15,7 @@ from vllm_gaudi.step.options import MAX_BAD_WORD_TOKENS, Options
 RUNNER_FIELDS = (
     *("temperature", "top_k", "top_p", "min_p", "seed"),
     *("presence_penalty", "frequency_penalty", "repetition_penalty"),
-    *("logit_bias", "allowed_token_ids", "bad_words", "min_tokens", "structured_outputs"),
+    *("logit_bias", "allowed_token_ids", "bad_words", "min_tokens", "structured_outputs", "thinking_token_budget"),
     *("logprobs", "logprob_token_ids", "prompt_logprobs"),
 )
 FRONT_END_FIELDS = (  # applied by vLLM's scheduler, detokenizer or output processor
@@ -24,7 +24,7 @@ FRONT_END_FIELDS = (  # applied by vLLM's scheduler, detokenizer or output proce
     *("flat_logprobs", "output_kind", "output_text_buffer_length", "skip_clone"),
     *installed.front_end_fields,
 )
-REFUSED_FIELDS = ("thinking_token_budget", "routed_experts_prompt_start", *installed.refused_fields)
+REFUSED_FIELDS = ("routed_experts_prompt_start", *installed.refused_fields)
 IGNORED_FIELDS = ("extra_args",)
 # vLLM moves these fields of a request into `extra_args`.
 REFUSED_EXTRA_ARGS = ("kv_transfer_params", "ec_transfer_params")
@@ -48,6 +48,7 @@ def to_options(params: SamplingParams, vocabulary: int) -> Options:
         bad_words=params.bad_words_token_ids or (),
         min_tokens=params.min_tokens,
         stop_token_ids=params.all_stop_token_ids,
+        thinking_budget=params.thinking_token_budget,
         logprobs=count(params.logprobs),
         logprob_token_ids=params.logprob_token_ids or (),
         prompt_logprobs=count(params.prompt_logprobs),
@@ -78,6 +79,7 @@ def validate(prompt: Sequence[int], params: SamplingParams, vocabulary: int) -> 
     for name, numbers in (
         ("seed", [params.seed or 0]),
         ("top_k", [params.top_k]),
+        ("thinking_token_budget", [params.thinking_token_budget or 0]),
         ("repetition_detection", astuple(params.repetition_detection) if params.repetition_detection else ()),
         ("stop_token_ids", params.stop_token_ids or ()),
     ):

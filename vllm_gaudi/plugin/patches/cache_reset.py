@@ -2,7 +2,8 @@
 
 Target: `Scheduler.reset_prefix_cache` and `update_from_output`.
 Reason: a reset of running requests drops the token of a step in flight but not its prompt logprobs, and an assertion
-    then kills the engine. A second reset forgets the tokens that the first still had to drop.
+    then kills the engine. A second reset forgets the tokens that the first still had to drop. With drafts in
+    flight it counts tokens where it will drop steps, and so drops later steps too.
 Versions: 0.26.0. 0.35.0 drops the whole of a stale output.
 Remove when: 0.26.0 is no longer supported.
 """
@@ -29,7 +30,7 @@ def apply() -> None:
             return original_reset(self, reset_running_requests, *args, **kwargs)
         finally:
             for request, count in owed:
-                request.async_tokens_to_discard += count
+                request.async_tokens_to_discard = min(request.async_tokens_to_discard, 1) + count
 
     @functools.wraps(original_update)
     def update_from_output(self: Any, scheduler_output: Any, model_runner_output: Any) -> Any:

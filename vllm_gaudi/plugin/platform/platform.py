@@ -70,6 +70,7 @@ class GaudiPlatform(Platform):
     @classmethod
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
         from vllm_gaudi.plugin.platform.refusals import refuse_unsupported
+        from vllm_gaudi.plugin.platform.speculation import require_fitting_head
 
         if vllm_config.parallel_config.worker_cls == "auto":
             vllm_config.parallel_config.worker_cls = "vllm_gaudi.plugin.worker.worker.GaudiWorker"
@@ -80,6 +81,8 @@ class GaudiPlatform(Platform):
         if vllm_config.model_config is not None:
             undo_defaults_for_gpus(vllm_config)
             refuse_unsupported(vllm_config)
+            if vllm_config.speculative_config:
+                require_fitting_head(vllm_config)
             settle_quantization(vllm_config)
             if cls.device_type == "hpu":
                 enable_recipe_cache(vllm_config)

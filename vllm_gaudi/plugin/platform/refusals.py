@@ -7,6 +7,7 @@ import vllm.envs
 
 from vllm_gaudi.errors import refuse_any
 from vllm_gaudi.plugin.compat import installed
+from vllm_gaudi.plugin.platform.speculation import unsupported_speculation
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -22,8 +23,8 @@ def refuse_unsupported(config: "VllmConfig") -> None:
     further = config.additional_config if isinstance(config.additional_config, dict) else {}
     chooses_state_kernel = config.mamba_config.backend.name != "TRITON" or further.get("gdn_prefill_backend")
     asked = {
-        "LoRA (--enable-lora)": config.lora_config,
-        "speculative decoding (--speculative-config)": config.speculative_config,
+        **(_of_lora(config) if config.lora_config else {}),
+        **(unsupported_speculation(config) if config.speculative_config else {}),
         "pooling models (--runner pooling)": model.runner_type != "generate",
         "multimodal input (--language-model-only serves the text model)": takes_media,
         "multi-axis rotary positions in transformers' own code": model.uses_mrope and in_transformers_code,
@@ -56,3 +57,15 @@ def refuse_unsupported(config: "VllmConfig") -> None:
         **installed.unsupported_features(config),
     }
     refuse_any(asked)
+
+
+def _of_lora(config: "VllmConfig") -> dict[str, object]:
+    lora = config.lora_config
+    return {
+        "fully sharded LoRA (--fully-sharded-loras)": lora.fully_sharded_loras,
+        "adapters in another type than the model's (--lora-dtype)": lora.lora_dtype != config.model_config.dtype,
+        "LoRA for images (--default-mm-loras, --enable-tower-connector-lora)": lora.default_mm_loras
+        or lora.enable_tower_connector_lora,
+        "LoRA on experts": lora.enable_mixed_moe_lora_format or lora.enable_moe_shared_loras,
+        "graphs for each number of adapters (--specialize-active-lora)": lora.specialize_active_lora,
+    }

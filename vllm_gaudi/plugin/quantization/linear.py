@@ -39,7 +39,7 @@ class QuantizedLinear(LinearMethodBase):
         ranks = (get_tensor_model_parallel_rank(), get_tensor_model_parallel_world_size())
         columns = Span.of_rank(input_size_per_partition, input_size, *ranks)
         projections = []
-        for index, (rows, all_rows) in enumerate(zip(output_partition_sizes, _whole_sizes(layer), strict=True)):
+        for index, (rows, all_rows) in enumerate(zip(output_partition_sizes, whole_sizes(layer), strict=True)):
             name = layer.prefix if len(output_partition_sizes) == 1 else f"{layer.prefix} (part {index + 1})"
             share = Share(Span.of_rank(rows, all_rows, *ranks), columns)
             refuse_cut_blocks(name, self.layout, share, "Lower --tensor-parallel-size.")
@@ -81,7 +81,7 @@ class QuantizedLinear(LinearMethodBase):
         return self.matrix.linear(x, bias)
 
 
-def _whole_sizes(layer: Any) -> list[int]:
+def whole_sizes(layer: Any) -> list[int]:
     """The rows of each projection in the checkpoint."""
     if isinstance(layer, QKVParallelLinear):  # whose sizes count a key head once for each rank that keeps it
         queries, *others = layer.output_sizes

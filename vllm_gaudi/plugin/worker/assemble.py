@@ -1,10 +1,12 @@
 """From vLLM's config to a runner. A model is loaded, adopted, compiled by regions, and wrapped, in that order."""
 
+import copy
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from vllm.config import set_current_vllm_config
 from vllm.distributed import get_tp_group
 from vllm.forward_context import create_forward_context, override_forward_context
 
@@ -19,71 +21,130 @@ from vllm_gaudi.config.settings import Settings
 from vllm_gaudi.device.base import Device
 from vllm_gaudi.device.cpu import Cpu
 from vllm_gaudi.errors import StartupError
+from vllm_gaudi.lora.linear import SlotSpace
+from vllm_gaudi.lora.slots import AdapterSlots
 from vllm_gaudi.model.layer_inputs import owner_of_layer_inputs
 from vllm_gaudi.model.regions import compile_regions
 from vllm_gaudi.model.residual import install_zero_residual
 from vllm_gaudi.plugin.adopt.adopters import adopt_model
 from vllm_gaudi.plugin.adopt.attention import adopted_attention
+from vllm_gaudi.plugin.adopt.lora import add_low_ranks
+from vllm_gaudi.plugin.compat import installed
+from vllm_gaudi.plugin.platform.speculation import HEADS, MODELS
 from vllm_gaudi.plugin.worker import memory
+from vllm_gaudi.plugin.worker.adapters import AdapterLibrary
 from vllm_gaudi.plugin.worker.cache_groups import plan_groups
 from vllm_gaudi.plugin.worker.cpu_weights import halve_weights
+from vllm_gaudi.plugin.worker.drafters import build_drafter, config_for_drafter, connect_head
 from vllm_gaudi.plugin.worker.positions import require_every_position
 from vllm_gaudi.plugin.worker.weights import load_weights
 from vllm_gaudi.runner.runner import Runner
 from vllm_gaudi.runner.synthetic import probe
 from vllm_gaudi.sampling.config import SamplerConfig
+from vllm_gaudi.speculation.draft_model import DraftModel
 from vllm_gaudi.step.buckets import SMALLEST, Buckets, Limits
 from vllm_gaudi.step.user_buckets import user_ladders
 
 
-def build_model(config: Any, device: Device, settings: Settings) -> nn.Module:
-    with memory.out_of_memory(device, "loading the weights", memory.WEIGHT_FLAGS):
-        model = load_weights(config, device, settings)
+class Models(NamedTuple):
+    target: nn.Module
+    drafter: nn.Module | None
+
+    def cached_layers(self) -> dict[str, nn.Module]:
+        """By the names under which vLLM's planner gets them."""
+        of_drafter = adopted_attention(self.drafter) if self.drafter else {}
+        return adopted_attention(self.target) | {f"drafter.{name}": layer for name, layer in of_drafter.items()}
+
+
+def build_models(config: Any, device: Device, settings: Settings) -> Models:
+    plain = copy.copy(config)
+    plain.lora_config = None  # or vLLM's layers would prepare for its own kernels
+    target = _build_model(plain, config.model_config, device, settings)
+    asked = config.speculative_config
+    if asked is None or asked.method not in MODELS:
+        return Models(target, None)
+    drafter = _build_model(config_for_drafter(plain), asked.draft_model_config, device, settings)
+    if asked.method in HEADS:
+        connect_head(drafter, _language_model(target), config)
+    return Models(target, drafter)
+
+
+def _build_model(config: Any, model_config: Any, device: Device, settings: Settings) -> nn.Module:
+    with set_current_vllm_config(config), memory.out_of_memory(device, "loading the weights", memory.WEIGHT_FLAGS):
+        model = load_weights(config, model_config, device, settings)
         adopt_model(model, config.compilation_config.static_forward_context.values(), device)
-    if isinstance(device, Cpu) and not config.model_config.enforce_eager:
-        halve_weights(model, memory.free_host_share(device, config) // 4)
     return model
 
 
 @torch.inference_mode()
-def build_runner(model: nn.Module, config: Any, device: Device, settings: Settings) -> Runner:
+def build_runner(
+    models: Models, config: Any, device: Device, settings: Settings
+) -> tuple[Runner, AdapterLibrary | None]:
     """The runner starts with a tiny cache, enough to check the residual wrapper and to measure a step."""
     compiler = Compiler(device, enabled=not config.model_config.enforce_eager, verify_replay=settings.verify_replay)
     model_scope = partial(override_forward_context, create_forward_context(None, config))
+    if isinstance(device, Cpu) and compiler.enabled:
+        halve_weights(nn.ModuleList(filter(None, models)), memory.free_host_share(device, config) // 4)
+    with memory.out_of_memory(device, "making room for adapters", memory.ADAPTER_FLAGS):
+        slots, library = _build_adapters(models.target, config, compiler) if config.lora_config else (None, None)
     with memory.out_of_memory(device, "setting up the runner", memory.STEP_FLAGS):
-        cache = _build_cache(model, config, compiler, settings)
+        cache = _build_cache(models, config, compiler, settings)
         cache.allocate(SMALLEST)
-        compiled = compile_regions(_text_model(model), compiler, attention_layers, cache.buckets.most_tokens)
-        runner = Runner(compiled, cache, _sampler_config(config), compiler, model_scope)
+        compiled = compile_regions(_text_model(models.target), compiler, attention_layers, cache.buckets.most_tokens)
+        drafter = config.speculative_config and build_drafter(models.drafter, config, cache, model_scope, compiler)
+        runner = Runner(compiled, cache, _sampler_config(config), compiler, model_scope, drafter, slots)
         require_every_position(runner)
         if settings.zero_residual and compiler.enabled:
             install_zero_residual(compiled.first_layers, partial(probe, runner), _all_ranks_agree)
-    return runner
+            if isinstance(drafter, DraftModel):
+                install_zero_residual(
+                    drafter.model.first_layers, partial(probe, runner, drafter.follow), _all_ranks_agree
+                )
+    return runner, library
+
+
+def _build_adapters(model: nn.Module, config: Any, compiler: Compiler) -> tuple[AdapterSlots, AdapterLibrary]:
+    lora = config.lora_config
+    space = SlotSpace(lora.max_loras, lora.max_lora_rank, config.model_config.dtype)
+    layers, fit = add_low_ranks(model, space, lora.target_modules, compiler)
+    slots = AdapterSlots(layers, space, config.scheduler_config.max_num_seqs, compiler.device)
+    slots.warm_up()
+    return slots, AdapterLibrary(fit)
+
+
+def _language_model(model: Any) -> nn.Module:
+    return model.get_language_model() if hasattr(model, "get_language_model") else model
 
 
 def _text_model(model: Any) -> nn.Module:
     """Some multimodal wrappers feed the layers from buffers of their own, in slices. Text needs none of that."""
     feeds_layers = hasattr(model, "deepstack_input_embeds") or owner_of_layer_inputs(model) is not None
-    return model.get_language_model() if feeds_layers and hasattr(model, "get_language_model") else model
+    return _language_model(model) if feeds_layers else model
 
 
-def _build_cache(model: nn.Module, config: Any, compiler: Compiler, settings: Settings) -> PagedCache:
-    layers = attention_layers(model)
+def _build_cache(models: Models, config: Any, compiler: Compiler, settings: Settings) -> PagedCache:
+    layers = [layer for model in filter(None, models) for layer in attention_layers(model)]
+    drafts = config.num_speculative_tokens
+    method = config.speculative_config and config.speculative_config.method
     scheduler = config.scheduler_config
     block_size = config.cache_config.block_size
     max_length = config.model_config.max_model_len
+    scheduled_tokens = min(scheduler.max_num_batched_tokens, scheduler.max_num_seqs * max_length)
     limits = Limits(
-        max_tokens=min(scheduler.max_num_batched_tokens, scheduler.max_num_seqs * max_length),
+        max_tokens=scheduled_tokens + scheduler.max_num_seqs * drafts,  # drafts that are not scheduled are padding
         max_rows=scheduler.max_num_seqs,
         max_length=max_length,
         block_size=block_size,
-        gather_blocks=_least_of_ranks(memory.gather_blocks(compiler.device, layers, block_size)),
+        gather_blocks=_least_of_ranks(memory.gather_blocks(compiler.device, layers, block_size, 1 + drafts)),
         fewest_rows=compiler.device.fewest_rows,
         fewest_tokens=compiler.device.fewest_tokens,
+        drafts=drafts,
+        drafts_by_model=method in MODELS,
+        token_extras=method in HEADS or config.lora_config is not None,
     )
     buckets = Buckets(limits, user_ladders(settings, limits))
-    groups = plan_groups(adopted_attention(model), config)
-    state = _build_state(model, config, buckets, compiler)
+    groups = plan_groups(models.cached_layers(), config)
+    state = _build_state(models.target, config, buckets, compiler)
     if isinstance(compiler.device, Cpu):
         return ExactCache(layers, buckets, compiler.device, groups, state)
     return CardCache(layers, buckets, compiler, groups, state)
@@ -102,12 +163,16 @@ def _build_state(model: nn.Module, config: Any, buckets: Buckets, compiler: Comp
 def _sampler_config(config: Any) -> SamplerConfig:
     model = config.model_config
     vocabulary = model.get_vocab_size()
+    reasoning = config.reasoning_config if config.reasoning_config and config.reasoning_config.enabled else None
+    ends = filter(None, installed.thinking_ends(reasoning)) if reasoning else ()
     return SamplerConfig(
         vocabulary=vocabulary,
         max_logprobs=vocabulary if model.max_logprobs < 0 else min(model.max_logprobs, vocabulary),
         processed=model.logprobs_mode.startswith("processed"),
         normalize=model.logprobs_mode.endswith("logprobs"),
         seed=(model.seed or 0) + (config.parallel_config.data_parallel_index << 64),  # replicas must not draw alike
+        thinking_start=tuple(reasoning.reasoning_start_token_ids) if reasoning else (),
+        thinking_ends=tuple(dict.fromkeys(map(tuple, ends))),
     )
 
 

@@ -24,6 +24,9 @@ def _groups_that_free_blocks(layers: Mapping[str, Any], config: Any) -> list[Cac
     cache = config.cache_config
     if config.scheduler_config.disable_hybrid_kv_cache_manager:
         return []
+    if config.speculative_config:
+        logger.info("%s: speculation needs one block table.", _KEPT)
+        return []
     if cache.num_gpu_blocks_override is not None:
         logger.info("%s: --num-gpu-blocks-override counts blocks of all layers. Use --kv-cache-memory-bytes.", _KEPT)
         return []

@@ -24,6 +24,7 @@ GATHER_SHARE = 32  # one decode launch may gather a copy of this fraction of the
 CPU_CACHE_BYTES = 4 * GIB  # unless one request of full length needs more
 WEIGHT_FLAGS = "Raise --tensor-parallel-size, or use --quantization fp8, a smaller model or a smaller --dtype"
 STEP_FLAGS = "Lower --max-num-batched-tokens, --max-num-seqs or --max-model-len"
+ADAPTER_FLAGS = "Lower --max-loras or --max-lora-rank, or name fewer --lora-target-modules"
 CACHE_FLAGS = "Lower --gpu-memory-utilization, or --kv-cache-memory-bytes or --num-gpu-blocks-override if set"
 _STATE_COPIES = 6  # in float32
 _OUT_OF_MEMORY = (
@@ -35,8 +36,9 @@ _OUT_OF_MEMORY = (
 )
 
 
-def gather_blocks(device: Device, layers: list[LayerAttention], block_size: int) -> int:
-    return device.memory()[1] // GATHER_SHARE // max(layer.spec.gathered_block_bytes(block_size) for layer in layers)
+def gather_blocks(device: Device, layers: list[LayerAttention], block_size: int, width: int) -> int:
+    block_bytes = max(layer.spec.gathered_block_bytes(block_size, width) for layer in layers)
+    return device.memory()[1] // GATHER_SHARE // block_bytes
 
 
 def cache_bytes(runner: Runner, config: Any, settings: Settings) -> int:

@@ -10,15 +10,19 @@ from vllm.v1.outputs import AsyncModelRunnerOutput, LogprobsLists, LogprobsTenso
 from vllm_gaudi.plugin.compat import installed
 from vllm_gaudi.plugin.compat.version import Arrival
 from vllm_gaudi.plugin.frontend.request_options import to_options
+from vllm_gaudi.plugin.worker.adapters import AdapterLibrary
 from vllm_gaudi.step.types import Request, StepPlan, StepResult
 
 
 class PlanReader:
-    def __init__(self, vocabulary: int) -> None:
+    def __init__(self, vocabulary: int, adapters: AdapterLibrary | None = None) -> None:
         self.vocabulary = vocabulary
+        self.adapters = adapters
         self.read_arrivals = installed.arrival_reader()
 
     def __call__(self, output: Any) -> StepPlan:
+        if self.adapters:
+            self.adapters.let_go(output.finished_req_ids)
         cached = output.scheduled_cached_reqs
         new = output.scheduled_new_reqs
         new_blocks = {
@@ -39,14 +43,18 @@ class PlanReader:
 
     def _to_request(self, arrival: Arrival) -> Request:
         options = to_options(arrival.params, self.vocabulary)
-        return Request(arrival.request_id, np.array(arrival.token_ids, np.int64), arrival.prompt_length, options)
+        adapter = None
+        if self.adapters and arrival.lora_request:
+            adapter = self.adapters.hold(arrival.request_id, arrival.lora_request.lora_int_id)
+        token_ids = np.array(arrival.token_ids, np.int64)
+        return Request(arrival.request_id, token_ids, arrival.prompt_length, options, adapter)
 
 
 def to_output(result: StepResult, stats: Any = None) -> ModelRunnerOutput:
-    return ModelRunnerOutput(
+    output = ModelRunnerOutput(
         req_ids=result.request_ids,
         sampled_token_ids=result.token_ids,
-        logprobs=result.logprobs and LogprobsLists(*result.logprobs),
+        logprobs=result.logprobs and LogprobsLists(*result.logprobs, _first_logprob_rows(result)),
         prompt_logprobs_dict={
             request_id: LogprobsTensors(*map(_tensor, logprobs))
             for request_id, logprobs in result.prompt_logprobs.items()
@@ -54,6 +62,13 @@ def to_output(result: StepResult, stats: Any = None) -> ModelRunnerOutput:
         cudagraph_stats=stats,
         **installed.output_fields(result.request_ids),
     )
+    if result.missing_drafts:
+        output.missing_drafts = result.missing_drafts  # for the patch `draft_metrics`
+    return output
+
+
+def _first_logprob_rows(result: StepResult) -> list[int] | None:
+    return None if result.width == 1 else list(range(0, len(result.request_ids) * result.width, result.width))
 
 
 def _tensor(array: np.ndarray) -> torch.Tensor:

@@ -20,7 +20,8 @@ from vllm_gaudi.plugin.worker.unused_weights import excusing_unused
 from vllm_gaudi.weights.packing import Packing
 
 
-def load_weights(config: Any, device: Device, settings: Settings) -> nn.Module:
+def load_weights(config: Any, model_config: Any, device: Device, settings: Settings) -> nn.Module:
+    """`model_config` is the config's own, unless this is a drafter's head."""
     register_moe()
     register_latent()
     loader = get_model_loader(config.load_config)
@@ -33,7 +34,7 @@ def load_weights(config: Any, device: Device, settings: Settings) -> nn.Module:
     if hasattr(loader, "track_weights_loading"):
         loader.track_weights_loading = excusing_unused(loader.track_weights_loading)
     with refusing_unbuildable_layers():
-        model = loader.load_model(vllm_config=config, model_config=config.model_config).requires_grad_(False)
+        model = loader.load_model(vllm_config=config, model_config=model_config).requires_grad_(False)
     for weight in model.parameters():
         if isinstance(weight, BasevLLMParameter):  # needed only to load, it runs Python on every touch of a launch
             weight.__class__ = nn.Parameter

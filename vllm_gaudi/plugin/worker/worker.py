@@ -6,20 +6,19 @@ from typing import Any
 
 import torch
 from torch import nn
-from vllm.config import set_current_vllm_config
 from vllm.distributed import ensure_model_parallel_initialized, init_distributed_environment
 from vllm.profiler.wrapper import TorchProfilerWrapper
 from vllm.utils.torch_utils import set_random_seed
-from vllm.v1.outputs import ModelRunnerOutput
+from vllm.v1.outputs import DraftTokenIds, ModelRunnerOutput
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
 from vllm_gaudi.config.settings import current_settings
 from vllm_gaudi.device.choose import open_device
 from vllm_gaudi.log import logger
-from vllm_gaudi.plugin.adopt.attention import adopted_attention
 from vllm_gaudi.plugin.compat import installed
 from vllm_gaudi.plugin.frontend.metrics import to_stats
 from vllm_gaudi.plugin.platform import environment
+from vllm_gaudi.plugin.platform.speculation import say_how_to_keep_the_delay
 from vllm_gaudi.plugin.worker import assemble, memory
 from vllm_gaudi.plugin.worker.cache_groups import require_same_groups
 from vllm_gaudi.plugin.worker.translate import DelayedOutput, PlanReader, to_output
@@ -33,6 +32,7 @@ class GaudiWorker(installed.worker_methods, WorkerBase):  # type: ignore[name-de
 
     profiler: TorchProfilerWrapper | None = None
     quick_warmup: QuickWarmup | None = None
+    scheduler_has_drafts = False  # those of the step that is sampled next
 
     def init_device(self) -> None:
         self.settings = current_settings()
@@ -55,11 +55,13 @@ class GaudiWorker(installed.worker_methods, WorkerBase):  # type: ignore[name-de
         set_random_seed(self.model_config.seed)
 
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
-        with set_current_vllm_config(self.vllm_config):
-            self.model = assemble.build_model(self.vllm_config, self.hardware, self.settings)
-        self.attention_layers = adopted_attention(self.model)
-        self.runner = assemble.build_runner(self.model, self.vllm_config, self.hardware, self.settings)
-        self.read_plan = PlanReader(self.model_config.get_vocab_size())
+        models = assemble.build_models(self.vllm_config, self.hardware, self.settings)
+        self.model = models.target
+        self.attention_layers = models.cached_layers()
+        self.runner, self.adapters = assemble.build_runner(models, self.vllm_config, self.hardware, self.settings)
+        self.read_plan = PlanReader(self.model_config.get_vocab_size(), self.adapters)
+        if self.vllm_config.speculative_config and self.settings.delayed_sampling and self.rank == 0:
+            say_how_to_keep_the_delay(self.vllm_config)
         kernels = {**vars(self.hardware.kernels), **vars(self.hardware.packed_kernels)}
         fused = [name for name, used in kernels.items() if used is True]
         logger.info("Running on %s; fused kernels: %s.", self.hardware.type, ", ".join(fused) or "none")
@@ -109,10 +111,25 @@ class GaudiWorker(installed.worker_methods, WorkerBase):  # type: ignore[name-de
         return None if launched else to_output(StepResult([], []))
 
     def sample_tokens(self, grammar_output: Any) -> DelayedOutput:
-        grammar = grammar_output and GrammarMask(
-            grammar_output.structured_output_request_ids, grammar_output.grammar_bitmask
-        )
+        grammar = None
+        if grammar_output:
+            # vLLM would not tell a grammar of the tokens that follow the end of reasoning within one step.
+            follows = self.scheduler_has_drafts and not self.vllm_config.structured_outputs_config.reasoning_parser
+            grammar = GrammarMask(grammar_output.structured_output_request_ids, grammar_output.grammar_bitmask, follows)
+        self.scheduler_has_drafts = False
         return DelayedOutput(self.runner.sample_tokens(grammar), self._take_stats())
+
+    def take_draft_token_ids(self) -> DraftTokenIds:
+        """vLLM asks after every step without the delay. With it, it asks only before a step whose grammars wait."""
+        self.scheduler_has_drafts = True
+        drafts = self.runner.drafts()
+        return DraftTokenIds(list(drafts), list(drafts.values()))
+
+    def update_adapters(self, path: str | None, unused: list[int]) -> int | str | None:
+        """See `frontend.adapters`."""
+        assert self.adapters, "LoRA is off"
+        self.adapters.drop(unused)
+        return path and self.adapters.load(path)
 
     def continue_warm_up(self) -> tuple[bool, Any]:
         """Compile one shape that a quick warm-up has left. Says whether that was all; see the patch `idle_warmup`."""

@@ -1,0 +1,42 @@
+"""LoRA adapters that peft has made and saved, each with peft as its judge."""
+
+import copy
+import functools
+import tempfile
+
+import torch
+
+from tests.support.models import Judge, scratch
+
+ATTENTION = ("q_proj", "k_proj", "v_proj", "o_proj")
+LINEAR = (*ATTENTION, "gate_proj", "up_proj", "down_proj")
+
+
+def make_adapter(judge, rank=4, targets=LINEAR, seed=0, **config):
+    """Its folder, and its judge. `judge` is the base model's."""
+    from peft import LoraConfig, get_peft_model
+
+    torch.manual_seed(seed)
+    targets = targets if isinstance(targets, str) else list(targets)
+    config = {"r": rank, "lora_alpha": 2 * rank, "target_modules": targets, "init_lora_weights": False, **config}
+    model = get_peft_model(copy.deepcopy(judge.model), LoraConfig(**config)).eval()
+    folder = tempfile.mkdtemp(dir=scratch().name)
+    model.save_pretrained(folder, save_embedding_layers=False)
+    return folder, Judge(model)
+
+
+@functools.cache
+def mixed_adapters(judge):
+    """Of different ranks, scales and layers."""
+    return [
+        make_adapter(judge),
+        make_adapter(judge, 8, ("q_proj", "v_proj"), seed=1, use_rslora=True, lora_alpha=6),
+        make_adapter(judge, 1, ("up_proj", "o_proj"), seed=2, layers_to_transform=[1]),
+        make_adapter(judge, 3, seed=3, rank_pattern={"k_proj": 7}, alpha_pattern={"layers.0.mlp.down_proj": 1}),
+    ]
+
+
+def assert_adapted(base, tokens, output, logprobs):
+    """The base model would have given these tokens clearly other odds."""
+    of_base = torch.tensor(base.logprobs(tokens, output)[len(tokens) - 1 :])
+    assert (of_base - torch.tensor(logprobs)).abs().max() > 0.05

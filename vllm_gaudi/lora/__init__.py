@@ -1,0 +1,1 @@
+"""LoRA: many adapters in one batch. Nothing here imports vLLM."""

@@ -1,0 +1,88 @@
+"""Reads an adapter's folder as peft saves it, and refuses the kinds that are more than W + scale * B A."""
+
+import json
+import math
+import re
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+_MATRIX = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])\.weight")
+_NOT_APPLIED = {
+    "use_dora": "DoRA",
+    "modules_to_save": "whole modules",
+    "lora_bias": "biases",
+    "target_parameters": "experts",
+    "layer_replication": "repeated layers",
+    "alora_invocation_tokens": "activation by tokens",
+    "trainable_token_indices": "trained tokens",
+    "arrow_config": "Arrow routing",
+}
+_STARTS_THAT_CHANGE_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
+
+
+class AdapterError(ValueError):
+    """The message completes "The adapter cannot be used:"."""
+
+
+class Saved(NamedTuple):
+    config: dict[str, Any]
+    matrices: dict[str, tuple[Tensor, Tensor]]  # A and B, by the name of their module
+
+    def scale(self, module: str) -> float:
+        patterns = self.config.get("alpha_pattern") or {}
+        own_alphas = (alpha for pattern, alpha in patterns.items() if re.fullmatch(rf"(.*\.)?({pattern})", module))
+        rank = len(self.matrices[module][0])
+        return next(own_alphas, self.config["lora_alpha"]) / (
+            math.sqrt(rank) if self.config.get("use_rslora") else rank
+        )
+
+
+def read_saved(folder: Path) -> Saved:
+    config = _read(folder / "adapter_config.json", lambda file: json.loads(file.read_bytes()))
+    _refuse_other_kinds(config)
+    if (folder / "adapter_model.bin").exists() and not (folder / "adapter_model.safetensors").exists():
+        tensors = _read(folder / "adapter_model.bin", lambda file: torch.load(file, "cpu", weights_only=True))
+    else:  # not mapped, since the file may be overwritten
+        tensors = _read(folder / "adapter_model.safetensors", lambda file: safetensors.torch.load(file.read_bytes()))
+
+    halves: dict[str, dict[str, Tensor]] = {}
+    for name, tensor in tensors.items():
+        matrix = _MATRIX.fullmatch(name)
+        if matrix is None or tensor.dim() != 2 or not tensor.numel() or not tensor.is_floating_point():
+            raise AdapterError(f"{name} is no low-rank matrix of a linear layer, and only those are applied")
+        halves.setdefault(matrix[1], {})[matrix[2]] = tensor
+    if not halves:
+        raise AdapterError("it holds no weights")
+    for module, own in halves.items():
+        if len(own) < 2:
+            raise AdapterError(f"{module} has only one of lora_A and lora_B")
+    return Saved(config, {module: (own["A"], own["B"]) for module, own in sorted(halves.items())})
+
+
+def _read(file: Path, parse: Any) -> dict[str, Any]:
+    try:
+        return dict(parse(file))
+    except Exception as error:
+        raise AdapterError(f"{file} cannot be read ({error})") from error
+
+
+def _refuse_other_kinds(config: dict[str, Any]) -> None:
+    if config.get("peft_type", "LORA") != "LORA":
+        raise AdapterError(f"it is of the type {config['peft_type']}, and only LORA is applied")
+    if not isinstance(config.get("lora_alpha"), int | float):
+        raise AdapterError("its adapter_config.json has no number for lora_alpha")
+    variants = {key: key for key in config if key.startswith("use_") and key != "use_rslora"}
+    for key, meaning in {**variants, **_NOT_APPLIED}.items():
+        if config.get(key):
+            raise AdapterError(f"vllm_gaudi does not apply {meaning} ({key}). Merge the adapter into the model")
+    if config.get("bias", "none") != "none":
+        raise AdapterError("vllm_gaudi does not apply biases. Merge the adapter into the model")
+    start = config.get("init_lora_weights")
+    if isinstance(start, str) and start.lower().startswith(_STARTS_THAT_CHANGE_THE_BASE):
+        raise AdapterError(
+            f"it was trained on base weights that {start} had changed. Convert it to plain LoRA with peft"
+        )

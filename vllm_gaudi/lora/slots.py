@@ -1,0 +1,54 @@
+"""Which adapter is in which slot of the device. An adapter is copied in when a step needs it."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from vllm_gaudi.device.base import Device
+from vllm_gaudi.lora.adapter import Adapter
+from vllm_gaudi.lora.linear import LowRank, SlotSpace
+from vllm_gaudi.step.types import Request
+
+
+class AdapterSlots:
+    """Slots count from 1. A step in flight is not disturbed by a swap, since the device works in order."""
+
+    def __init__(self, layers: Sequence[LowRank], space: SlotSpace, max_rows: int, device: Device) -> None:
+        self._layers = layers
+        self._count = space.count
+        self._slot_rows = [device.upload(np.arange(space.rank) + slot * space.rank) for slot in range(space.count)]
+        self._adapters: dict[int, Adapter] = {}  # by row
+        self._slots: dict[int, int] = {}  # by fingerprint, the least recently used first
+        self._by_row = np.zeros(max_rows, np.int32)
+
+    def admit(self, row: int, request: Request) -> None:
+        if request.adapter is not None:
+            self._adapters[row] = request.adapter
+
+    def release(self, row: int) -> None:
+        self._adapters.pop(row, None)
+        self._by_row[row] = 0
+
+    @torch.inference_mode()
+    def warm_up(self) -> None:
+        self._fill(1, Adapter(0, {}))
+
+    def for_tokens(self, rows: np.ndarray) -> np.ndarray:
+        """The slot of each token's row, once this step's adapters are in place."""
+        running = {row: self._adapters[row] for row in sorted(self._adapters.keys() & set(rows.tolist()))}
+        needed = {adapter.fingerprint: adapter for adapter in running.values()}
+        assert len(needed) <= self._count, "the plan holds more adapters than there are slots"
+        for fingerprint in [each for each in needed if each in self._slots]:
+            self._slots[fingerprint] = self._slots.pop(fingerprint)
+        for adapter in [each for each in needed.values() if each.fingerprint not in self._slots]:
+            is_full = len(self._slots) == self._count
+            slot = self._slots.pop(next(iter(self._slots))) if is_full else len(self._slots) + 1
+            self._slots[adapter.fingerprint] = slot
+            self._fill(slot, adapter)
+        self._by_row[list(running)] = [self._slots[adapter.fingerprint] for adapter in running.values()]
+        return self._by_row[rows]
+
+    def _fill(self, slot: int, adapter: Adapter) -> None:
+        for index, layer in enumerate(self._layers):
+            layer.fill(self._slot_rows[slot - 1], adapter.pairs.get(index, ()))

@@ -1,0 +1,74 @@
+"""Has the workers read an adapter before any request uses it, and then names it by a fingerprint of its weights.
+
+So a bad adapter is refused before it reaches a step, and a name that is loaded again is another adapter to the
+scheduler and the prefix cache. A request keeps the weights that it was admitted with.
+"""
+
+import asyncio
+import weakref
+from typing import Any, NamedTuple
+
+from vllm.exceptions import VLLMValidationError
+from vllm.lora.request import LoRARequest
+
+REFUSED = "The LoRA adapter"
+
+
+class Loaded(LoRARequest, weakref=True):  # type: ignore[call-arg]
+    """Its id is the fingerprint. vLLM holds it for as long as a request that uses it lives."""
+
+
+class Update(NamedTuple):
+    """The arguments of the worker's `update_adapters`."""
+
+    path: str | None
+    unused: list[int]
+
+
+class Adapters:
+    """One engine's."""
+
+    def __init__(self, enabled: bool) -> None:
+        self.lock = asyncio.Lock()  # from making an update until its replies are noted
+        self.by_id: dict[int, Loaded] = {}  # the caller's
+        self._enabled = enabled
+        self._given_out: list[tuple[int, weakref.ref[Loaded]]] = []
+
+    def find(self, asked: LoRARequest) -> Loaded | None:
+        """None if it must be read."""
+        if isinstance(asked, Loaded):
+            return asked
+        known = self.by_id.get(asked.lora_int_id)
+        is_same = known and (known.lora_name, known.lora_path) == (asked.lora_name, asked.lora_path)
+        return known if is_same and not asked.load_inplace else None
+
+    def update(self, asked: LoRARequest | None) -> Update:
+        """To read one, if any, and to drop those that no name and no request refers to any more."""
+        if asked and not self._enabled:
+            raise _refusal(asked, "the engine was started without --enable-lora")
+        before = {fingerprint for fingerprint, _ in self._given_out}
+        self._given_out = [(fingerprint, held) for fingerprint, held in self._given_out if held()]
+        unused = before - {fingerprint for fingerprint, _ in self._given_out}
+        return Update(asked and asked.lora_path, sorted(unused))
+
+    def note(self, asked: LoRARequest, replies: list[Any]) -> Loaded:
+        """`replies` are the ranks' answers to an update."""
+        for reply in replies:
+            if isinstance(reply, str):
+                raise _refusal(asked, reply)
+        if len(set(replies)) > 1:
+            raise _refusal(asked, "the ranks have read different weights from its path")
+        loaded = Loaded(asked.lora_name, replies[0], asked.lora_path, asked.base_model_name)
+        self.by_id[asked.lora_int_id] = loaded
+        self._given_out.append((replies[0], weakref.ref(loaded)))
+        return loaded
+
+
+def adapters_of(engine: Any) -> Adapters:
+    if not hasattr(engine, "gaudi_adapters"):
+        engine.gaudi_adapters = Adapters(engine.vllm_config.lora_config is not None)
+    return engine.gaudi_adapters
+
+
+def _refusal(asked: LoRARequest, reason: str) -> VLLMValidationError:
+    return VLLMValidationError(f"{REFUSED} {asked.lora_name!r} cannot be used: {reason}.")

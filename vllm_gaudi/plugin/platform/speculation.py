@@ -1,0 +1,66 @@
+"""What `--speculative-config` may ask for."""
+
+from typing import Any
+
+from vllm_gaudi.errors import StartupError
+from vllm_gaudi.log import logger
+from vllm_gaudi.plugin.compat import installed
+
+NGRAMS = ("ngram", "ngram_gpu")
+HEADS = ("eagle", "eagle3", "mtp")
+MODELS = ("draft_model", *HEADS)
+_UNSUPPORTED_FIELDS = (
+    *("parallel_drafting", "use_heterogeneous_vocab", "num_speculative_tokens_per_batch_size"),
+    *("disable_padded_drafter_batch", "use_local_argmax_reduction"),
+    *("attention_backend", "moe_backend", "kv_cache_dtype", "enforce_eager"),
+)
+_TO_KEEP_THE_DELAY = {
+    "ngram": "name the method ngram_gpu, which drafts alike",
+    "draft_model": "pass --async-scheduling",
+}
+
+
+def unsupported_speculation(config: Any) -> dict[str, object]:
+    if not installed.serves_speculation:
+        return {f"speculative decoding (--speculative-config) on vLLM {installed.number}": True}
+    asked = config.speculative_config
+    method = asked.method
+    if method not in (*NGRAMS, *MODELS):
+        return {f"speculative decoding by {method}": True}
+    drafter = asked.draft_model_config  # the target's, for n-grams
+    ranks = config.parallel_config.tensor_parallel_size
+    return {
+        **{f"{name} in --speculative-config": getattr(asked, name) for name in _UNSUPPORTED_FIELDS},
+        f"the rejection_sample_method {asked.rejection_sample_method}": asked.rejection_sample_method != "standard",
+        "speculative decoding with state layers": config.model_config.is_hybrid or drafter.is_hybrid,
+        "a drafter without attention": drafter.is_attention_free,
+        "a drafter with a tower": method == "draft_model" and drafter.is_multimodal_model,
+        "a drafter on fewer ranks than its target": asked.draft_parallel_config.tensor_parallel_size != ranks,
+        "a quantized EAGLE drafter": method in ("eagle", "eagle3") and drafter.quantization,
+        "MTP of another form than DeepSeek-V3's": asked.use_gemma4_mtp() or asked.use_step3p5_mtp(),
+    }
+
+
+def require_fitting_head(config: Any) -> None:
+    """vLLM checks a draft model itself."""
+    asked = config.speculative_config
+    if asked.method not in HEADS:
+        return
+    head = asked.draft_model_config
+    target = config.model_config
+    hidden_size = getattr(head.hf_config, "target_hidden_size", None) or head.get_hidden_size()
+    for what, theirs, ours in (
+        ("vocabulary", head.get_vocab_size(), target.get_vocab_size()),
+        ("hidden size", hidden_size, target.get_hidden_size()),
+    ):
+        if theirs != ours:
+            raise StartupError(
+                f"The drafter {head.model} does not fit {target.model}: it is made for a {what} of {theirs}, "
+                f"and the target's is {ours}."
+            )
+
+
+def say_how_to_keep_the_delay(config: Any) -> None:
+    method = config.speculative_config.method
+    if method in _TO_KEEP_THE_DELAY and not config.scheduler_config.async_scheduling:
+        logger.info("Sampling is not delayed with %s. To keep the delay, %s.", method, _TO_KEEP_THE_DELAY[method])

@@ -1,0 +1,1 @@
+"""Speculative decoding. Drafting, verifying and accepting all run on the device."""
