@@ -47,6 +47,11 @@ BENCHMARKS = {
     **{f"{name}-{depth}": (f"families.counts({name!r}, {depth})", ON_STANDIN) for name in FAMILIES for depth in (4, 8)},
     "windows-freed": ("families.requests_in_memory(freed=True)", UNWARMED),
     "windows-kept": ("families.requests_in_memory(freed=False)", UNWARMED),
+    **{
+        name: (f"features.speculation({name!r}, {{seed}})", ON_STANDIN)
+        for name in ("ngram_gpu", "draft_model", "eagle")
+    },
+    "lora": ("features.lora({seed})", ON_STANDIN),
     "perplexity": ("perplexity.of()", UNWARMED),
     "perplexity-fp8": ("perplexity.of('fp8')", UNWARMED),
     "perplexity-fp8-weights-only": ("perplexity.of('fp8')", {**UNWARMED, "VLLM_GAUDI_FUSED_FP8_GEMM": "0"}),
@@ -57,6 +62,8 @@ BENCHMARKS = {
     "gating": ("clock.gating()", ON_CPU),
     "throughput": ("clock.throughput()", ON_CPU),
     "full-precision": ("clock.throughput_of_full_precision()", ON_CPU),
+    "drafts-ngram": ("drafting.race('ngram')", ON_CPU),
+    "drafts-135M": ("drafting.race('135M')", ON_CPU),
     "cold-start": ("clock.cold_start()", ON_CPU),
 }
 

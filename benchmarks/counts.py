@@ -17,8 +17,11 @@ OPTIONS: list[dict[str, Any]] = [
 
 
 def traffic(model: str, seed: int = 0, thin: bool = False) -> dict[str, Any]:
+    return traffic_on(Engine(model, THIN if thin else None, seed))
+
+
+def traffic_on(engine: Engine) -> dict[str, Any]:
     """64 requests of chat-like lengths and mixed options, one every other step; then 32 that only decode."""
-    engine = Engine(model, THIN if thin else None, seed)
     prefix = engine.tokens(300)
     arrivals = []
     with engine.counting_decode_blocks() as blocks:

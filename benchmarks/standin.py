@@ -70,6 +70,7 @@ class Engine:
         self._vllm_seconds = 0.0
         self.config = config
         self.finished: list[Any] = []
+        self.adapters: list[Any] = [None]  # requests take them in turns
         core = self.engine.engine_core.engine_core
         self.runner = core.model_executor.driver_worker.worker.runner
         scheduler = core.scheduler
@@ -92,7 +93,8 @@ class Engine:
     def add(self, prompt: list[int], count: int, **options: Any) -> None:
         self.sent += 1
         params = SamplingParams(**{"temperature": 0, **options}, max_tokens=count, ignore_eos=True)
-        self.engine.add_request(str(self.sent), {"prompt_token_ids": prompt}, params)
+        adapter = self.adapters[self.sent % len(self.adapters)]
+        self.engine.add_request(str(self.sent), {"prompt_token_ids": prompt}, params, lora_request=adapter)
 
     def step(self) -> dict[str, float]:
         """The plugin's host time is the step's, less the graphs' and vLLM's scheduling and output processing."""
@@ -137,7 +139,7 @@ class Engine:
     ) -> dict[str, float]:
         """Medians over steps in which all `prompts` decode, greedily unless `options` say otherwise."""
         for prompt in prompts:
-            self.add(prompt, settle + steps + 2, **options)
+            self.add(prompt, (settle + steps + 2) * self.runner.buckets.limits.width, **options)
         costs = [self.step() for _ in range(settle + steps)][settle:]
         self.drain()
         cost = {key: round(statistics.median(each[key] for each in costs), 2) for key in costs[0]}

@@ -6,6 +6,7 @@ import pytest
 from tests.support.devices import needs_standin
 from tests.support.planner import planner, recipes_of
 from tests.support.processes import isolated
+from tests.support.speculation import needs_speculation
 from vllm_gaudi.runner.warmup import every_shape
 from vllm_gaudi.step.buckets import Limits, round_up
 
@@ -25,6 +26,25 @@ def test_compiles_launches_and_copies():
     assert result["ops_at_ready"] <= 5000
     assert (result["graphs_after_ready"], result["shapes_after_ready"]) == (0, 0)
     assert (step["launches"], step["uploads"], step["reads"], step["stalls"]) == (7, 1, 1, 0)
+
+
+def with_feature(name, *arguments):
+    from benchmarks import features
+
+    return getattr(features, name)(*arguments, thin=True)
+
+
+@needs_standin
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("call", "launches"), [(["lora"], 7), pytest.param(["speculation", "ngram_gpu"], 10, marks=needs_speculation)]
+)
+def test_the_same_with_a_feature(call, launches):
+    result = isolated("hpu", with_feature, *call, env={"VLLM_ENABLE_V1_MULTIPROCESSING": "0"})
+    step = result["decode_step"]
+    assert result["ops_at_ready"] <= 1.5 * 3869  # of the thin Llama without it
+    assert (result["graphs_after_ready"], result["shapes_after_ready"]) == (0, 0)
+    assert (step["launches"], step["uploads"], step["reads"], step["stalls"]) == (launches, 1, 1, 0)
 
 
 def test_production_limits_need_few_shapes_and_little_padding_on_a_card_of_any_size():

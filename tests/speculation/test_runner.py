@@ -9,6 +9,7 @@ import pytest
 
 from tests.runner.test_runner import Functionalized
 from tests.support.devices import load_bridge, needs_standin, open_device
+from tests.support.ngrams import plain_ngram_drafts
 from tests.support.toy import LIMITS, RULE, VOCABULARY, Toy, plan, request, toy_runner
 from tests.support.toy_drafters import ByHead, ByModel, ByNgrams, ByOracle, ToyHead
 from vllm_gaudi.compile.compiler import count_traces
@@ -197,17 +198,9 @@ def assert_drafts(runner, seed, expected):
     assert sum(map(bool, checked)) > 30
 
 
-def plain_ngram_drafts(tokens):
-    for length in (3, 2, 1):
-        for end in range(length, len(tokens)):
-            if tokens[end - length : end] == tokens[-length:]:
-                return tokens[end : end + 4]
-    return []
-
-
 @pytest.mark.parametrize("seed", range(2))
 def test_ngram_drafts_are_those_of_a_plain_search(device, seed):
-    assert_drafts(speculating(device, ByNgrams(4)), seed, plain_ngram_drafts)
+    assert_drafts(speculating(device, ByNgrams(4)), seed, lambda tokens: plain_ngram_drafts(tokens, 4))
 
 
 @pytest.mark.parametrize("drafts", [1, 3])

@@ -4,6 +4,7 @@ import copy
 import functools
 import tempfile
 
+import numpy as np
 import torch
 
 from tests.support.models import Judge, scratch
@@ -36,7 +37,13 @@ def mixed_adapters(judge):
     ]
 
 
-def assert_adapted(base, tokens, output, logprobs):
-    """The base model would have given these tokens clearly other odds."""
-    of_base = torch.tensor(base.logprobs(tokens, output)[len(tokens) - 1 :])
-    assert (of_base - torch.tensor(logprobs)).abs().max() > 0.05
+def assert_adapted(base, answers, adapted):
+    """The answers' logprobs are much nearer to the adapted model's than to the base model's."""
+    errors = [
+        sum(
+            np.abs(np.array(judge.logprobs(tokens, output)[len(tokens) - 1 :]) - logprobs).sum()
+            for tokens, output, logprobs in answers
+        )
+        for judge in (base, adapted)
+    ]
+    assert errors[0] > 2 * errors[1] + 0.1

@@ -26,13 +26,14 @@ def worker_of(llm):
     return llm.llm_engine.engine_core.engine_core.model_executor.driver_worker.worker
 
 
-def generate(llm, prompts=PROMPTS, **options):
+def generate(llm, prompts=PROMPTS, adapters=None, **options):
     """(prompt, tokens, their logprobs or None) for each prompt."""
     from vllm import SamplingParams
 
     params = SamplingParams(**{"temperature": 0, "max_tokens": COUNT, "ignore_eos": True, **options})
     answers = []
-    for result in llm.generate([{"prompt_token_ids": each} for each in prompts], params, use_tqdm=False):
+    inputs = [{"prompt_token_ids": each} for each in prompts]
+    for result in llm.generate(inputs, params, lora_request=adapters, use_tqdm=False):
         tokens, reports = list(result.outputs[0].token_ids), result.outputs[0].logprobs
         values = reports and [report[token].logprob for token, report in zip(tokens, reports, strict=True)]
         answers.append((result.prompt_token_ids, tokens, values))

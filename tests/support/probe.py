@@ -40,6 +40,9 @@ class Probe:
         every_recipe = {recipe for family in every_shape(self.runner) for shape in family for recipe in shape.recipes()}
         return sorted(map(str, every_recipe - self.runner.monitor.recipes))
 
+    def adapters_held(self):
+        return len(self.adapters.loaded)
+
     def memory_in_use(self):
         gc.collect()
         device = 0 if self.hardware.type == "cpu" else self.hardware.hpu.memory_allocated()

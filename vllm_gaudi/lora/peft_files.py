@@ -67,7 +67,7 @@ def _read(file: Path, parse: Any) -> dict[str, Any]:
     try:
         return dict(parse(file))
     except Exception as error:
-        raise AdapterError(f"{file} cannot be read ({error})") from error
+        raise AdapterError(f"its {file.name} cannot be read ({error})") from error
 
 
 def _refuse_other_kinds(config: dict[str, Any]) -> None:

@@ -10,13 +10,12 @@ import torch
 
 from tests.support.devices import DEVICES, needs_standin
 from tests.support.models import Judge, tiny
-from tests.support.offline import answer_in_batches, assert_answers, assert_rounds_like, open_llm
+from tests.support.offline import EAGER, answer_in_batches, assert_answers, assert_rounds_like, open_llm
 from tests.support.processes import Child, isolated
 from tests.support.quantized import quantized, rewritten
 from tests.support.schemes import SCHEMES
 
 slow = pytest.mark.slow
-EAGER = {"enforce_eager": True, "env": {"VLLM_SKIP_WARMUP": "1"}}
 # By layer, for keys and for values, by head. They are so tight that many entries saturate, which shows a wrong one.
 SCALES = torch.tensor([[[1.0, 2.0], [1.5, 0.7]], [[2.5, 1.2], [0.5, 1.0]]]) / 448
 ONES = torch.ones(2, 2, 1)

@@ -24,7 +24,7 @@ slow = pytest.mark.slow
 
 
 def drafts_at_each_step(folder, **options):
-    """(tokens, the drafts after them), as a scheduler without the delay is told them. The second round hits the cache."""
+    """(tokens, the drafts after them), as a scheduler without the delay is told them. Round two hits the cache."""
     llm = open_llm(folder, async_scheduling=False, **options)
     scheduler = llm.llm_engine.engine_core.engine_core.scheduler
     schedule = scheduler.schedule
