@@ -1,4 +1,4 @@
-"""The mixed traffic on the stand-in, with speculation or with LoRA."""
+"""The mixed traffic on the stand-in, on thin layers, with speculation or with LoRA."""
 
 import json
 import tempfile
@@ -17,22 +17,21 @@ SLOTS = 4
 _KEPT = ("graphs_at_ready", "shapes_at_ready", "ops_at_ready", "graphs_after_ready", "shapes_after_ready")
 
 
-def speculation(method: str, seed: int = 0, thin: bool = False) -> dict[str, Any]:
+def speculation(method: str, seed: int = 0) -> dict[str, Any]:
     """A drafter that is a model has one layer."""
-    shape = THIN if thin else {}
     with tempfile.TemporaryDirectory() as folder:
         asked: dict[str, Any] = {"method": method, "num_speculative_tokens": DRAFTS}
         if method != "ngram_gpu":
-            config = {**SHAPE, **shape, **MODELS["llama"], "model_type": "llama", "num_hidden_layers": 1}
+            config = {**SHAPE, **THIN, **MODELS["llama"], "model_type": "llama", "num_hidden_layers": 1}
             Path(folder, "config.json").write_text(json.dumps(config))
             asked["model"] = folder
-        engine = Engine("llama", shape, seed, speculative_config=asked, async_scheduling=True)
+        engine = Engine("llama", THIN, seed, speculative_config=asked, async_scheduling=True)
     return _counts(traffic_on(engine))
 
 
-def lora(seed: int = 0, thin: bool = False) -> dict[str, Any]:
+def lora(seed: int = 0) -> dict[str, Any]:
     """Base requests and four adapters take turns. Then twice as many adapters take turns in the same slots."""
-    engine = Engine("llama", THIN if thin else None, seed, enable_lora=True, max_loras=SLOTS)
+    engine = Engine("llama", THIN, seed, enable_lora=True, max_loras=SLOTS)
     with tempfile.TemporaryDirectory() as folder:
         adapters = [_adapter(Path(folder, str(number)), number, engine.config) for number in range(1, 2 * SLOTS + 1)]
         engine.adapters = [None, *adapters[:SLOTS]]

@@ -5,11 +5,13 @@ import pytest
 import torch
 
 from tests.public_surface.released import assert_report_has_the_released_form
+from tests.support.adapters import make_adapter
 from tests.support.devices import DEVICES, REAL_CARD, needs_standin, open_device
 from tests.support.models import tiny
 from tests.support.offline import PROMPTS, assert_answers, generate, open_llm
 from tests.support.processes import Child
 from tests.support.quantized import mxfp4, quantized
+from tests.support.speculation import NGRAMS, as_flag, needs_speculation
 from vllm_gaudi.cli.check.packed_kernels import check_packed_kernels
 
 
@@ -42,6 +44,18 @@ def test_a_sound_device_passes(device_type, mode):
         assert statuses[name] == "ok"
     assert statuses["FusedSDPA"] == statuses["FusedSDPA in slices"] == ("ok" if device_type == "hpu" else "skip")
     assert_report_has_the_released_form(report)
+
+
+@pytest.mark.parametrize(
+    "speculates", [pytest.param(True, marks=needs_speculation), pytest.param(False, marks=pytest.mark.slow)]
+)
+def test_each_adapter_has_a_line_and_speculation_passes(tmp_path, speculates):
+    modules = (f"good={make_adapter(tiny('llama')[1])[0]}", f"bad={tmp_path}")
+    flags = ("--json", "--enforce-eager", "--enable-lora", *as_flag(NGRAMS).split() * speculates)
+    _, log = check(DEVICES[0], *flags, "--lora-modules", *modules)
+    statuses = {each["name"]: each["status"] for each in report_in(log)["checks"]}
+    assert [name for name, status in statuses.items() if status == "FAIL"] == ["adapter bad"], log
+    assert statuses["adapter good"] == statuses["preemption"] == statuses["sampling options"] == "ok"
 
 
 @needs_standin

@@ -31,7 +31,7 @@ def test_compiles_launches_and_copies():
 def with_feature(name, *arguments):
     from benchmarks import features
 
-    return getattr(features, name)(*arguments, thin=True)
+    return getattr(features, name)(*arguments)
 
 
 @needs_standin

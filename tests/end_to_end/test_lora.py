@@ -99,6 +99,23 @@ def test_a_running_request_keeps_its_weights_and_then_lets_them_go(server):
     until(is_let_go, 20)
 
 
+def test_a_beam_search_keeps_its_weights(server, adapters, tmp_path):
+    def search():
+        return server.post(prompt(5), 60, model="beams", use_beam_search=True, n=2).raise_for_status().json()["choices"]
+
+    load(server, "beams", shutil.copytree(adapters[0][0], tmp_path / "first")).raise_for_status()
+    shutil.rmtree(tmp_path / "first")
+    expected = search()
+    before = server.metric("vllm:request_success_total")
+    with ThreadPoolExecutor(1) as pool:
+        found = pool.submit(search)
+        until(lambda: server.metric("vllm:request_success_total") > before)
+        load(server, "beams", adapters[1][0], load_inplace=True).raise_for_status()
+        assert not found.done()
+    assert found.result() == expected
+    adapters[1][1].assert_greedy(prompt(9), server.tokens(prompt(9), 8, model="beams"), 8)
+
+
 def changed(config=None, tensors=None):
     def make(folder):
         shutil.copytree(mixed_adapters(tiny("llama")[1])[0][0], folder, dirs_exist_ok=True)
@@ -133,12 +150,14 @@ BAD = {
     "narrower": (made(changes={"hidden_size": 64}), "for another model"),
     "deeper": (made(changes={"num_hidden_layers": 4}), "layers.2"),
     "shallower": (made(changes={"num_hidden_layers": 1}), "for another model"),
+    "shallower, by a regex": (made(changes={"num_hidden_layers": 1}, targets=r".*\.q_proj"), "for another model"),
     "DoRA": (made(use_dora=True), "DoRA"),
     "experts": (made("qwen3_moe", targets=("q_proj",), target_parameters=["mlp.experts.down_proj"]), "experts"),
     "head": (made(targets=("lm_head",)), "lm_head"),
     "embeddings": (made(targets=("embed_tokens",)), "lora_embedding"),
     "whole modules": (made(modules_to_save=["lm_head"]), "modules_to_save"),
     "PiSSA": (changed({"init_lora_weights": "pissa_niter_4"}), "pissa"),
+    "Astra": (changed({"init_lora_weights": "astra"}), "astra"),
     "another type": (changed({"peft_type": "IA3"}), "IA3"),
 }
 
@@ -173,6 +192,19 @@ def test_thinking_budgets(server):
         server.judge.assert_greedy(tokens, output, 20, partial(thinking.within_budget, tokens, budget))
     assert outputs[3][9:11] == thinking.END
     assert outputs[4] == server.tokens(tokens, 20) != outputs[3]
+
+
+@pytest.mark.slow
+def test_every_replica_must_have_read_an_adapter(adapters):
+    flags = "--data-parallel-size 2 --api-server-count 1 --enforce-eager --enable-lora"
+    env = {"VLLM_SKIP_WARMUP": "1", "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}
+    with Server(DEVICES[0], flags, env=env) as server:
+        folder, judge = adapters[0]
+        load(server, "a", folder).raise_for_status()
+        for output in together(lambda _: server.tokens(prompt(9), 8, model="a"), range(8)):
+            judge.assert_greedy(prompt(9), output, 8)
+        server.ask_workers("hide_adapters_from_later_replicas")
+        assert load(server, "b", adapters[1][0]).status_code == 400
 
 
 def test_a_bad_adapter_at_start_up_ends_the_server(tmp_path):

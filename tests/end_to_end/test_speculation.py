@@ -171,12 +171,7 @@ def test_eagle_compiled(ranks):
 @slow
 def test_a_grammar_after_reasoning():
     """The grammar begins where the budget has ended the reasoning, which may be in the middle of a step."""
-    from transformers import AutoTokenizer
-
-    folder = rewritten(tiny("llama")[0])
-    saved = AutoTokenizer.from_pretrained(folder).backend_tokenizer.to_str()
-    with open(f"{folder}/tokenizer.json", "w") as file:
-        file.write(saved.replace("<extra0>", "<think>").replace("<extra1>", "</think>"))
+    folder = thinking.with_think_tokens()
     flags = f"--enforce-eager --reasoning-parser deepseek_r1 --async-scheduling {as_flag(by_model(folder))}"
     with Server(DEVICES[0], flags, (folder, tiny("llama")[1]), env=UNCOMPILED) as server:
         for budget in range(1, 7):

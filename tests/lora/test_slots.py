@@ -10,7 +10,7 @@ from vllm_gaudi.lora.slots import AdapterSlots
 from vllm_gaudi.step.options import Options
 from vllm_gaudi.step.types import Request
 
-SPACE = SlotSpace(count=3, rank=2, dtype=torch.float32)
+SPACE = SlotSpace(slots=3, rank=2, dtype=torch.float32)
 
 
 class Layer:
@@ -36,7 +36,7 @@ def test_each_token_finds_its_own_adapter_and_one_in_place_is_not_copied_again(c
         adapter = names[row] and Adapter(names[row], {0: names[row]})
         slots.admit(row, Request("id", np.zeros(1), 1, Options(), adapter))
 
-        running = {None, *rng.sample(range(1, 7), SPACE.count)}
+        running = {None, *rng.sample(range(1, 7), SPACE.slots)}
         rows = [row for row in rng.choices(range(8), k=12) if names[row] in running]
         expected_fills = layer.fills + len({names[row] for row in rows} - set(layer.held.values()))
         found = slots.for_tokens(np.array(rows, np.int64))

@@ -43,6 +43,10 @@ class Probe:
     def adapters_held(self):
         return len(self.adapters.loaded)
 
+    def hide_adapters_from_later_replicas(self):
+        if self.vllm_config.parallel_config.data_parallel_index:
+            self.adapters.load = lambda path: "its files are on another machine"
+
     def memory_in_use(self):
         gc.collect()
         device = 0 if self.hardware.type == "cpu" else self.hardware.hpu.memory_allocated()

@@ -42,8 +42,8 @@ class BlockTable:
         starts = (positions[:, None] // self.block_size + np.arange(count)) * self.block_size
         present = starts < self._room[rows, None]
         ids = self.ids[rows[:, None], present * starts // self.block_size]
-        padding = BlockList(*PADDING_BLOCK)
-        return BlockList(ids.flatten(), 0, np.where(present, starts, padding.starts).flatten())
+        _, _, padding_start = PADDING_BLOCK
+        return BlockList(ids.flatten(), 0, np.where(present, starts, padding_start).flatten())  # type: ignore[arg-type]
 
     def slot_mapping(self, rows: np.ndarray | int, positions: np.ndarray) -> np.ndarray:
         assert (positions < self._room[rows]).all(), "a token has no block"

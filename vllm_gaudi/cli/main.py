@@ -68,7 +68,7 @@ def _checks(serve_flags: list[str]) -> Iterator[Result]:
         stage = "flags"
         from vllm_gaudi.cli.check.arguments import read_serve_flags
 
-        engine_args = read_serve_flags(serve_flags, DEFAULT_MODEL)
+        engine_args, adapters = read_serve_flags(serve_flags, DEFAULT_MODEL)
 
         stage = "device"
         _progress("Running the kernels")
@@ -89,6 +89,7 @@ def _checks(serve_flags: list[str]) -> Iterator[Result]:
             serving.load_reference()
             stage = "serving"
             yield from serving.scenarios()
+            yield from serving.adapters(adapters)
             yield from serving.aftermath()
         finally:
             serving.close()

@@ -60,7 +60,8 @@ class Fitter:
         if target is None:
             raise AdapterError(
                 f"it changes {module}, which this model lacks or takes no adapter on. Only the linear layers of "
-                "attention and dense MLPs do, within --lora-target-modules: no experts, routers, embeddings or head"
+                "attention and dense MLPs do, within --lora-target-modules: no experts, routers, embeddings, head, "
+                "or layers that every rank holds whole"
             )
         rank = len(a)
         if rank > self._space.rank:
@@ -73,16 +74,13 @@ class Fitter:
     def _require_depth(self, saved: Saved) -> None:
         """An adapter for a model as wide as this one, but with fewer layers, fits in every other way."""
         config = saved.config
-        named = config.get("target_modules")
-        if (
-            not isinstance(named, list)
-            or config.get("layers_to_transform") is not None
-            or config.get("exclude_modules")
-        ):
+        if config.get("layers_to_transform") is not None or config.get("exclude_modules"):
             return
-        expected = [name for name in self._targets if name.rpartition(".")[2] in named]
-        if expected and _depth(expected[-1]) > max(_depth(self._rename(module)) for module in saved.matrices):
-            raise AdapterError(f"it is for another model, or cut short: it has nothing for {expected[-1]}")
+        deepest = max(saved.matrices, key=_depth)
+        for depth in range(_depth(deepest) + 1, max(map(_depth, self._targets)) + 1):
+            module = deepest.replace(f".{_depth(deepest)}.", f".{depth}.", 1)
+            if self._rename(module) in self._targets and saved.is_meant_to_change(module):
+                raise AdapterError(f"it is for another model, or cut short: it has nothing for {module}")
 
 
 def _depth(name: str) -> int:

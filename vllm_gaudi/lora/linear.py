@@ -22,7 +22,7 @@ class Pair(NamedTuple):
 
 
 class SlotSpace(NamedTuple):
-    count: int
+    slots: int
     rank: int
     dtype: torch.dtype
 
@@ -33,17 +33,19 @@ class LowRank:
     def __init__(self, inputs: int, outputs: Sequence[int], space: SlotSpace, compiler: Compiler) -> None:
         self._space = space
         self._device = compiler.device.type
-        self._columns = space.count * space.rank  # of each projection
+        self._columns = space.slots * space.rank  # of each projection
         self._sizes = (len(outputs) * inputs, *outputs)  # of an upload's columns
         self._a = torch.zeros(len(outputs) * self._columns, inputs, dtype=space.dtype, device=self._device)
         self._bs = [self._a.new_zeros(self._columns, size) for size in outputs]
-        owners = torch.arange(1, space.count + 1, device="cpu").repeat_interleave(space.rank).repeat(len(outputs))
+        owners = torch.arange(1, space.slots + 1, device="cpu").repeat_interleave(space.rank).repeat(len(outputs))
         self._owners = owners.to(self._device)
         self._store = compiler.compile(self._store_slot)
 
     def __call__(self, x: Tensor) -> Tensor:
         """Meant to be traced. A select, unlike a product with 0, lets no other adapter's overflow through."""
-        low = torch.where(current_step().adapter_slots == self._owners, F.linear(x, self._a), 0)
+        slots = current_step().adapter_slots
+        assert slots is not None
+        low = torch.where(slots == self._owners, F.linear(x, self._a), 0)
         if len(self._bs) == 1:
             return low @ self._bs[0]
         parts = low.split(self._columns, dim=-1)

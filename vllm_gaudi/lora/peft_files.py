@@ -21,7 +21,7 @@ _NOT_APPLIED = {
     "trainable_token_indices": "trained tokens",
     "arrow_config": "Arrow routing",
 }
-_STARTS_THAT_CHANGE_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
+_STARTS_THAT_KEEP_THE_BASE = ("gaussian", "eva", "orthogonal", "mica", "nora")
 
 
 class AdapterError(ValueError):
@@ -39,6 +39,12 @@ class Saved(NamedTuple):
         return next(own_alphas, self.config["lora_alpha"]) / (
             math.sqrt(rank) if self.config.get("use_rslora") else rank
         )
+
+    def is_meant_to_change(self, module: str) -> bool:
+        named = self.config.get("target_modules") or []
+        if isinstance(named, str):
+            return re.fullmatch(named, module) is not None
+        return any(f".{module}".endswith(f".{name}") for name in named)
 
 
 def read_saved(folder: Path) -> Saved:
@@ -82,7 +88,7 @@ def _refuse_other_kinds(config: dict[str, Any]) -> None:
     if config.get("bias", "none") != "none":
         raise AdapterError("vllm_gaudi does not apply biases. Merge the adapter into the model")
     start = config.get("init_lora_weights")
-    if isinstance(start, str) and start.lower().startswith(_STARTS_THAT_CHANGE_THE_BASE):
+    if isinstance(start, str) and start.lower() not in _STARTS_THAT_KEEP_THE_BASE:
         raise AdapterError(
-            f"it was trained on base weights that {start} had changed. Convert it to plain LoRA with peft"
+            f"it was trained on base weights that {start} may have changed. Convert it to plain LoRA with peft"
         )

@@ -16,8 +16,8 @@ class AdapterSlots:
 
     def __init__(self, layers: Sequence[LowRank], space: SlotSpace, max_rows: int, device: Device) -> None:
         self._layers = layers
-        self._count = space.count
-        self._slot_rows = [device.upload(np.arange(space.rank) + slot * space.rank) for slot in range(space.count)]
+        self._count = space.slots
+        self._slot_rows = [device.upload(np.arange(space.rank) + slot * space.rank) for slot in range(space.slots)]
         self._adapters: dict[int, Adapter] = {}  # by row
         self._slots: dict[int, int] = {}  # by fingerprint, the least recently used first
         self._by_row = np.zeros(max_rows, np.int32)

@@ -14,7 +14,7 @@ from tests.support.processes import isolated
 def scenario(folder, first, second, own, **options):
     from vllm.lora.request import LoRARequest
 
-    llm = open_llm(folder, enable_lora=True, **options)
+    llm = open_llm(folder, enable_lora=True, max_cpu_loras=2, **options)
     engine = llm.llm_engine
     with pytest.raises(ValueError, match="The LoRA adapter 'a' cannot be used"):
         generate(llm, adapters=LoRARequest("a", 1, own))
@@ -33,6 +33,11 @@ def scenario(folder, first, second, own, **options):
     assert (engine.list_loras(), engine.pin_lora(2), engine.pin_lora(3)) == ({1, 2}, True, False)
     assert (engine.remove_lora(2), engine.remove_lora(2), engine.list_loras()) == (True, False, {1})
     assert llm.collective_rpc("adapters_held") == [1]
+
+    assert engine.pin_lora(1)
+    for number in range(3, 8):
+        generate(llm, PROMPTS[:1], LoRARequest("c", number, second))
+    assert engine.list_loras() == {1, 6, 7}
     return answers
 
 
@@ -42,6 +47,21 @@ def test_adapters_are_read_before_a_request_is_admitted(tmp_path):
     answers = isolated(DEVICES[0], scenario, folder, first[0], second[0], str(tmp_path), **EAGER)
     for (_, judge), each in zip((first, first, second, first), answers, strict=True):
         assert_answers(judge, each)
+
+
+def with_events(folder, adapter, **options):
+    from vllm.config import KVEventsConfig
+    from vllm.lora.request import LoRARequest
+
+    events = KVEventsConfig(enable_kv_cache_events=True, publisher="zmq", endpoint="inproc://events")
+    llm = open_llm(folder, enable_lora=True, kv_events_config=events, **options)
+    return generate(llm, PROMPTS[5:6], LoRARequest("a", 1, adapter), logprobs=0)
+
+
+def test_an_adapters_blocks_can_be_published_as_events():
+    folder, base = tiny("llama")
+    adapter, judge = mixed_adapters(base)[0]
+    assert_answers(judge, isolated(DEVICES[0], with_events, folder, adapter, **EAGER))
 
 
 def without_lora(folder, adapter, **options):

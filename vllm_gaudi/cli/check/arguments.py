@@ -21,11 +21,12 @@ class _Parser(FlexibleArgumentParser):
         raise StartupError((message or "").removeprefix(f"{self.prog}: error: "))
 
 
-def read_serve_flags(flags: list[str], default_model: str) -> Any:
+def read_serve_flags(flags: list[str], default_model: str) -> tuple[Any, list[Any]]:
+    """The engine's arguments, and the entries of `--lora-modules`."""
     add_serve_flags = importlib.import_module(installed.serve_flags_module).make_arg_parser
     args = add_serve_flags(_Parser(prog="vllm-gaudi check")).parse_args(flags)
     named = any(flag.partition("=")[0] in ("--model", "--config") for flag in flags)
     args.model = args.model_tag or (args.model if named else default_model)
     if args.model.startswith(("/", "./", "../")) and not Path(args.model).exists():
         raise StartupError(f"There is no model at {args.model}.")
-    return AsyncEngineArgs.from_cli_args(args)
+    return AsyncEngineArgs.from_cli_args(args), args.lora_modules or []

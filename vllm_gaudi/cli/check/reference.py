@@ -42,6 +42,8 @@ def _with_options(logits: Tensor, prompt: Sequence[int], output: list[int], para
     scores = logits.clone()
     for token, bias in (params.logit_bias or {}).items():
         scores[token] += bias
+    if params.allowed_token_ids:
+        scores[~torch.isin(torch.arange(len(scores)), torch.tensor(params.allowed_token_ids))] = -torch.inf
     for token in {*prompt, *output}:
         scores[token] *= params.repetition_penalty ** (-1 if scores[token] > 0 else 1)
     for token in set(output):

@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 from vllm import LLMEngine, SamplingParams
+from vllm.exceptions import VLLMValidationError
+from vllm.lora.request import LoRARequest
 
 from vllm_gaudi.cli.check.reference import Reference
 from vllm_gaudi.cli.check.reference_model import load_dequantized, load_plain
@@ -71,18 +73,18 @@ class ServingCheck:
 
         yield self._check_preemption()
 
+        speculates = self.config.speculative_config is not None  # vLLM then refuses a bias
         options: list[dict[str, Any]] = [
             {"temperature": 0.8, "top_k": 5, "top_p": 0.9, "seed": 1},
             {"frequency_penalty": 1.5, "presence_penalty": 0.5, "repetition_penalty": 1.2},
-            {"logit_bias": {11: 12.0, 12: 11.0}},
+            {"allowed_token_ids": [11, 12]} if speculates else {"logit_bias": {11: 12.0, 12: 11.0}},
             {"logprobs": min(1, abs(self.config.model_config.max_logprobs))},
         ]
         yield self._judge("sampling options", [(self._prompt(20), self._params(**each)) for each in options])
 
     def _check_preemption(self) -> Result:
-        """The bias keeps the choice among a few tokens, so one that has lost its penalty is soon picked again."""
-        few_tokens = dict.fromkeys(range(40, 56), 50.0)
-        params = self._params(logit_bias=few_tokens, frequency_penalty=2.0, presence_penalty=2.0)
+        """The choice is among a few tokens, so one that has lost its penalty is soon picked again."""
+        params = self._params(allowed_token_ids=list(range(40, 56)), frequency_penalty=2.0, presence_penalty=2.0)
         jobs = [(self._prompt(length), params) for length in (6, 40)]
         before = self._count_preemptions()
         outputs = self._generate(jobs, preempt=True)
@@ -92,6 +94,18 @@ class ServingCheck:
 
     def _count_preemptions(self) -> int:
         return sum(metric.value for metric in self.engine.get_metrics() if metric.name == "vllm:num_preemptions")
+
+    def adapters(self, modules: Sequence[Any]) -> Iterator[Result]:
+        """The reference has no adapters, so this shows only that each fits and runs."""
+        for number, module in enumerate(modules, start=1):
+            name = f"adapter {module.name}"
+            try:
+                adapter = LoRARequest(module.name, number, module.path)
+                self._generate([(self._prompt(20), self._params())], adapter=adapter)
+            except VLLMValidationError as error:
+                yield Result(name, "FAIL", str(error))
+            else:
+                yield Result(name, "ok", "it loads and runs; its tokens are not judged")
 
     def aftermath(self) -> Iterator[Result]:
         ranks = self.engine.collective_rpc("stop_watching")
@@ -119,9 +133,9 @@ class ServingCheck:
         text = "".join(TEXT.format(self.random.randrange(1000)) for _ in range(length // 30 + 1))
         return self.engine.get_tokenizer().encode(f"{self.random.randrange(10**6)}. {text}")[:length]
 
-    def _generate(self, jobs: Sequence[Job], preempt: bool = False) -> list[Any]:
+    def _generate(self, jobs: Sequence[Job], preempt: bool = False, adapter: LoRARequest | None = None) -> list[Any]:
         for number, (prompt, params) in enumerate(jobs):
-            self.engine.add_request(str(number), {"prompt_token_ids": prompt}, params)
+            self.engine.add_request(str(number), {"prompt_token_ids": prompt}, params, lora_request=adapter)
         outputs = {}
         while self.engine.has_unfinished_requests():
             outputs.update({output.request_id: output for output in self.engine.step()})

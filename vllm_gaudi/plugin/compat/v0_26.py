@@ -58,6 +58,9 @@ class V0_26(Version):
         routed_experts = config.model_config.enable_return_routed_experts
         return {"returning routed experts (--enable-return-routed-experts)": routed_experts}
 
+    def asks_for_state_blocks(self, config: Any) -> bool:
+        return config.cache_config.user_specified_mamba_block_size
+
     def memory_utilization(self, cache_config: Any) -> float:
         return cache_config.gpu_memory_utilization
 
@@ -65,6 +68,18 @@ class V0_26(Version):
         from vllm.v1.kv_cache_interface import MLAAttentionSpec
 
         return MLAAttentionSpec(block_size=block_size, num_kv_heads=1, head_size=size, dtype=dtype)
+
+    def natural_thinking_end(self, config: Any) -> list[int] | None:
+        from vllm.config import ReasoningConfig
+
+        if not config.reasoning_config.reasoning_parser:
+            return None
+        of_parser = ReasoningConfig(reasoning_parser=config.reasoning_config.reasoning_parser)
+        of_parser.initialize_token_ids(config.model_config)
+        return of_parser.reasoning_end_token_ids
+
+    def hash_keys_with(self, keys: list[Any], fingerprint: int) -> list[Any]:
+        return [*keys, fingerprint]
 
     def renaming_only(self, mapper: Any) -> Any:
         return mapper.get_unstacked_mapper()

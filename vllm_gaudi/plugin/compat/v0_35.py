@@ -44,6 +44,13 @@ class V0_35(Version):
             "trace replay (--enable-trace-replay)": config.model_config.enable_trace_replay,
         }
 
+    def asks_for_state_blocks(self, config: Any) -> bool:
+        cache = config.cache_config
+        defaults = [None, config.model_config.max_model_len]
+        if config.model_config.is_hybrid and cache.enable_prefix_caching:
+            defaults.append(cache.DEFAULT_BLOCK_SIZE if not cache.user_specified_block_size else cache.block_size)
+        return cache.mamba_block_size not in defaults
+
     def memory_utilization(self, cache_config: Any) -> float:
         if cache_config.gpu_memory_utilization is None:
             return cache_config.DEFAULT_GPU_MEMORY_UTILIZATION
@@ -56,8 +63,11 @@ class V0_35(Version):
         spec = MLAAttentionSpec(block_size=block_size, num_kv_heads=1, max_tp_shards=1, head_size=size, dtype=dtype)
         return FullAttentionManager.layer_config(spec)
 
-    def thinking_ends(self, reasoning: Any) -> list[list[int]]:
-        return [reasoning.reasoning_end_token_ids, reasoning.natural_reasoning_end_token_ids]
+    def natural_thinking_end(self, config: Any) -> list[int] | None:
+        return config.reasoning_config.natural_reasoning_end_token_ids
+
+    def hash_keys_with(self, keys: list[Any], fingerprint: int) -> list[Any]:
+        return [(*key, fingerprint) for key in keys]
 
     def renaming_only(self, mapper: Any) -> Any:
         return mapper.get_rename_mapper()

@@ -48,15 +48,23 @@ class Version(ABC):
         """Those whose place in the config depends on the version, and whether each is asked for."""
 
     @abstractmethod
+    def asks_for_state_blocks(self, config: Any) -> bool:
+        """Whether `mamba_block_size` is the user's, and not one of vLLM's defaults."""
+
+    @abstractmethod
     def memory_utilization(self, cache_config: Any) -> float: ...
 
     @abstractmethod
     def describe_latent_cache(self, block_size: int, size: int, dtype: Any) -> Any:
         """What the cache planner wants to know of a layer that stores one vector a token."""
 
-    def thinking_ends(self, reasoning: Any) -> list[list[int]]:
-        """The tokens that a thinking budget forces, and any others that end reasoning."""
-        return [reasoning.reasoning_end_token_ids]
+    @abstractmethod
+    def natural_thinking_end(self, config: Any) -> list[int] | None:
+        """The tokens with which the model ends its reasoning. A budget may force others."""
+
+    @abstractmethod
+    def hash_keys_with(self, keys: list[Any], fingerprint: int) -> list[Any]:
+        """A request's keys for its adapter, in a form that the cache's events can still publish."""
 
     @abstractmethod
     def renaming_only(self, mapper: Any) -> Any:

@@ -8,6 +8,7 @@ import asyncio
 import weakref
 from typing import Any, NamedTuple
 
+from msgspec.structs import asdict
 from vllm.exceptions import VLLMValidationError
 from vllm.lora.request import LoRARequest
 
@@ -18,6 +19,12 @@ class Loaded(LoRARequest, weakref=True):  # type: ignore[call-arg]
     """Its id is the fingerprint. vLLM holds it for as long as a request that uses it lives."""
 
 
+class Bound(LoRARequest):
+    """What the server keeps for a name. Each step of a beam search thus finds the same weights."""
+
+    loaded: Any = None
+
+
 class Update(NamedTuple):
     """The arguments of the worker's `update_adapters`."""
 
@@ -26,25 +33,46 @@ class Update(NamedTuple):
 
 
 class Adapters:
-    """One engine's."""
+    """One engine's. An adapter stays while it is in use, bound, pinned, or among the `--max-cpu-loras` last used."""
 
-    def __init__(self, enabled: bool) -> None:
+    def __init__(self, lora_config: Any) -> None:
         self.lock = asyncio.Lock()  # from making an update until its replies are noted
-        self.by_id: dict[int, Loaded] = {}  # the caller's
-        self._enabled = enabled
+        self.by_id = weakref.WeakValueDictionary[int, Loaded]()  # the caller's
+        self._config = lora_config
+        self._recent: dict[int, Loaded] = {}  # the least recently used first
+        self._pinned: dict[int, Loaded] = {}
         self._given_out: list[tuple[int, weakref.ref[Loaded]]] = []
 
     def find(self, asked: LoRARequest) -> Loaded | None:
         """None if it must be read."""
         if isinstance(asked, Loaded):
             return asked
+        if isinstance(asked, Bound):
+            return asked.loaded
         known = self.by_id.get(asked.lora_int_id)
-        is_same = known and (known.lora_name, known.lora_path) == (asked.lora_name, asked.lora_path)
-        return known if is_same and not asked.load_inplace else None
+        if known is None or asked.load_inplace:
+            return None
+        is_same = (known.lora_name, known.lora_path) == (asked.lora_name, asked.lora_path)
+        return self._use(asked.lora_int_id, known) if is_same else None
+
+    def bind(self, asked: LoRARequest) -> Bound:
+        """To the weights that have just been read for it."""
+        return Bound(**asdict(asked), loaded=self.by_id[asked.lora_int_id])
+
+    def pin(self, lora_id: int) -> bool:
+        if lora_id in self.by_id:
+            self._pinned[lora_id] = self.by_id[lora_id]
+        return lora_id in self._pinned
+
+    def remove(self, lora_id: int) -> bool:
+        was_known = self.by_id.pop(lora_id, None) is not None
+        self._recent.pop(lora_id, None)
+        self._pinned.pop(lora_id, None)
+        return was_known
 
     def update(self, asked: LoRARequest | None) -> Update:
         """To read one, if any, and to drop those that no name and no request refers to any more."""
-        if asked and not self._enabled:
+        if asked and self._config is None:
             raise _refusal(asked, "the engine was started without --enable-lora")
         before = {fingerprint for fingerprint, _ in self._given_out}
         self._given_out = [(fingerprint, held) for fingerprint, held in self._given_out if held()]
@@ -61,12 +89,21 @@ class Adapters:
         loaded = Loaded(asked.lora_name, replies[0], asked.lora_path, asked.base_model_name)
         self.by_id[asked.lora_int_id] = loaded
         self._given_out.append((replies[0], weakref.ref(loaded)))
+        if asked.lora_int_id in self._pinned:
+            self.pin(asked.lora_int_id)
+        return self._use(asked.lora_int_id, loaded)
+
+    def _use(self, lora_id: int, loaded: Loaded) -> Loaded:
+        self._recent.pop(lora_id, None)
+        self._recent[lora_id] = loaded
+        if len(self._recent) > self._config.max_cpu_loras:
+            del self._recent[next(iter(self._recent))]
         return loaded
 
 
 def adapters_of(engine: Any) -> Adapters:
     if not hasattr(engine, "gaudi_adapters"):
-        engine.gaudi_adapters = Adapters(engine.vllm_config.lora_config is not None)
+        engine.gaudi_adapters = Adapters(engine.vllm_config.lora_config)
     return engine.gaudi_adapters
 
 

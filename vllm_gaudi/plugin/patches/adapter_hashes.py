@@ -11,6 +11,8 @@ from typing import Any
 
 from vllm.v1.core import kv_cache_utils
 
+from vllm_gaudi.plugin.compat import installed
+
 
 def apply() -> None:
     original = kv_cache_utils._gen_lora_extra_hash_keys
@@ -19,7 +21,8 @@ def apply() -> None:
 
     @functools.wraps(original)
     def extra_hash_keys(request: Any) -> list[Any]:
-        return [*original(request), request.lora_request.lora_int_id] if request.lora_request else []
+        adapter = request.lora_request
+        return installed.hash_keys_with(original(request), adapter.lora_int_id) if adapter else []
 
     extra_hash_keys.gaudi_patch = True  # type: ignore[attr-defined]
     kv_cache_utils._gen_lora_extra_hash_keys = extra_hash_keys

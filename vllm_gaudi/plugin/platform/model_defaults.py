@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from vllm_gaudi.log import logger
+from vllm_gaudi.plugin.compat import installed
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -19,8 +20,9 @@ def undo_defaults_for_gpus(config: "VllmConfig") -> None:
         attention.backend = None
 
     if model.is_hybrid:
+        if not installed.asks_for_state_blocks(config):  # which is refused
+            cache.mamba_block_size = model.max_model_len
         if cache.enable_prefix_caching:
             logger.info("Prefix caching is off, since a state layer's state is kept only at the end of each request.")
         cache.enable_prefix_caching = False
         cache.mamba_cache_mode = "none"
-        cache.mamba_block_size = model.max_model_len

@@ -32,7 +32,7 @@ def refuse_unsupported(config: "VllmConfig") -> None:
         "diffusion models": model.is_diffusion,
         "Mamba and other models without any attention": model.is_attention_free,
         "skipping layers that share a cache (--kv-sharing-fast-prefill)": cache.kv_sharing_fast_prefill,
-        "blocks of state (--mamba-block-size)": cache.user_specified_mamba_block_size,
+        "blocks of state (--mamba-block-size)": installed.asks_for_state_blocks(config),
         "choosing a kernel for state layers (--mamba-backend, --gdn-prefill-backend)": chooses_state_kernel,
         "prompt embeddings (--enable-prompt-embeds)": model.enable_prompt_embeds,
         "custom logits processors (--logits-processors)": model.logits_processors

@@ -164,7 +164,7 @@ def _sampler_config(config: Any) -> SamplerConfig:
     model = config.model_config
     vocabulary = model.get_vocab_size()
     reasoning = config.reasoning_config if config.reasoning_config and config.reasoning_config.enabled else None
-    ends = filter(None, installed.thinking_ends(reasoning)) if reasoning else ()
+    ends = (reasoning.reasoning_end_token_ids, installed.natural_thinking_end(config)) if reasoning else ()
     return SamplerConfig(
         vocabulary=vocabulary,
         max_logprobs=vocabulary if model.max_logprobs < 0 else min(model.max_logprobs, vocabulary),
@@ -172,7 +172,7 @@ def _sampler_config(config: Any) -> SamplerConfig:
         normalize=model.logprobs_mode.endswith("logprobs"),
         seed=(model.seed or 0) + (config.parallel_config.data_parallel_index << 64),  # replicas must not draw alike
         thinking_start=tuple(reasoning.reasoning_start_token_ids) if reasoning else (),
-        thinking_ends=tuple(dict.fromkeys(map(tuple, ends))),
+        thinking_ends=tuple(dict.fromkeys(tuple(end) for end in ends if end)),
     )
 
 

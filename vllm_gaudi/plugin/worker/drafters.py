@@ -60,7 +60,7 @@ def connect_head(head: Any, target: Any, config: Any) -> None:
 
 
 def _lend(head: nn.Module, name: str, layer: Any) -> None:
-    needed = list(head.get_submodule(name).weight.shape)
+    needed = list(head.get_parameter(f"{name}.weight").shape)
     if needed != list(layer.weight.shape):
         raise StartupError(f"The drafter has no weights for {name}, and the target's do not have its shape, {needed}.")
     head.set_submodule(name, layer)
