@@ -1,14 +1,15 @@
 """Values for `--speculative-config`."""
 
 import json
-from importlib.metadata import version
 
 import pytest
+
+from vllm_gaudi.plugin.compat import installed
 
 DRAFTS = 3
 NGRAMS = {"method": "ngram_gpu", "num_speculative_tokens": DRAFTS, "prompt_lookup_min": 1, "prompt_lookup_max": 3}
 
-needs_speculation = pytest.mark.skipif(not version("vllm").startswith("0.26."), reason="refused on this vLLM")
+needs_speculation = pytest.mark.skipif(not installed.serves_speculation, reason="refused on this vLLM")
 
 
 def by_model(folder):

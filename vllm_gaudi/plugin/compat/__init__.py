@@ -1,6 +1,6 @@
 """Picks the module for the installed vLLM. No other module looks at the version."""
 
-from vllm.version import __version__
+from importlib import metadata
 
 from vllm_gaudi.errors import StartupError
 from vllm_gaudi.plugin.compat.v0_26 import V0_26
@@ -8,7 +8,7 @@ from vllm_gaudi.plugin.compat.v0_35 import V0_35
 from vllm_gaudi.plugin.compat.version import Version
 
 TESTED: tuple[Version, ...] = (V0_26(), V0_35())  # the default first
-VERSION = __version__.partition("+")[0]
+VERSION = metadata.version("vllm").partition("+")[0]  # importing vLLM would load the platform, which imports this
 
 # An untested version gets the newest module, which is enough to reach the refusal.
 installed = next((version for version in TESTED if version.number == VERSION), TESTED[-1])
@@ -18,6 +18,6 @@ def require_tested_version() -> None:
     numbers = [version.number for version in TESTED]
     if VERSION not in numbers:
         raise StartupError(
-            f"vllm_gaudi is tested with vLLM {' and '.join(numbers)}, but {__version__} is installed. vLLM's worker "
+            f"vllm_gaudi is tested with vLLM {' and '.join(numbers)}, but {VERSION} is installed. vLLM's worker "
             f"interface changes between releases, so install one of those; `make install` builds {numbers[0]}."
         )
