@@ -63,7 +63,7 @@ def test_variables_without_effect_share_one_warning():
 
 def test_the_manual_lists_exactly_the_models_settings():
     page = (ROOT / "docs" / "settings.md").read_text()
-    documented = dict(re.findall(r"^\| `([A-Z_]+)` \| (\S+) \|", page, re.MULTILINE))
+    documented = dict(re.findall(r"^\| `([A-Z0-9_]+)` \| (\S+) \|", page, re.MULTILINE))
     defaults = {field.alias: field.default for field in Settings.model_fields.values() if field.alias}
     assert documented == {
         name: "unset" if default in (None, ()) else f"`{str(default).lower()}`" for name, default in defaults.items()

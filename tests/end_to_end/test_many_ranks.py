@@ -87,7 +87,8 @@ def test_two_compiled_ranks_serve_during_a_quick_warm_up_and_finish_it_in_step()
 def test_a_rank_that_dies_ends_the_server():
     with Server(DEVICES[0], "--tensor-parallel-size 2 --enforce-eager") as server:
         server.assert_well()
-        (victim,) = (process for process in server.child.family() if "Worker_TP1" in " ".join(process.cmdline()))
+        pid = int(re.search(r"Worker_TP1 pid=(\d+)", server.child.log)[1])
+        (victim,) = (process for process in server.child.family() if process.pid == pid)
         victim.kill()
         until(lambda: not server.child.family(), 120)
         assert "died unexpectedly" in server.child.log

@@ -65,9 +65,8 @@ def test_a_streamed_chat_has_transformers_greedy_tokens(device_type, model, tmp_
     pretrained(model).assert_greedy(chunks[0].prompt_token_ids, output)
 
 
-@pytest.mark.parametrize(
-    "flags", ["--format fp8", pytest.param("--format w4a16 --group-size 64", marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("flags", ["--format fp8", "--format w4a16 --group-size 64"])
 def test_the_quantizing_example_gives_a_model_that_answers(flags, tmp_path):
     folder = tmp_path / "model"
     subprocess.run([sys.executable, ROOT / "examples" / "quantize.py", SMOL, folder, *flags.split()], check=True)

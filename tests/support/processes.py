@@ -5,6 +5,7 @@ import contextlib
 import multiprocessing
 import os
 import re
+import signal
 import sys
 import tempfile
 import traceback
@@ -32,6 +33,7 @@ def environment(device_type, scratch):
 
 def _main(function, args, kwargs, env, log, pipe):
     os.setsid()
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell starts background jobs with it ignored
     atexit._clear()  # those are the fork server's
     weakref.finalize._registered_with_atexit = False
     os.environ.update(env)

@@ -1,16 +1,19 @@
 """Builds a model and loads its weights, with vLLM's own loader."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
 from torch import nn
+from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 from vllm.model_executor.model_loader import get_model_loader
 from vllm.model_executor.parameter import BasevLLMParameter
 
 from vllm_gaudi.config.settings import Settings
 from vllm_gaudi.device.base import Device
 from vllm_gaudi.device.card import Card
+from vllm_gaudi.errors import StartupError
 from vllm_gaudi.plugin.adopt.adopters import refuse_unknown_layers, refusing_unbuildable_layers
 from vllm_gaudi.plugin.adopt.latent import register_latent
 from vllm_gaudi.plugin.adopt.moe import register_moe
@@ -28,6 +31,8 @@ def load_weights(config: Any, model_config: Any, device: Device, settings: Setti
     if config.quant_config is not None:
         config.quant_config.loading = _loading(config, device, settings)
         loader.enable_weights_track = True  # for quantized models, vLLM would let a missing norm pass
+    if model_config is not config.model_config:
+        loader.load_weights = _requiring_every_matrix(loader.load_weights)
     loader.load_weights = _with_refusals(loader.load_weights)
     if hasattr(loader, "get_all_weights"):
         loader.get_all_weights = _one_at_a_time(loader.get_all_weights, device)
@@ -64,6 +69,22 @@ def _with_refusals(load: Callable[[nn.Module, Any], None]) -> Callable[..., None
         refuse_replaced_loaders(model)
         load(model, model_config)
         refuse_half_reordered(model)
+
+    return load_or_refuse
+
+
+def _requiring_every_matrix(load: Callable[[nn.Module, Any], None]) -> Callable[..., None]:
+    """vLLM's EAGLE heads do not say what they have loaded, so its own check passes whatever they lack."""
+
+    def load_or_refuse(head: nn.Module, model_config: Any) -> None:
+        matrices = {
+            f"{name}.weight": head.get_parameter(f"{name}.weight").data.fill_(math.nan)
+            for name, layer in head.named_modules()
+            if isinstance(getattr(layer, "quant_method", None), UnquantizedLinearMethod)
+        }
+        load(head, model_config)
+        if missing := [name for name, matrix in matrices.items() if matrix.cpu().isnan().any()]:
+            raise StartupError(f"The drafter {model_config.model} lacks all or part of {', '.join(missing)}.")
 
     return load_or_refuse
 
