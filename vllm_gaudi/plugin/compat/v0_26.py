@@ -61,6 +61,10 @@ class V0_26(Version):
     def asks_for_state_blocks(self, config: Any) -> bool:
         return config.cache_config.user_specified_mamba_block_size
 
+    def head_sizes(self, model_config: Any) -> set[int]:
+        sizes = (getattr(model_config.hf_text_config, name, None) for name in ("head_dim", "global_head_dim"))
+        return {size for size in sizes if size}
+
     def memory_utilization(self, cache_config: Any) -> float:
         return cache_config.gpu_memory_utilization
 

@@ -51,6 +51,10 @@ class V0_35(Version):
             defaults.append(cache.DEFAULT_BLOCK_SIZE if not cache.user_specified_block_size else cache.block_size)
         return cache.mamba_block_size not in defaults
 
+    def head_sizes(self, model_config: Any) -> set[int]:
+        layers = model_config.model_arch_config
+        return {layers[index].head_size for index in range(layers.total_num_hidden_layers)}
+
     def memory_utilization(self, cache_config: Any) -> float:
         if cache_config.gpu_memory_utilization is None:
             return cache_config.DEFAULT_GPU_MEMORY_UTILIZATION

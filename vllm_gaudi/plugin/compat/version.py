@@ -52,6 +52,10 @@ class Version(ABC):
         """Whether `mamba_block_size` is the user's, and not one of vLLM's defaults."""
 
     @abstractmethod
+    def head_sizes(self, model_config: Any) -> set[int]:
+        """Those of all layers."""
+
+    @abstractmethod
     def memory_utilization(self, cache_config: Any) -> float: ...
 
     @abstractmethod

@@ -14,9 +14,7 @@ def undo_defaults_for_gpus(config: "VllmConfig") -> None:
     cache = config.cache_config
     attention = config.attention_config
 
-    text = model.hf_text_config
-    has_two_head_sizes = len({getattr(text, name, None) for name in ("head_dim", "global_head_dim")} - {None}) > 1
-    if has_two_head_sizes and attention.backend and attention.backend.name == "TRITON_ATTN":
+    if attention.backend and attention.backend.name == "TRITON_ATTN" and len(installed.head_sizes(model)) > 1:
         attention.backend = None
 
     if model.is_hybrid:
