@@ -5,7 +5,7 @@ import statistics
 import textwrap
 import time
 from collections import Counter
-from typing import Any
+from typing import Any, NamedTuple
 
 from vllm import LLM, SamplingParams
 
@@ -18,6 +18,11 @@ DRAFTERS: dict[str, dict[str, Any]] = {
     "135M": {"method": "draft_model", "num_speculative_tokens": 3, "model": clock.MODEL},
 }
 _COUNTERS = ("vllm:spec_decode_num_draft_tokens", "vllm:spec_decode_num_accepted_tokens")
+
+
+class Answer(NamedTuple):
+    tokens: list[int]
+    speed: float
 
 
 def _tasks() -> dict[str, tuple[float, list[str]]]:
@@ -35,37 +40,43 @@ def _tasks() -> dict[str, tuple[float, list[str]]]:
     return {"edits": (0, edits), "free text": (0, free), "free text at temperature 1": (1, free)}
 
 
-def race(drafter: str) -> dict[str, Any]:
-    """Tokens per second, prefill included. The two engines take turns; the ratio is the median over the requests."""
+def race() -> dict[str, Any]:
+    """Tokens per second, prefill included. The engines take turns; a ratio is the median over the requests."""
     options = {"dtype": "float32", "max_model_len": 1024, "kv_cache_memory_bytes": 1 << 28, "disable_log_stats": False}
-    plain = LLM(TARGET, **options)
-    speculating = LLM(TARGET, speculative_config=DRAFTERS[drafter], async_scheduling=True, **options)
-    for llm in (plain, speculating):
+    engines = {"plain": LLM(TARGET, **options)}
+    for name, asked in DRAFTERS.items():
+        engines[name] = LLM(TARGET, speculative_config=asked, async_scheduling=True, **options)
+    for llm in engines.values():
         _answer(llm, "Hello", 0)
 
     results = {}
     for task, (temperature, texts) in _tasks().items():
-        before = _drafts(speculating)
-        pairs = [(_answer(plain, text, temperature), _answer(speculating, text, temperature)) for text in texts]
-        drafted, accepted = ((_drafts(speculating) - before)[name] for name in _COUNTERS)
-        ratios = [faster / speed for (_, speed), (_, faster) in pairs]
+        before = {name: _drafts(engines[name]) for name in DRAFTERS}
+        turns = [{name: _answer(llm, text, temperature) for name, llm in engines.items()} for text in texts]
         results[task] = {
-            "without": round(statistics.median(speed for (_, speed), _ in pairs), 1),
-            "ratio": round(statistics.median(ratios), 2),
-            "ratios": [round(ratio, 2) for ratio in ratios],
-            "accepted": round(accepted / max(drafted, 1), 2),
-            "tokens": [len(tokens) for (tokens, _), _ in pairs],
-            "same_tokens": all(tokens == theirs for (tokens, _), (theirs, _) in pairs),
+            "without": round(statistics.median(turn["plain"].speed for turn in turns), 1),
+            **{name: _compare(turns, name, _drafts(engines[name]) - before[name]) for name in DRAFTERS},
         }
     return results
 
 
-def _answer(llm: LLM, text: str, temperature: float) -> tuple[list[int], float]:
+def _compare(turns: list[dict[str, Answer]], name: str, counts: Counter[str]) -> dict[str, Any]:
+    drafted, accepted = (counts[counter] for counter in _COUNTERS)
+    ratios = [round(turn[name].speed / turn["plain"].speed, 2) for turn in turns]
+    return {
+        "ratio": statistics.median(ratios),
+        "ratios": ratios,
+        "accepted": round(accepted / max(drafted, 1), 2),
+        "same_tokens": all(turn[name].tokens == turn["plain"].tokens for turn in turns),
+    }
+
+
+def _answer(llm: LLM, text: str, temperature: float) -> Answer:
     params = SamplingParams(temperature=temperature, seed=0, max_tokens=128)
     started = time.perf_counter()
     (result,) = llm.chat([{"role": "user", "content": text}], params, use_tqdm=False)
     tokens = list(result.outputs[0].token_ids)
-    return tokens, len(tokens) / (time.perf_counter() - started)
+    return Answer(tokens, len(tokens) / (time.perf_counter() - started))
 
 
 def _drafts(llm: LLM) -> Counter[str]:

@@ -16,7 +16,7 @@ from tests.support.offline import (
     open_llm,
 )
 from tests.support.processes import Child, isolated
-from tests.support.quantized import FEW_EXPERTS, RoundingJudge, assert_like_twin, quantized, rewritten
+from tests.support.quantized import RoundingJudge, assert_like_twin, quantized, rewritten
 from tests.support.speculation import NGRAMS, by_model, needs_speculation
 
 pytestmark = needs_speculation
@@ -95,7 +95,7 @@ def acceptance(folder, **options):
 
 
 def check_own_drafts(device_type, name, **options):
-    folder, judge = tiny(name, **(FEW_EXPERTS if name == "deepseek_v3" else {}))
+    folder, judge = tiny(name)
     options = {"speculative_config": by_model(folder), "async_scheduling": True, **options}
     greedy, drawn, shares = isolated(device_type, acceptance, folder, **options)
     assert_answers(judge, greedy)
@@ -113,7 +113,7 @@ def test_the_same_compiled_on_a_card():
 
 
 @slow
-@pytest.mark.parametrize("name", ["gemma2", "gpt2", "llama4", "deepseek_v3", "gpt_oss", "gemma4_e4b"])
+@pytest.mark.parametrize("name", ["gemma2", "gpt2", "llama4", "deepseek_v2", "gpt_oss", "gemma4_e4b"])
 def test_the_same_with_other_layers(device_type, name):
     check_own_drafts(device_type, name, **EAGER)
 
@@ -169,6 +169,7 @@ def eagle_with(method="eagle", change=None, **config):
         (lambda: (tiny("lfm2")[0], NGRAMS), "speculative decoding with state layers"),
         (lambda: (tiny("llama")[0], by_model(tiny("lfm2")[0])), "speculative decoding with state layers"),
         (lambda: (tiny("llama")[0], by_model(tiny("llama", vocab_size=320)[0])), "vocab"),
+        (lambda: (tiny("deepseek_v3")[0], by_model(tiny("deepseek_v3")[0])), "without MTP layers"),
         (lambda: eagle_with(hidden_size=64), "hidden size of 64"),
         (lambda: eagle_with(vocab_size=320), "vocabulary of 320"),
         (lambda: eagle_with(change=lambda tensors: tensors.pop("fc.weight")), "fc.weight"),

@@ -37,6 +37,8 @@ def unsupported_speculation(config: Any) -> dict[str, object]:
         "a drafter with a tower": method == "draft_model" and drafter.is_multimodal_model,
         "a drafter on fewer ranks than its target": asked.draft_parallel_config.tensor_parallel_size != ranks,
         "a quantized EAGLE drafter": method in ("eagle", "eagle3") and drafter.quantization,
+        "MTP from a checkpoint without MTP layers (vLLM takes any DeepSeek-V3 drafter for MTP)": method == "mtp"
+        and not getattr(drafter.hf_config, "n_predict", True),
         "MTP of another form than DeepSeek-V3's": asked.use_gemma4_mtp() or asked.use_step3p5_mtp(),
     }
 
