@@ -62,7 +62,8 @@ BENCHMARKS = {
     "gating": ("clock.gating()", ON_CPU),
     "throughput": ("clock.throughput()", ON_CPU),
     "full-precision": ("clock.throughput_of_full_precision()", ON_CPU),
-    "drafts": ("drafting.race()", ON_CPU),
+    "drafts-ngram": ("drafting.race('ngram')", ON_CPU),
+    "drafts-135M": ("drafting.race('135M')", ON_CPU),
     "cold-start": ("clock.cold_start()", ON_CPU),
 }
 

@@ -156,7 +156,8 @@ def test_the_preemption_check_fails_for_its_own_reasons_in_16_bits(fault, detail
     flags = (tiny("llama")[0], "--dtype=bfloat16", "--max-model-len=400", "--enforce-eager", "--json")
     with Child(DEVICES[0], check_with_a_fault, fault, *flags, env={"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}) as child:
         child.result()
-        (failed,) = (each for each in report_in(child.log)["checks"] if each["status"] == "FAIL")
+        failures = [each for each in report_in(child.log)["checks"] if each["status"] == "FAIL"]
+    (failed,) = (each for each in failures if each["name"] != "torch")  # the stand-in's, if this process has loaded it
     assert failed["name"] == "preemption"
     assert detail in failed["detail"]
 

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from vllm_gaudi.cache.fp8_scales import Fp8Scales
 from vllm_gaudi.cache.opaque import Opaque
 from vllm_gaudi.cache.spec import AttentionSpec, Extras
+from vllm_gaudi.compile.region import mark_bucketed
 from vllm_gaudi.ops import KVCache, paged_attention
 from vllm_gaudi.ops.bounds import BOUND
 from vllm_gaudi.ops.paged_attention import paged_attention_of_runs
@@ -38,6 +39,8 @@ class LayerAttention:
         self.spec = spec
         self.scales = scales
         self.sinks = sinks
+        if sinks is not None:
+            mark_bucketed((sinks,))  # as the first piece would, after which newer torch traces the layers again
         self.source = source
         self.writes = source is None
 

@@ -16,7 +16,7 @@ def refusals(folder):
     from vllm.model_executor.layers.attention.prefill_prefix_lm_attention import PrefillPrefixLMAttention
     from vllm.model_executor.layers.attention.rswa_attention import RSWAAttention
     from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
-    from vllm.model_executor.layers.mamba.mamba_mixer import MambaMixer
+    from vllm.model_executor.layers.mamba.abstract import MambaBase
 
     from vllm_gaudi.plugin.adopt.adopters import adopt_model
 
@@ -25,6 +25,11 @@ def refusals(folder):
 
     class OwnExperts(MoERunner):
         pass
+
+    class MambaMixer(MambaBase, nn.Module):
+        pass
+
+    MambaMixer.__abstractmethods__ = frozenset()
 
     def blank(kind):
         layer = object.__new__(kind)

@@ -101,9 +101,9 @@ def test_other_models(name, ranks):
 
 @pytest.mark.parametrize(
     ("name", "options", "named"),
-    [("gpt2", {}, "LoRA for GPT2LMHeadModel"), ("llama", {"lora_target_modules": ["none"]}, "--lora-target-modules")],
+    [("gpt2", {}, "for GPT2LMHeadModel"), ("llama", {"lora_target_modules": ["none"]}, "--lora-target-modules")],
 )
 def test_a_model_that_can_take_no_adapter_is_refused(name, options, named):
     with Child(DEVICES[0], answer_together, tiny(name)[0], [], **EAGER, **options) as child:
         child.process.join(200)
-        assert named in child.log.partition("StartupError")[2], child.failure
+        assert named in child.log.partition("Error: ")[2], child.failure

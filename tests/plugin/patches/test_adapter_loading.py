@@ -12,11 +12,12 @@ from tests.support.processes import isolated
 
 
 def scenario(folder, first, second, own, **options):
+    from vllm.exceptions import VLLMValidationError
     from vllm.lora.request import LoRARequest
 
     llm = open_llm(folder, enable_lora=True, max_cpu_loras=2, **options)
     engine = llm.llm_engine
-    with pytest.raises(ValueError, match="The LoRA adapter 'a' cannot be used"):
+    with pytest.raises(VLLMValidationError, match="The LoRA adapter 'a' cannot be used"):
         generate(llm, adapters=LoRARequest("a", 1, own))
 
     answers = []
@@ -65,9 +66,10 @@ def test_an_adapters_blocks_can_be_published_as_events():
 
 
 def without_lora(folder, adapter, **options):
+    from vllm.exceptions import VLLMValidationError
     from vllm.lora.request import LoRARequest
 
-    with pytest.raises(ValueError, match=r"(?i)lora") as refusal:
+    with pytest.raises(VLLMValidationError, match=r"(?i)lora") as refusal:
         generate(open_llm(folder, **options), adapters=LoRARequest("a", 1, adapter))
     return str(refusal.value)
 

@@ -32,7 +32,7 @@ class RowState:
                 torch.zeros(buckets.spare_row + 1, *shape, dtype=dtype, device=compiler.device.type)
                 for shape, dtype in zip(layer.spec.state_shapes, layer.spec.state_dtypes, strict=True)
             )
-            mark_bucketed(layer.states)  # as the first piece would
+            mark_bucketed((*layer.states, *layer.weights))  # as the first piece would
 
     def cut(self, batch: FlatBatch) -> tuple[tuple[Piece, ...], list[tuple[Any, ...]]]:
         """The pieces, and the records of their sections."""

@@ -13,6 +13,8 @@ from vllm.model_executor.models.registry import _ModelRegistry
 
 from vllm_gaudi.errors import refuse_any
 
+_SIGNS = ("index_topk", "index_topk_blocks", "sparse_attention_config")
+
 
 def apply() -> None:
     original = _ModelRegistry.inspect_model_cls
@@ -22,7 +24,7 @@ def apply() -> None:
     @functools.wraps(original)
     def inspect_model_cls(self: Any, architectures: Any, model_config: Any) -> Any:
         text = model_config.hf_text_config
-        refuse_any({"sparse attention": hasattr(text, "index_topk") or getattr(text, "sparse_attention_config", None)})
+        refuse_any({"sparse attention": any(getattr(text, name, None) for name in _SIGNS)})
         return original(self, architectures, model_config)
 
     inspect_model_cls.gaudi_patch = True  # type: ignore[attr-defined]
