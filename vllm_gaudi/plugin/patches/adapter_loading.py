@@ -65,6 +65,7 @@ def _patch_offline() -> None:
     LLMEngine.add_request = add_request
     LLMEngine.add_lora = lambda self, lora_request: bool(load(self, lora_request))
     LLMEngine.remove_lora = remove_lora
+    LLMEngine._register_lora = lambda self, lora_request: None  # 0.35.0 would refuse equal weights under two names
     LLMEngine.list_loras = lambda self: set(adapters_of(self).by_id)
     LLMEngine.pin_lora = lambda self, lora_id: adapters_of(self).pin(lora_id)
 
