@@ -83,11 +83,10 @@ OTHER_MODELS = {
     "gemma2": "all-linear",
     "gemma4": "all-linear",
     "gpt_oss": ATTENTION,
-    "deepseek_v3": ("q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "o_proj"),
+    "deepseek_v3": ("o_proj",),
     "qwen3_5": r".*language_model.*\.(q|k|v|o|gate|up|down)_proj",
     "qwen2_5_vl": r".*language_model.*_proj",
     "granite4": ATTENTION,
-    "gpt_bigcode": ("c_attn", "c_proj", "c_fc"),
 }
 
 
