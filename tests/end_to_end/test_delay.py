@@ -2,9 +2,9 @@
 
 import pytest
 
-from tests.support.devices import load_bridge, needs_standin
+from tests.support import recording
+from tests.support.devices import needs_standin
 from tests.support.models import tiny
-from tests.support.offline import PROMPTS, open_llm
 from tests.support.processes import isolated
 
 pytestmark = needs_standin
@@ -12,19 +12,7 @@ OPTIONS = [{"temperature": 0}, {"seed": 1, "top_p": 0.9, "frequency_penalty": 1,
 
 
 def record_decoding(folder, **options):
-    from vllm import SamplingParams
-
-    engine = open_llm(folder, enforce_eager=True, **options).llm_engine
-    for number, each in enumerate(OPTIONS):
-        params = SamplingParams(max_tokens=30, ignore_eos=True, **each)
-        engine.add_request(str(number), {"prompt_token_ids": PROMPTS[number]}, params)
-    for _ in range(5):
-        engine.step()
-    with load_bridge()._compile.recording() as record:
-        for _ in range(20):
-            outputs = engine.step()
-    engine.collective_rpc("compiled")  # for the stand-in's findings
-    return record.events, {output.request_id: list(output.outputs[0].token_ids[:20]) for output in outputs}
+    return recording.record_decoding(folder, OPTIONS, max_tokens=30, steps=20, enforce_eager=True, **options)
 
 
 def assert_the_device_never_idles(events):

@@ -7,13 +7,14 @@ import torch
 
 from tests.support import thinking
 from tests.support.adapters import mixed_adapters
-from tests.support.devices import DEVICES, load_bridge, needs_standin
+from tests.support.devices import DEVICES, needs_standin
 from tests.support.heads import head
 from tests.support.models import tiny
 from tests.support.ngrams import plain_ngram_drafts
-from tests.support.offline import EAGER, PROMPTS, open_llm
+from tests.support.offline import EAGER
 from tests.support.processes import isolated
 from tests.support.quantized import rewritten
+from tests.support.recording import record_decoding
 from tests.support.server import Server, prompt, together
 from tests.support.speculation import DRAFTS, NGRAMS, as_flag, by_model, needs_speculation
 
@@ -192,21 +193,6 @@ def test_with_adapters(asked):
         adapters[number][1].assert_greedy(tokens, output, 10)
 
 
-def record_decoding(folder, **options):
-    from vllm import SamplingParams
-
-    engine = open_llm(folder, async_scheduling=True, **options).llm_engine
-    for number, each in enumerate([{"temperature": 0}, {"top_p": 0.9, "frequency_penalty": 1, "bad_words": ["ab"]}]):
-        params = SamplingParams(max_tokens=110, ignore_eos=True, **each)
-        engine.add_request(str(number), {"prompt_token_ids": PROMPTS[number]}, params)
-    for _ in range(5):
-        engine.step()
-    with load_bridge()._compile.recording() as record:
-        for _ in range(15):
-            engine.step()
-    return record.events
-
-
 @needs_standin
 @pytest.mark.parametrize(
     "asked",
@@ -217,5 +203,7 @@ def record_decoding(folder, **options):
     ],
 )
 def test_a_step_is_one_upload_and_one_read_for_which_the_device_does_not_wait(asked):
-    events = isolated("hpu", record_decoding, tiny("llama")[0], speculative_config=asked(), **EAGER)
+    requests = [{"temperature": 0}, {"top_p": 0.9, "frequency_penalty": 1, "bad_words": ["ab"]}]
+    options = {"speculative_config": asked(), "async_scheduling": True, **EAGER}
+    events, _ = isolated("hpu", record_decoding, tiny("llama")[0], requests, max_tokens=110, steps=15, **options)
     assert events.replace("E", "") == "UDw" * 15
