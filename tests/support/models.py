@@ -102,6 +102,18 @@ def tiny(name, **changes):
         config = {"text_config": config, "vision_config": TOWERS[name]}
     torch.manual_seed(0)
     model = builder.from_config(AutoConfig.for_model(kind, **copy.deepcopy(config)), attn_implementation="eager").eval()
+    vary_weights(model)
+    folder = Path(tempfile.mkdtemp(dir=scratch().name))
+    model.save_pretrained(folder)
+    name_as_published(folder / "model.safetensors")
+    if "architectures" in config:
+        saved = json.loads((folder / "config.json").read_text())
+        (folder / "config.json").write_text(json.dumps({**saved, "architectures": config["architectures"]}))
+    byte_tokenizer().save_pretrained(folder)
+    return str(folder), Judge(model)
+
+
+def vary_weights(model):
     for key, value in model.state_dict().items():
         # Norms and biases start as ones or zeros, which would hide their misuse.
         # vLLM's Phi-MoE class ignores the bias of its head, on every platform.
@@ -117,20 +129,14 @@ def tiny(name, **changes):
             value += 0.1 * torch.randn_like(value)
         elif key.endswith(("gate.weight", "router.weight")):
             value.normal_(std=0.2)
-    folder = Path(tempfile.mkdtemp(dir=scratch().name))
-    model.save_pretrained(folder)
-    _name_as_published(folder / "model.safetensors")
-    if "architectures" in config:
-        saved = json.loads((folder / "config.json").read_text())
-        (folder / "config.json").write_text(json.dumps({**saved, "architectures": config["architectures"]}))
-    _byte_tokenizer().save_pretrained(folder)
-    return str(folder), Judge(model)
 
 
-def _name_as_published(file):
-    """transformers saves Nemotron-H's embeddings under a name that its published checkpoints do not have."""
+def name_as_published(file):
+    """transformers saves Nemotron-H's embeddings and some towers under names that published checkpoints do not have."""
     tensors = load_file(file)
     renamed = {name.replace("backbone.embedding.", "backbone.embeddings."): each for name, each in tensors.items()}
+    if any(name.startswith("vision_tower.embeddings.") for name in renamed):
+        renamed = {name.replace("vision_tower.", "vision_tower.vision_model."): each for name, each in renamed.items()}
     if renamed.keys() != tensors.keys():
         save_file({name: each.clone() for name, each in renamed.items()}, file)
 
@@ -144,7 +150,8 @@ def within_a_multimodal_model(text):
     return model
 
 
-def _byte_tokenizer():
+def byte_tokenizer(named=None, others=()):
+    """`named` and `others` are further special tokens."""
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
     from transformers import PreTrainedTokenizerFast
 
@@ -152,7 +159,9 @@ def _byte_tokenizer():
     tokenizer = Tokenizer(models.BPE({letter: index for index, letter in enumerate(letters)}, []))
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     template = "{% for message in messages %}{{ message.role }}: {{ message.content }}\n{% endfor %}assistant: "
-    wrapped = PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<eos>", chat_template=template)
+    special = {"eos_token": "<eos>", **({"extra_special_tokens": named} if named else {})}
+    wrapped = PreTrainedTokenizerFast(tokenizer_object=tokenizer, chat_template=template, **special)
+    wrapped.add_tokens(list(others), special_tokens=True)
     wrapped.add_tokens([f"<extra{number}>" for number in range(VOCABULARY - len(wrapped))], special_tokens=True)
     return wrapped
 

@@ -10,7 +10,11 @@ ARCHITECTURES = (
     *("Mixtral", "Qwen3Moe", "Llama4", "PhiMoE", "DeepseekV2", "DeepseekV3"),
     *("GptOss", "Gemma4", "Qwen3Next", "GraniteMoeHybrid", "NemotronH", "FalconH1", "Lfm2"),
 )
-WITH_TOWERS = ("Qwen2_5_VL", "Qwen3VL", "Qwen3_5", "Qwen3_5Moe", "Gemma4")
+WITH_TOWERS = ("Qwen2_5_VL", "Qwen3VL", "Qwen3_5", "Qwen3_5Moe", "Gemma3", "Gemma4", "Idefics3")
+ENCODERS = (
+    *("BertModel", "BertForSequenceClassification", "BertForTokenClassification"),
+    *("RobertaModel", "XLMRobertaForSequenceClassification", "ModernBertModel"),
+)
 DRAFTERS = ("EagleLlamaForCausalLM", "Eagle3LlamaForCausalLM", "DeepSeekMTPModel")
 
 if "hpu" in DEVICES and not REAL_CARD:
@@ -25,5 +29,5 @@ if not REAL_CARD:
     registry = importlib.import_module("vllm").ModelRegistry
     names = [f"{family}ForCausalLM" for family in ARCHITECTURES]
     names += [f"{family}ForConditionalGeneration" for family in WITH_TOWERS]
-    for name in (*names, "GPT2LMHeadModel", *DRAFTERS):
+    for name in (*names, "GPT2LMHeadModel", *DRAFTERS, *ENCODERS):
         registry.register_model(name, registry.models[name].load_model_cls())

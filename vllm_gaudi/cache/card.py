@@ -33,10 +33,13 @@ class Cutter:
 
     def cut(self, batch: FlatBatch) -> list[FilledPiece]:
         long_pieces: list[FilledPiece] = []
+        horizons = batch.horizons if self.reach.rule.ahead else None
         runs = list(batch.chunks)
         if self.long_runs:
-            long_pieces, runs = self.long_runs.cut(runs)
-        return [*self.groups.cut(batch.singles), *self.tiles.cut(runs), *long_pieces]
+            with_images = [run for run in runs if horizons is not None and batch.looks_ahead(run)]
+            long_pieces, runs = self.long_runs.cut([run for run in runs if run not in with_images])
+            runs += with_images  # a diagonal is causal
+        return [*self.groups.cut(batch.singles), *self.tiles.cut(runs, horizons), *long_pieces]
 
     def pieces(self) -> list[list[Piece]]:
         """All that can occur, by family."""

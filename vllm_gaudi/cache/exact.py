@@ -5,18 +5,20 @@ from typing import Any
 
 from torch import Tensor
 
+from vllm_gaudi.cache.block_table import BlockTable
 from vllm_gaudi.cache.layer import LayerAttention
 from vllm_gaudi.cache.opaque import Opaque, Stored
 from vllm_gaudi.cache.paged import AttentionPlan, DraftingPlan, PagedCache
 from vllm_gaudi.cache.pool import CacheGroup
-from vllm_gaudi.cache.rectangles import bounded_runs, loose_rectangles, rectangles, runs_of
+from vllm_gaudi.cache.rectangles import ImageRectangle, Rectangle, bounded_runs, loose_rectangles, rectangles, runs_of
 from vllm_gaudi.cache.spec import AttentionSpec, Extras
 from vllm_gaudi.cache.state.rows import RowState
 from vllm_gaudi.device.base import Device
+from vllm_gaudi.ops import AttentionRule
 from vllm_gaudi.step.buckets import Buckets, Ladder, round_up
 from vllm_gaudi.step.context import current_step
 from vllm_gaudi.step.shapes import DecodeShape, MixedShape, Shape
-from vllm_gaudi.step.types import FlatBatch, Spans
+from vllm_gaudi.step.types import FlatBatch, Run, Spans
 
 
 class ExactAttention(Opaque):
@@ -58,7 +60,7 @@ class ExactCache(PagedCache):
         runs = list(bounded_runs(batch.chunks))
         if batch.width == 1:
             runs = runs_of(batch.singles, 1) + runs
-        on_host = [rectangles(runs, *lane) for lane in self._rules_and_tables]
+        on_host = [_rectangles(batch, runs, *lane) for lane in self._rules_and_tables]
         if batch.width > 1:
             for laid_out, lane in zip(on_host, self._rules_and_tables, strict=True):
                 laid_out += loose_rectangles(batch.singles, batch.width, *lane)
@@ -81,3 +83,10 @@ class ExactCache(PagedCache):
             [MixedShape(tokens) for tokens in self.buckets.tokens],
             [DecodeShape(tokens) for tokens in self._decode_tokens()],
         ]
+
+
+def _rectangles(batch: FlatBatch, runs: list[Run], rule: AttentionRule, block_table: BlockTable) -> list[Rectangle]:
+    if not rule.ahead or batch.horizons is None:
+        return rectangles(runs, rule, block_table)
+    causal = rectangles([run for run in runs if not batch.looks_ahead(run)], rule, block_table)
+    return causal + [ImageRectangle(run, rule, block_table, batch.horizons) for run in runs if batch.looks_ahead(run)]

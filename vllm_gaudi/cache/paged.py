@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from vllm_gaudi.cache.base import Cache, CachePlan, Records
 from vllm_gaudi.cache.block_table import BlockTable
 from vllm_gaudi.cache.layer import LayerAttention
 from vllm_gaudi.cache.opaque import Opaque
@@ -16,8 +17,6 @@ from vllm_gaudi.step.buckets import Buckets
 from vllm_gaudi.step.layout import LaneSize, Layout, Tokens
 from vllm_gaudi.step.shapes import MixedShape, Shape
 from vllm_gaudi.step.types import FlatBatch, Spans
-
-Records = tuple[Any, ...]
 
 
 class AttentionPlan(NamedTuple):
@@ -32,13 +31,6 @@ class DraftingPlan(NamedTuple):
     on_host: list[Any]
 
 
-class CachePlan(NamedTuple):
-    shape: Shape
-    records: list[Records]  # of the sections after the tokens
-    on_host: list[Any]
-    drafting_on_host: Sequence[Any] = ()
-
-
 class Lane(NamedTuple):
     """The layers of one kind within one cache group. They read the same blocks."""
 
@@ -46,10 +38,8 @@ class Lane(NamedTuple):
     group: int
 
 
-class PagedCache:
+class PagedCache(Cache):
     """Owns the block tables, every layer's keys and values, and the state of any state layers."""
-
-    layout: Layout
 
     def __init__(
         self,
@@ -93,6 +83,9 @@ class PagedCache:
             if layer.source:
                 layer.cache = layer.source.cache
 
+    def slot_mapping(self, rows: np.ndarray | int, positions: np.ndarray) -> np.ndarray:
+        return self.block_tables[0].slot_mapping(rows, positions)
+
     def plan(self, batch: FlatBatch) -> CachePlan:
         shape, by_lane, on_host = self._plan_attention(batch)
         if self.grouped:
@@ -113,7 +106,6 @@ class PagedCache:
         )
 
     def shapes(self) -> list[list[Shape]]:
-        """Shapes that between them hold every recipe of the model's graphs: a list for each family, smallest first."""
         families = self._attention_shapes()
         smallest = families[0][0]
         assert isinstance(smallest, MixedShape)

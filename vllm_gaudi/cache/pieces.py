@@ -93,11 +93,14 @@ class PieceAttention(Opaque):
         blocks = BLOCKS.read(buffer, block_records)
         if is_group:
             output = paged_attention(query, positions, cache, blocks, self._rule, sinks=sinks)
-        elif sinks is not None and self._sums_offered and not self._rule.soft_cap:
+        elif sinks is not None and self._sums_offered and not (self._rule.soft_cap or self._rule.ahead):
             tile = attend_to_tile(query, positions, owners, cache, blocks, self._rule, self._softmax_mode)
             output = with_sinks(tile, sinks).output.to(query.dtype)
         else:
             options = {"fused": self._fused, "softmax_mode": self._softmax_mode, "sinks": sinks}
+            if self._rule.ahead:
+                options["horizons"] = positions
+                positions = self._positions_of(buffer, token_indexes)
             output = prefill_attention(query, positions, owners, cache, blocks, self._rule, **options)  # type: ignore[arg-type]
         self._results.index_copy_(0, token_indexes.long(), output)
         return offset_after(block_records)
@@ -118,10 +121,9 @@ class PieceAttention(Opaque):
         first_tokens = QUERIES.read(buffer, query_records).token_indexes[:, None]
         token_indexes = (first_tokens + torch.arange(self._width, device=buffer.device)).flatten()
         token_indexes = token_indexes.clamp(max=self._spare_token)
-        records = torch.where(token_indexes < self._spare_token, token_indexes, 0) + self._tokens_offset
         output = paged_attention_of_runs(
             queries.index_select(0, token_indexes),
-            TOKENS.read(buffer, records).positions.reshape(-1, self._width),
+            self._positions_of(buffer, token_indexes).reshape(-1, self._width),
             KVCache.of(stored, self._block_size),
             BLOCKS.read(buffer, block_records),
             self._rule,
@@ -179,6 +181,10 @@ class PieceAttention(Opaque):
         )
         self._keep(token_indexes, merge(so_far, attended))
         return offset_after(block_records)
+
+    def _positions_of(self, buffer: Tensor, token_indexes: Tensor) -> Tensor:
+        records = torch.where(token_indexes < self._spare_token, token_indexes, 0) + self._tokens_offset
+        return TOKENS.read(buffer, records).positions
 
     def _token_indexes(self, run: LongRun, query_range: Tensor) -> Tensor:
         return torch.where(query_range < run.length, query_range + run.first_token, self._spare_token)

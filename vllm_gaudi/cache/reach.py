@@ -39,7 +39,12 @@ class Reach:
     def most_blocks(self, queries: int) -> int:
         """That so many consecutive queries can see."""
         limits = self.buckets.limits
-        keys = queries - 1 + min(self.rule.window or limits.max_length, self.rule.chunk or limits.max_length)
+        keys = (
+            queries
+            - 1
+            + self.rule.ahead
+            + min(self.rule.window or limits.max_length, self.rule.chunk or limits.max_length)
+        )
         return min(limits.blocks_per_request, cdiv(keys - 1, self.block_size) + 1)
 
     def most_blocks_of_single(self) -> int:

@@ -54,14 +54,14 @@ class Rectangle:
     def _mask(self, dtype: torch.dtype) -> Tensor:
         if self._kept_mask is not None:
             return self._kept_mask
-        seen = self.rule.visible(self._query_positions(), self.positions) & (self.positions >= 0)
+        seen = self._visible() & (self.positions >= 0)
         mask = torch.where(seen, 0.0, -torch.inf).to(dtype)
         if mask.numel() <= KEPT_MASK:
             self._kept_mask = mask
         return mask
 
-    def _query_positions(self) -> Tensor:
-        return self.positions[..., -self.length :].mT
+    def _visible(self) -> Tensor:
+        return self.rule.visible(self.positions[..., -self.length :].mT, self.positions)
 
 
 class LooseRectangle(Rectangle):
@@ -76,10 +76,23 @@ class LooseRectangle(Rectangle):
             self._kept_mask = None
         return super()._mask(dtype)
 
-    def _query_positions(self) -> Tensor:
+    def _visible(self) -> Tensor:
         """A draft that was not scheduled may lie past the keys."""
         own = current_step().positions[self.tokens].view(self.count, 1, self.length, 1)
-        return torch.minimum(own, self.positions[..., -1:])
+        return self.rule.visible(torch.minimum(own, self.positions[..., -1:]), self.positions)
+
+
+class ImageRectangle(Rectangle):
+    """One run, whose keys go on to the end of the image that its last query is in."""
+
+    def __init__(self, run: Run, rule: AttentionRule, block_table: BlockTable, horizons: np.ndarray) -> None:
+        own = horizons[run.first_token : run.first_token + run.length]
+        super().__init__([run._replace(length=int(own[-1]) + 1 - run.start)], rule, block_table, run.length)
+        self._query_positions = torch.arange(run.start, run.end)[:, None]
+        self._horizons = torch.from_numpy(own)[:, None]
+
+    def _visible(self) -> Tensor:
+        return self.rule.visible(self._query_positions, self.positions, self._horizons)
 
 
 def rectangles(runs: Sequence[Run], rule: AttentionRule, block_table: BlockTable) -> list[Rectangle]:
@@ -99,13 +112,17 @@ def _stacked(runs: Sequence[Run], rule: AttentionRule, any_lengths: bool = False
         own_keys = _keys_seen(run, rule)
         real_keys += own_keys
         width = max(width, own_keys)
-        last = stacks[-1] if stacks and (any_lengths or run.length == stacks[-1][0].length) else None
+        last = stacks[-1] if stacks and (any_lengths or _continues(stacks[-1][-1], run)) else None
         if last and (len(last) + 1) * width <= min(2 * real_keys, SHARED_KEYS):
             last.append(run)
         else:
             stacks.append([run])
             real_keys = width = own_keys
     return stacks
+
+
+def _continues(before: Run, run: Run) -> bool:
+    return run.length == before.length and run.first_token == before.first_token + before.length
 
 
 def _keys_seen(run: Run, rule: AttentionRule) -> int:

@@ -24,33 +24,34 @@ class PrefillTiles:
         quarter_step = max(256, limits.max_tokens // 4)
         self.queries = make_ladder(FEWEST_QUERIES, min(most_queries, limits.longest_chunk, quarter_step))
 
-    def cut(self, chunks: Iterable[Run]) -> list[FilledPiece]:
-        """Long chunks are cut along their queries, and short ones share a tile."""
+    def cut(self, chunks: Iterable[Run], horizons: np.ndarray | None = None) -> list[FilledPiece]:
+        """Long chunks are cut along their queries, and short ones share a tile. See `FlatBatch` for `horizons`."""
         tiles: list[list[Run]] = []
         queries = blocks = 0
-        for run in (run for chunk in chunks for run in self._cut_chunk(chunk)):
-            own_blocks = self._count_blocks(run)
+        for run in (run for chunk in chunks for run in self._cut_chunk(chunk, horizons)):
+            own_blocks = self._count_blocks(run, horizons)
             if not tiles or not self._fits(queries + run.length, blocks + own_blocks, SHARED_TILE_AREA):
                 tiles.append([])
                 queries = blocks = 0
             tiles[-1].append(run)
             queries += run.length
             blocks += own_blocks
-        return [self._tile(runs) for runs in tiles]
+        return [self._tile(runs, horizons) for runs in tiles]
 
-    def _cut_chunk(self, chunk: Run) -> Iterator[Run]:
+    def _cut_chunk(self, chunk: Run, horizons: np.ndarray | None) -> Iterator[Run]:
         """The longer the context, the fewer queries go in one tile."""
         done = 0
         while done < chunk.length:
             for size in reversed(self.queries):  # if none fits, the smallest is taken
                 run = chunk.part(done, size)
-                if self._fits(run.length, self._count_blocks(run), TILE_AREA):
+                if self._fits(run.length, self._count_blocks(run, horizons), TILE_AREA):
                     break
             yield run
             done += run.length
 
-    def _count_blocks(self, run: Run) -> int:
-        return self.reach.count_blocks(run.start, run.end - 1)
+    def _count_blocks(self, run: Run, horizons: np.ndarray | None) -> int:
+        last_seen = run.end - 1 if horizons is None else int(horizons[run.first_token + run.length - 1])
+        return self.reach.count_blocks(run.start, last_seen)
 
     def _fits(self, queries: int, blocks: int, area: int) -> bool:
         context = self.buckets.context
@@ -58,11 +59,12 @@ class PrefillTiles:
             return False
         return round_up(self.queries, queries) * round_up(context, blocks) * self.reach.block_size <= area
 
-    def _tile(self, runs: list[Run]) -> FilledPiece:
+    def _tile(self, runs: list[Run], horizons: np.ndarray | None) -> FilledPiece:
         rows, first_tokens, starts, lengths = np.array(runs).T
         owners, token_indexes = spread(lengths, first_tokens)
-        queries = Queries(token_indexes, owners, token_indexes + (starts - first_tokens)[owners])
-        block_list = self.reach.block_list(rows, starts, starts + lengths - 1)
+        last_seen = token_indexes + (starts - first_tokens)[owners] if horizons is None else horizons[token_indexes]
+        queries = Queries(token_indexes, owners, last_seen)
+        block_list = self.reach.block_list(rows, starts, last_seen[lengths.cumsum() - 1])
         blocks = round_up(self.buckets.context, len(block_list.ids))
         return FilledPiece(Piece(PieceKind.TILE, round_up(self.queries, len(owners)), blocks), [queries, block_list])
 

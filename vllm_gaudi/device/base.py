@@ -23,9 +23,12 @@ class Download:
     arrived: Callable[[], None] | None = None
 
     def wait(self) -> np.ndarray:
+        return self.wait_for_tensor().numpy()
+
+    def wait_for_tensor(self) -> Tensor:
         if self.arrived:
             self.arrived()
-        return self.tensor.numpy()
+        return self.tensor
 
 
 class Device:

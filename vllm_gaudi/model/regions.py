@@ -12,8 +12,19 @@ from torch import Tensor, nn
 
 from vllm_gaudi.compile.compiler import Compiler
 from vllm_gaudi.model.final_states import FinalStates
-from vllm_gaudi.model.layer_inputs import ByLayer, LayerInputs, owner_of_layer_inputs
+from vllm_gaudi.model.layer_inputs import LayerInputs, TableInputs, owner_of_layer_inputs
 from vllm_gaudi.step.context import current_step
+
+
+class Given(NamedTuple):
+    """What a step has for each token beside its id."""
+
+    image_embeddings: Tensor | None = None  # [tokens, at least hidden]
+    is_image: Tensor | None = None
+    token_types: Tensor | None = None
+
+
+_IDS_ALONE = Given()
 
 
 @dataclass(frozen=True)
@@ -23,25 +34,50 @@ class CompiledModel:
     final_states: FinalStates
     layer_inputs: LayerInputs | None = None
 
-    def embed(self, ids: Tensor) -> tuple[Tensor, ...]:
+    def embed(self, ids: Tensor, given: Given = _IDS_ALONE) -> tuple[Any, ...]:
         """The embeddings, zeros like them, and any per-layer inputs. Meant to be traced."""
-        embeddings = self.module.embed_input_ids(ids)
-        return (
-            embeddings,
-            torch.zeros_like(embeddings),
-            *(self.layer_inputs(ids, embeddings) if self.layer_inputs else ()),
-        )
+        levels = None
+        if given.is_image is None or given.image_embeddings is None:
+            embeddings = self.module.embed_input_ids(ids)
+        else:
+            ids = torch.where(given.is_image, 0, ids)
+            text = self.module.embed_input_ids(ids)
+            hidden = text.shape[1]
+            embeddings = torch.where(given.is_image[:, None], given.image_embeddings[:, :hidden], text)
+            levels = torch.where(given.is_image[:, None], given.image_embeddings[:, hidden:], 0)
+        made = self.layer_inputs.make(ids, embeddings, levels) if self.layer_inputs else ()
+        return embeddings, torch.zeros_like(embeddings), *made
 
     def run(
         self, positions: Tensor, embeddings: Tensor, layer_inputs: Sequence[Tensor]
     ) -> tuple[Tensor, tuple[Tensor, ...]]:
         """Within a running step. Gives the final states, and any that the model was told to keep of inner layers."""
-        others = {"per_layer_inputs": ByLayer(layer_inputs)} if layer_inputs else {}
-        result = self.module(
-            input_ids=None, positions=positions, intermediate_tensors=None, inputs_embeds=embeddings, **others
-        )
+        arguments = {
+            "input_ids": None,
+            "positions": positions,
+            "intermediate_tensors": None,
+            "inputs_embeds": embeddings,
+        }
+        if self.layer_inputs:
+            result = self.layer_inputs.call(self.module, layer_inputs, **arguments)
+        else:
+            result = self.module(**arguments)
         hidden, inner_states = result if isinstance(result, tuple) else (result, ())
         return self.final_states(hidden), tuple(inner_states)
+
+
+class CompiledEncoder(CompiledModel):
+    """An encoder embeds its ids itself, with their positions and token types."""
+
+    def embed(self, ids: Tensor, given: Given = _IDS_ALONE) -> tuple[Any, ...]:
+        return ids.int(), None, *(() if given.token_types is None else (given.token_types.clone(),))
+
+    def run(
+        self, positions: Tensor, embeddings: Tensor, layer_inputs: Sequence[Tensor]
+    ) -> tuple[Tensor, tuple[Tensor, ...]]:
+        types = {"token_type_ids": layer_inputs[0]} if layer_inputs else {}
+        hidden = self.module(input_ids=embeddings, positions=positions, intermediate_tensors=None, **types)
+        return self.final_states(hidden), ()
 
 
 class _Stack(NamedTuple):
@@ -64,11 +100,11 @@ def compile_regions(
         for layer in stack.layers:
             layer.forward = compiler.compile(layer.forward, current_step)
         for table in stack.tables:
-            _compile_table(table, compiler)
+            compile_beside_stack(table, compiler)
         if stack.final_norm is not None:
             final_states.compile_norm(stack.final_norm)
     owner = owner_of_layer_inputs(model)
-    layer_inputs = None if owner is None else LayerInputs(owner)
+    layer_inputs = None if owner is None else TableInputs(owner)
     return CompiledModel(model, [stack.layers[0] for stack in stacks], final_states, layer_inputs)
 
 
@@ -87,14 +123,14 @@ def _find_stacks(owner: nn.Module, holds_attention: Callable[[nn.Module], object
             yield from _find_stacks(child, holds_attention)
 
 
-def _compile_table(table: nn.Module, compiler: Compiler) -> None:
-    plain = table.forward
+def compile_beside_stack(module: nn.Module, compiler: Compiler) -> None:
+    plain = module.forward
     compiled = compiler.compile(plain)
 
     def forward(*args: Any, **kwargs: Any) -> Any:  # a layer may call it too, from within its own graph
         return (plain if torch.compiler.is_compiling() else compiled)(*args, **kwargs)
 
-    table.forward = forward
+    module.forward = forward
 
 
 def _is_norm(module: nn.Module) -> bool:

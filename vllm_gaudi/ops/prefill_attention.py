@@ -24,23 +24,33 @@ def prefill_attention(
     fused: bool = False,
     softmax_mode: SoftmaxMode = "None",
     sinks: Tensor | None = None,
+    horizons: Tensor | None = None,
 ) -> Tensor:
     """Attend [queries, heads, head_size]; a query sees the blocks whose owner equals its own.
 
     Memory follows queries times listed keys, so feed a long chunk as several tiles. A query that sees no key gives
-    finite garbage. Layers with a soft cap or with `sinks` [heads] use plain torch, whatever `fused` says.
+    finite garbage. Layers with a soft cap or with `sinks` [heads] use plain torch, whatever `fused` says. A query sees
+    up to its own position, or to its entry of `horizons`.
     """
     by_head = widened(bounded(query)).transpose(0, 1)[None]
     keys, values = (part.flatten(0, 1).transpose(0, 1)[None] for part in cache.gather(blocks.ids, by_head.dtype))
-    mask = additive_mask(seen_in_tile(positions, owners, cache, blocks, rule)[None, None], by_head.dtype)
+    mask = additive_mask(seen_in_tile(positions, owners, cache, blocks, rule, horizons)[None, None], by_head.dtype)
     sinks = None if sinks is None else sinks.view(1, -1, 1, 1)
     output = masked_attention(by_head, keys, values, mask, rule, fused, softmax_mode, sinks)
     return output[0].transpose(0, 1).to(query.dtype)
 
 
-def seen_in_tile(positions: Tensor, owners: Tensor, cache: KVCache, blocks: BlockList, rule: AttentionRule) -> Tensor:
+def seen_in_tile(
+    positions: Tensor,
+    owners: Tensor,
+    cache: KVCache,
+    blocks: BlockList,
+    rule: AttentionRule,
+    horizons: Tensor | None = None,
+) -> Tensor:
     """[queries, listed keys]"""
-    seen = rule.visible(positions[:, None, None], cache.key_positions(blocks))
+    horizons = None if horizons is None else horizons[:, None, None]
+    seen = rule.visible(positions[:, None, None], cache.key_positions(blocks), horizons)
     return (seen & (owners[:, None] == blocks.owners)[..., None]).flatten(1)
 
 
@@ -52,7 +62,7 @@ def masked_attention(
     query: Tensor,
     keys: Tensor,
     values: Tensor,
-    mask: Tensor,
+    mask: Tensor | None,
     rule: AttentionRule,
     fused: bool = False,
     softmax_mode: SoftmaxMode = "None",
@@ -79,13 +89,15 @@ def mode_for(dtype: torch.dtype, wanted: SoftmaxMode) -> SoftmaxMode:
 
 
 def _by_matmul(
-    query: Tensor, keys: Tensor, values: Tensor, mask: Tensor, rule: AttentionRule, sinks: Tensor | None
+    query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, rule: AttentionRule, sinks: Tensor | None
 ) -> Tensor:
     """One key head at a time, so that only its group's scores exist at once."""
     kv_heads = keys.shape[1]
     outputs = []
     for head, group in enumerate(query.chunk(kv_heads, dim=1)):
-        scores = rule.scores(group @ keys[:, head, None].mT) + mask
+        scores = rule.scores(group @ keys[:, head, None].mT)
+        if mask is not None:
+            scores = scores + mask
         weights = scores.softmax(-1)
         if sinks is not None:
             log_sums = scores.amax(-1, keepdim=True) - weights.amax(-1, keepdim=True).log()

@@ -12,9 +12,11 @@ class AttentionRule:
     window: int | None = None  # a query sees this many positions, its own included
     chunk: int | None = None  # a query sees only its own aligned run of this many positions
     soft_cap: float | None = None  # scores become soft_cap * tanh(score / soft_cap)
+    ahead: int = 0  # a query within an image sees the rest of it, which is at most this many positions
 
-    def visible(self, query_positions: Tensor, key_positions: Tensor) -> Tensor:
-        seen = key_positions <= query_positions
+    def visible(self, query_positions: Tensor, key_positions: Tensor, horizons: Tensor | None = None) -> Tensor:
+        """`horizons` are the last positions that the queries see, where those are not their own."""
+        seen = key_positions <= (query_positions if horizons is None else horizons)
         if self.window:
             seen = seen & (key_positions > query_positions - self.window)
         if self.chunk:

@@ -1,18 +1,23 @@
 """Stage 4: wait for the copy and trim the padding. It reads only its snapshot, so any thread may run it."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
 
 from vllm_gaudi.device.base import Download
 from vllm_gaudi.sampling.logprobs import read_prompt_reports, read_report
 from vllm_gaudi.speculation.verdicts import read_verdicts
-from vllm_gaudi.step.types import Logprobs, Report, Request, Sampled, StepResult, Verdicts
+from vllm_gaudi.step.types import Logprobs, Pooled, Report, Request, Sampled, StepResult, Verdicts
 
 
-def callback(sampled: Sampled) -> Callable[[], StepResult]:
+def callback(sampled: Sampled | Pooled) -> Callable[[], StepResult]:
     """Does now, while the device is busy, all that needs no new token. The returned function waits and finishes."""
     request_ids = [request.id for request in sampled.requests]
     request_ids += sampled.prefilling
     no_tokens: list[list[int]] = [[] for _ in sampled.prefilling]
+    if isinstance(sampled, Pooled):
+        return partial(_finish_pooling, sampled, request_ids)
 
     def finish() -> StepResult:
         tokens = sampled.tokens
@@ -25,6 +30,14 @@ def callback(sampled: Sampled) -> Callable[[], StepResult]:
         return StepResult(request_ids, token_ids + no_tokens, logprobs, prompt_logprobs, width, missing_drafts)
 
     return finish
+
+
+def _finish_pooling(pooled: Pooled, request_ids: list[str]) -> StepResult:
+    states = [
+        torch.cat([download.wait_for_tensor()[rows] for download, rows in stretches]) for stretches in pooled.states
+    ]
+    results = pooled.head(pooled.requests, states) if states else []
+    return StepResult(request_ids, [], pooled=[*results, *[None] * len(pooled.prefilling)])
 
 
 def _wait_for_tokens(

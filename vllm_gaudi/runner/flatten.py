@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from vllm_gaudi.cache.paged import PagedCache
+from vllm_gaudi.cache.base import Cache
 from vllm_gaudi.runner.rows import Rows
-from vllm_gaudi.step.layout import Contents, Samples, Tokens
+from vllm_gaudi.step.layout import Contents, Samples, Tokens, TokenTypes
 from vllm_gaudi.step.types import FlatBatch, Run, Spans, StepPlan
 
 
@@ -20,9 +20,9 @@ class Flat(NamedTuple):
 
 
 class Flattener:
-    def __init__(self, rows: Rows, cache: PagedCache) -> None:
+    def __init__(self, rows: Rows, cache: Cache) -> None:
         self._rows = rows
-        self._block_table = cache.block_tables[0]
+        self._slot_mapping = cache.slot_mapping
 
     def __call__(self, plan: StepPlan) -> Flat:
         scheduled = self._scheduled(plan)
@@ -53,7 +53,7 @@ class Flattener:
             num_tokens=sum(plan.num_scheduled_tokens),
             num_samples=len(sampling_rows),
         )
-        singles = Tokens(~single_rows, positions, self._block_table.slot_mapping(single_rows, positions))
+        singles = Tokens(~single_rows, positions, self._slot_mapping(single_rows, positions))
         return Flat(
             batch,
             [Samples(last_tokens[samples], sampling_rows, sampled_positions - 1)],
@@ -65,6 +65,14 @@ class Flattener:
     def next_ids(self, flat: Flat) -> tuple[np.ndarray, ...]:
         """The last columns of `TokenExtras`, if anything reads them."""
         return ()
+
+    def token_types(self, flat: Flat) -> TokenTypes:
+        types = np.zeros(flat.batch.num_tokens, np.int32)
+        for run in flat.prompt_runs:
+            pooling = self._rows.requests[run.row].pooling
+            if pooling and pooling.second_text is not None:
+                types[run.first_token : run.first_token + run.length][pooling.second_text :] = 1
+        return TokenTypes(types)
 
     def _scheduled(self, plan: StepPlan) -> np.ndarray:
         """[3, requests]: rows, first positions and lengths."""
@@ -81,6 +89,6 @@ class Flattener:
         for run in prompt_runs:
             positions = np.arange(run.start, run.end)
             ids = self._rows.requests[run.row].token_ids[run.start : run.end]
-            own = Tokens(ids, positions, self._block_table.slot_mapping(run.row, positions))
+            own = Tokens(ids, positions, self._slot_mapping(run.row, positions))
             columns[:, run.first_token : run.first_token + run.length] = own
         return Tokens(*columns)

@@ -5,7 +5,7 @@ The plan takes the drafts of the step in flight as accepted. So a true position 
 
 import numpy as np
 
-from vllm_gaudi.cache.paged import PagedCache
+from vllm_gaudi.cache.base import Cache
 from vllm_gaudi.runner.flatten import Flat, Flattener
 from vllm_gaudi.runner.rows import Rows
 from vllm_gaudi.step.layout import Tokens, Trials
@@ -13,8 +13,9 @@ from vllm_gaudi.step.types import FlatBatch, Run, Spans, StepPlan
 
 
 class DraftFlattener(Flattener):
-    def __init__(self, rows: Rows, cache: PagedCache) -> None:
+    def __init__(self, rows: Rows, cache: Cache) -> None:
         super().__init__(rows, cache)
+        self._block_table = cache.block_tables[0]
         self._limits = cache.buckets.limits
         self._near_blocks = cache.layout.near_blocks
 

@@ -6,10 +6,13 @@ from functools import partial
 
 import torch
 
-from vllm_gaudi.cache.paged import PagedCache
+from vllm_gaudi.cache.base import Cache
 from vllm_gaudi.compile.compiler import Compiler
+from vllm_gaudi.images.placing import ImagePlacer
 from vllm_gaudi.lora.slots import AdapterSlots
 from vllm_gaudi.model.regions import CompiledModel
+from vllm_gaudi.pooling.config import PoolingConfig
+from vllm_gaudi.pooling.pooler import Pooler
 from vllm_gaudi.runner.callback import callback
 from vllm_gaudi.runner.forward import Forward
 from vllm_gaudi.runner.monitor import Monitor
@@ -30,26 +33,33 @@ class Runner:
     def __init__(
         self,
         model: CompiledModel,
-        cache: PagedCache,
-        sampler_config: SamplerConfig,
+        cache: Cache,
+        head: SamplerConfig | PoolingConfig,
         compiler: Compiler,
         model_scope: ModelScope = nullcontext,
         drafter: Drafter | None = None,
         adapters: AdapterSlots | None = None,
+        images: ImagePlacer | None = None,
     ) -> None:
         self.cache = cache
         self.buckets = cache.buckets
         self.compiler = compiler
         self.device = compiler.device
+        self.model_scope = model_scope
+        self.images = images.pool if images else None
         self.monitor = Monitor(self.device.compiles_per_shape)
 
         feeds = drafter or LastTokens(self.buckets, self.device)
         progress = feeds.progress if isinstance(feeds, Drafter) else feeds
-        self.forward = Forward(model, model_scope, cache.layout, progress, compiler, adapters is not None)
-        self.sample = Sample(model.module.compute_logits, feeds, self.buckets, sampler_config, compiler)
-        parts: list[Part] = [*cache.block_tables, *self.sample.parts]
-        self.rows = Rows(self.buckets.limits.max_rows, [*parts, adapters] if adapters else parts)
-        self.prepare = Prepare(self.rows, cache, adapters)
+        self.forward = Forward(model, model_scope, cache.layout, progress, compiler, adapters is not None, self.images)
+        self.sample: Sample | Pooler
+        if isinstance(head, PoolingConfig):
+            self.sample = Pooler(head, self.buckets, compiler)
+        else:
+            self.sample = Sample(model.module.compute_logits, feeds, self.buckets, head, compiler)
+        parts: list[Part] = [*cache.block_tables, *self.sample.parts, *filter(None, (adapters, images))]
+        self.rows = Rows(self.buckets.limits.max_rows, parts)
+        self.prepare = Prepare(self.rows, cache, adapters, images)
         self._unsampled: Hidden | None = None
 
     @torch.inference_mode()
@@ -71,11 +81,11 @@ class Runner:
         assert hidden is not None, "execute_model has launched no step"
         self._unsampled = None
         sampled = self.monitor.timed("sample", self.sample, hidden, grammar)
-        self.monitor.ran(hidden.batch.shape, hidden.batch.num_tokens)
+        self.monitor.ran(hidden.batch.shape, hidden.batch.num_tokens, hidden.batch.encodings)
         return partial(self.monitor.timed, "callback", callback(sampled))
 
     def drafts(self) -> dict[str, list[int]]:
         """Those that each request's next sample will verify. This waits for the last step that was sampled."""
-        sampler = self.sample.sampler
+        sampler = self.sample.sampler if isinstance(self.sample, Sample) else None
         assert isinstance(sampler, Verifier), "speculation is off"
         return {self.rows.requests[row].id: drafts for row, drafts in sampler.latest_drafts.by_row().items()}

@@ -9,10 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from vllm_gaudi.pooling.pooler import Pooler
 from vllm_gaudi.runner.runner import Runner
 from vllm_gaudi.step.options import Options
 from vllm_gaudi.step.shapes import Shape
-from vllm_gaudi.step.types import Hidden, Request, StepPlan
+from vllm_gaudi.step.types import Hidden, Request, StepPlan, TowerLaunch
 
 _REQUEST_ID = "warm-up"
 _OWN_STATES = attrgetter("states")
@@ -25,6 +26,9 @@ def run_shape(runner: Runner, shape: Shape) -> None:
     if not shape.samples:
         _run(runner, shape, Options(), length=1)  # stops in mid-prompt
         return
+    if isinstance(runner.sample, Pooler):
+        _run(runner, shape, Options(), length=2)
+        return
     if shape.drafting:
         for options in _EVERY_DRAFT_GRAPH:
             _run(runner, shape, options, length=2)
@@ -36,7 +40,20 @@ def run_shape(runner: Runner, shape: Shape) -> None:
 def _run(runner: Runner, shape: Shape, options: Options, length: int) -> None:
     with _planned(runner, [0, 0], options, 0, length) as plan:
         runner.execute_model(plan, shape)
-        runner.sample_tokens()()
+        finish = runner.sample_tokens()
+        if isinstance(runner.sample, Pooler):  # the request is none that its head could answer
+            runner.device.synchronize()
+        else:
+            finish()
+
+
+@torch.inference_mode()
+def run_tower(runner: Runner, launch: TowerLaunch) -> None:
+    assert runner.images
+    with runner.model_scope():
+        runner.images.rehearse(launch)
+    runner.device.synchronize()
+    runner.monitor.recipes.add(launch.recipe)
 
 
 def probe(runner: Runner, states_of: Callable[[Hidden], Tensor] = _OWN_STATES) -> Tensor:

@@ -11,8 +11,9 @@ from tqdm import tqdm
 from vllm_gaudi.compile.compiler import count_traces
 from vllm_gaudi.log import logger
 from vllm_gaudi.runner.runner import Runner
-from vllm_gaudi.runner.synthetic import run_shape
+from vllm_gaudi.runner.synthetic import run_shape, run_tower
 from vllm_gaudi.step.shapes import DecodeShape, MixedShape, Recipe, Shape
+from vllm_gaudi.step.types import TowerLaunch
 
 Families = Sequence[Sequence[Shape]]
 
@@ -22,6 +23,11 @@ def every_shape(runner: Runner) -> Families:
     families = runner.cache.shapes()
     smallest = families[0][0]
     return [*families, [replace(smallest, samples=samples) for samples in runner.buckets.rows]]
+
+
+def tower_launches(runner: Runner) -> list[TowerLaunch]:
+    """Smallest first. The CPU runs a tower as it is, with nothing to compile."""
+    return runner.images.tower.samples() if runner.images and runner.device.compiles_per_shape else []
 
 
 def own_recipe(shape: Shape) -> Recipe:
@@ -64,7 +70,13 @@ def warm_up(runner: Runner, families: Families, show_progress: bool = True) -> N
     device = runner.device
     started = time.perf_counter()
     steps = 0
-    with tqdm(total=sum(map(len, families)), desc="Warming up", unit="step", disable=not show_progress) as progress:
+    launches = tower_launches(runner)
+    total = len(launches) + sum(map(len, families))
+    with tqdm(total=total, desc="Warming up", unit="step", disable=not show_progress) as progress:
+        for launch in launches:
+            run_tower(runner, launch)
+            steps += 1
+            progress.update()
         for family in families:
             for index, shape in enumerate(family):
                 traces_before = count_traces()

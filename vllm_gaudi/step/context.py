@@ -27,6 +27,7 @@ class StepContext:
     unused_zeros: list[Tensor]  # like the embeddings; whoever takes them out may write to them
     width: int = 1  # the tokens of each decoding request
     adapter_slots: Tensor | None = None  # with LoRA: [tokens, 1]
+    axis_positions: Tensor | None = None  # with images and multi-axis rotary positions: [tokens, 3]
 
 
 _running: StepContext | None = None

@@ -60,12 +60,28 @@ class TokenExtras(NamedTuple):
     picks: Column = 0  # and then which of that row's picks
 
 
+class TokenTypes(NamedTuple):
+    types: Column  # 1 in the second text of a pair
+
+
+class ImageSlots(NamedTuple):
+    slots: Column  # of each token's embedding in the image pool; 0 for text
+
+
+class AxisShifts(NamedTuple):
+    """What each token's rotary positions are beyond its plain one."""
+
+    time: Column
+    height: Column
+    width: Column
+
+
 class Queries(NamedTuple):
     """The tokens that one group or tile attends for."""
 
     token_indexes: Column
     owners: Column  # a query sees the listed blocks of the same owner
-    positions: Column
+    positions: Column  # in a tile of layers that look ahead: the last that each sees
 
 
 class LongRun(NamedTuple):
@@ -109,6 +125,9 @@ TRIALS = Section(Trials, lambda buckets: (0, buckets.spare_row, 0))
 DIRECTORY = Section(Directory, lambda buckets: (0, 0, 0))
 TOKENS = Section(Tokens, lambda buckets: (0, 0, 0))  # written to block 0, which no request owns
 TOKEN_EXTRAS = Section(TokenExtras, lambda buckets: (0, 0, 0))
+TOKEN_TYPES = Section(TokenTypes, lambda buckets: (0, 0, 0))
+IMAGE_SLOTS = Section(ImageSlots, lambda buckets: (0, 0, 0))
+AXIS_SHIFTS = Section(AxisShifts, lambda buckets: (0, 0, 0))
 QUERIES = Section(Queries, lambda buckets: (buckets.spare_token, -1, 0))
 LONG_RUN = Section(LongRun, lambda buckets: (0, 1, 0))  # only warm-up pads one, and a run is never empty
 BLOCKS = Section(BlockList, lambda buckets: PADDING_BLOCK)
@@ -127,6 +146,8 @@ def piece_sections(piece: Piece) -> SizedSections:
             return [(LONG_RUN, 1)]
         case PieceKind.SLICE:
             return [(LONG_RUN, 1), (BLOCKS, piece.blocks)]
+        case PieceKind.TEXTS:
+            return [(QUERIES, piece.queries), (QUERIES, piece.blocks)]
         case PieceKind.SINGLES:
             return [(STATE_ROWS, piece.queries)]
         case PieceKind.RUN:
@@ -165,7 +186,15 @@ class Layout:
         if limits.drafts:
             self._samples = [(TRIALS, buckets.rows[-1]), (BLOCKS, buckets.rows[-1] * self.near_blocks)]
         self._entries = len(lanes) + self._has_state + len(self.drafting_kinds)
-        self._by_token: list[Section[Any]] = [TOKENS, TOKEN_EXTRAS] if limits.token_extras else [TOKENS]
+        wanted: dict[Section[Any], bool] = {
+            TOKENS: True,
+            TOKEN_EXTRAS: limits.token_extras,
+            TOKEN_TYPES: limits.token_types,
+            IMAGE_SLOTS: limits.image_slots,
+            AXIS_SHIFTS: limits.axis_shifts,
+        }
+        self._by_token = [section for section in wanted if wanted[section]]
+        self._places = {section.columns.__name__: place for place, section in enumerate(self._by_token)}
         self.near_blocks_offset = buckets.rows[-1]
         self.directory_offset = count_records(self._samples)
         self.tokens_offset = self.directory_offset + self._entries
@@ -223,6 +252,13 @@ class Layout:
                 space[:count, place] = column
         if count < len(space):
             space[count:] = section.padding(self.buckets)
+
+    def read_by_token(self, section: Section[Records], buffer: Tensor, token_range: Tensor) -> Records:
+        """One of the sections that have a record for each token. Meant to be traced."""
+        records = token_range + self.tokens_offset
+        for _ in range(self._places[section.columns.__name__]):
+            records = token_range + offset_after(records)
+        return section.read(buffer, records)
 
     def read_record_offsets(self, buffer: Tensor) -> tuple[Tensor, ...]:
         """[1] for each kind of attention layer, unless they are grouped, and last for state. Meant to be traced."""

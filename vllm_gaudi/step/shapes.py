@@ -10,6 +10,7 @@ class PieceKind(enum.Enum):
     TILE = "prefill tile"  # queries of one or several requests, with all their keys, under a mask
     DIAGONAL = "prefill diagonal"  # a long run of one request, with its own keys
     SLICE = "prefill slice"  # the same run, with some of the keys before it
+    TEXTS = "encoder tile"  # queries of whole texts, or of part of one, with those texts' keys
     SINGLES = "state of single tokens"
     RUN = "state of a run"  # consecutive tokens of one request
 
@@ -19,7 +20,7 @@ class Piece(NamedTuple):
 
     kind: PieceKind
     queries: int
-    blocks: int
+    blocks: int  # or keys, where there is no cache
 
 
 class Recipe(NamedTuple):

@@ -1,6 +1,6 @@
 """The immutable values that the stages pass on, in the order in which a step makes them."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -10,7 +10,21 @@ from torch import Tensor
 from vllm_gaudi.device.base import Download
 from vllm_gaudi.step.context import StepContext
 from vllm_gaudi.step.options import Options
-from vllm_gaudi.step.shapes import Shape
+from vllm_gaudi.step.shapes import Recipe, Shape
+
+
+class Image(NamedTuple):
+    key: str  # equal for equal images, in any request
+    positions: np.ndarray  # of the tokens that stand for it, ascending
+    data: Any  # for the tower
+
+
+class Pooling(NamedTuple):
+    """What a request wants in place of a next token."""
+
+    of_every_token: bool = False  # or else of one vector
+    second_text: int | None = None  # the position at which that of a pair begins
+    params: Any = None  # for the head
 
 
 @dataclass(frozen=True)
@@ -22,6 +36,9 @@ class Request:
     prompt_length: int
     options: Options = field(default_factory=Options)
     adapter: Any = None  # with LoRA: a `lora.adapter.Adapter`
+    images: Sequence[Image] = ()
+    axis_shifts: np.ndarray | None = None  # [3, prompt + 1], see `layout`; the last holds for all later tokens
+    pooling: Pooling | None = None
 
     @property
     def wants_prompt_logprobs(self) -> bool:
@@ -31,7 +48,7 @@ class Request:
 
 @dataclass(frozen=True)
 class StepPlan:
-    """The scheduler's decision, applied in the order of these fields."""
+    """The scheduler's decision. Requests are released, admitted and given blocks, in that order."""
 
     released: Collection[str] = ()  # finished, aborted or preempted
     admitted: Sequence[Request] = ()
@@ -39,6 +56,7 @@ class StepPlan:
     request_ids: Sequence[str] = ()  # the requests that run, with for each:
     num_computed_tokens: Sequence[int] = ()  # the position of its first token, if no draft in flight is rejected
     num_scheduled_tokens: Sequence[int] = ()
+    dropped_images: Collection[str] = ()  # keys whose embeddings make room for this step's
 
 
 class Run(NamedTuple):
@@ -79,15 +97,35 @@ class FlatBatch:
     num_samples: int
     width: int = 1  # a single and its drafts
     drafting: Spans | None = None  # of the drafter's passes: one for each sample
+    horizons: np.ndarray | None = None  # if any token sees the rest of an image: the last position that each sees
 
     def rows(self) -> np.ndarray:
         """Of each token."""
         singles = self.singles.rows.repeat(self.width)
         return np.concatenate([singles, *(np.full(run.length, run.row) for run in self.chunks)])
 
+    def looks_ahead(self, run: Run) -> bool:
+        """Whether any of its tokens sees a later one."""
+        if self.horizons is None:
+            return False
+        return bool((self.horizons[run.first_token :][: run.length] > np.arange(run.start, run.end)).any())
+
     def positions(self) -> np.ndarray:
         assert self.width == 1, "only the device knows them"
         return np.concatenate([self.singles.firsts, *(np.arange(run.start, run.end) for run in self.chunks)])
+
+
+class TowerLaunch(NamedTuple):
+    """An image, or a part of one, that the tower takes at once."""
+
+    run: Callable[[], Tensor]  # gives [tokens and any padding, width]
+    tokens: int
+    recipe: Recipe
+
+
+class Encoding(NamedTuple):
+    launch: TowerLaunch
+    slots: np.ndarray  # where the image pool keeps its tokens
 
 
 @dataclass(frozen=True)
@@ -102,6 +140,7 @@ class Batch:
     prompt_runs: Sequence[Run]  # the tokens that came from the host
     scheduled_drafts: np.ndarray | None = None  # under speculation, for each sample
     drafting_attention: Sequence[Any] = ()  # as `host_attention`, for the drafter's passes
+    encodings: Sequence[Encoding] = ()  # of the images that the pool lacks
 
 
 @dataclass(frozen=True)
@@ -145,6 +184,23 @@ class Sampled:
     prompt_reports: Mapping[str, Sequence[Report]] = field(default_factory=dict)
 
 
+class Stretch(NamedTuple):
+    """Some rows of final states under way to the host."""
+
+    download: Download
+    rows: slice
+
+
+@dataclass(frozen=True)
+class Pooled:
+    """As `Sampled`, for a pooling model."""
+
+    requests: Sequence[Request]
+    prefilling: Sequence[str]
+    states: Sequence[Sequence[Stretch]]  # for each request: its one vector, or its chunks
+    head: Callable[[Sequence[Request], Sequence[Tensor]], Sequence[Tensor]]  # makes their results, on the host
+
+
 class Logprobs(NamedTuple):
     token_ids: np.ndarray  # int32 [positions, 1 + wanted]: the actual token first
     values: np.ndarray  # float32, the same shape
@@ -159,3 +215,4 @@ class StepResult:
     prompt_logprobs: Mapping[str, Logprobs] = field(default_factory=dict)
     width: int = 1  # the rows of `logprobs` for each request, of which the first belong to its tokens
     missing_drafts: Mapping[str, int] = field(default_factory=dict)  # scheduled, but not made or not verified
+    pooled: list[Tensor | None] | None = None  # of a pooling model; None for a request in mid-prompt

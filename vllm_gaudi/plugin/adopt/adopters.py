@@ -16,8 +16,9 @@ from vllm_gaudi.plugin.adopt.adopter import type_name
 from vllm_gaudi.plugin.adopt.attention import ATTENTION
 from vllm_gaudi.plugin.adopt.latent import LATENT
 from vllm_gaudi.plugin.adopt.moe import EXPERTS
-from vllm_gaudi.plugin.adopt.norm_and_rotary import GEMMA_NORM, PLAIN_NORM, ROTARY
+from vllm_gaudi.plugin.adopt.norm_and_rotary import GEMMA_NORM, MULTI_AXIS_ROTARY, PLAIN_NORM, ROTARY
 from vllm_gaudi.plugin.adopt.state import DELTA_NET, MAMBA2, SHORT_CONVOLUTION
+from vllm_gaudi.plugin.adopt.tower_attention import TOWER_ATTENTION
 from vllm_gaudi.plugin.adopt.transformers_backend import ATTENTION_KEPT_APART
 
 ADOPTERS = (
@@ -25,9 +26,11 @@ ADOPTERS = (
     PLAIN_NORM,
     GEMMA_NORM,
     ROTARY,
+    MULTI_AXIS_ROTARY,
     EXPERTS,
     ATTENTION,
     LATENT,
+    TOWER_ATTENTION,
     MAMBA2,
     DELTA_NET,
     SHORT_CONVOLUTION,

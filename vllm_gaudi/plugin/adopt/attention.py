@@ -6,14 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from vllm.config import get_current_vllm_config
-from vllm.model_executor.layers.attention import Attention
+from vllm.model_executor.layers.attention import Attention, EncoderOnlyAttention
 from vllm.model_executor.layers.attention.chunked_local_attention import ChunkedLocalAttention
+from vllm.v1.attention.backend import AttentionType
 
+from vllm_gaudi.cache.encoder.layer import EncoderAttention, encoder_layers
 from vllm_gaudi.cache.fp8_scales import Fp8Scales
 from vllm_gaudi.cache.layer import LayerAttention
 from vllm_gaudi.cache.spec import AttentionSpec
 from vllm_gaudi.device.base import Device
-from vllm_gaudi.errors import unsupported
+from vllm_gaudi.errors import refuse_any, unsupported
 from vllm_gaudi.ops import AttentionRule
 from vllm_gaudi.plugin.adopt.adopter import Adopter, type_name
 from vllm_gaudi.plugin.adopt.attention_backend import AttentionArguments
@@ -34,6 +36,13 @@ class PagedAttention(Attention):
         return output if output_shape is None else output.view(-1, output_shape[-1])
 
 
+class TwoWayAttention(Attention):
+    two_way: EncoderAttention
+
+    def forward(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        return self.two_way(query, key, value)
+
+
 def _adopt(layer: Any, device: Device) -> None:
     """Attention is not a pluggable layer, so the instance changes class."""
     if not isinstance(layer.impl, AttentionArguments):
@@ -46,11 +55,14 @@ def _adopt(layer: Any, device: Device) -> None:
         chunk=getattr(layer, "attention_chunk_size", None),
         soft_cap=layer.impl.soft_cap,
     )
-    layer.__class__ = PagedAttention
     sinks = None if layer.impl.sinks is None else layer.impl.sinks.data.float()
     spec = AttentionSpec(
         layer.num_heads, layer.num_kv_heads, layer.head_size, layer.dtype, rule, sinks=sinks is not None
     )
+    if layer.attn_type == AttentionType.ENCODER_ONLY:
+        _adopt_encoder(layer, spec)
+        return
+    layer.__class__ = PagedAttention
     if layer.kv_sharing_target_layer_name is None:
         layer.paged = cached_layer(layer, spec, device, sinks)
         return
@@ -60,6 +72,17 @@ def _adopt(layer: Any, device: Device) -> None:
     if source.spec.rule.window not in (None, rule.window):
         raise unsupported("layers that read another's cache beyond that layer's window")
     layer.paged = LayerAttention(replace(spec, fp8=source.spec.fp8), source.scales, sinks, source.source or source)
+
+
+def _adopt_encoder(layer: Any, spec: AttentionSpec) -> None:
+    refuse_any(
+        {
+            "an encoder's attention with sinks": spec.sinks,
+            "an FP8 cache for an encoder, which has no cache (--kv-cache-dtype)": layer.kv_cache_dtype in FP8_CACHES,
+        }
+    )
+    layer.__class__ = TwoWayAttention
+    layer.two_way = EncoderAttention(spec)
 
 
 def cached_layer(layer: Any, spec: AttentionSpec, device: Device, sinks: Tensor | None = None) -> LayerAttention:
@@ -73,13 +96,18 @@ def cached_layer(layer: Any, spec: AttentionSpec, device: Device, sinks: Tensor 
     return LayerAttention(replace(spec, fp8=True), scales, sinks)
 
 
-ATTENTION = Adopter((type_name(Attention), type_name(ChunkedLocalAttention)), _adopt)
+ATTENTION = Adopter(tuple(map(type_name, (Attention, ChunkedLocalAttention, EncoderOnlyAttention))), _adopt)
 
 
 def adopted_attention(model: nn.Module) -> dict[str, nn.Module]:
     """Those that keep a cache, by the names under which vLLM knows them."""
     paged: list[Any] = [layer for layer in model.modules() if isinstance(getattr(layer, "paged", None), LayerAttention)]
     layers = {layer.layer_name: layer for layer in paged if layer.paged.writes}
-    if not layers:
-        raise unsupported("models without attention layers of vLLM's")
+    is_encoder = bool(encoder_layers(model))
+    refuse_any(
+        {
+            "models without attention layers of vLLM's": not (layers or is_encoder),
+            "models with both causal and two-way attention layers": layers and is_encoder,
+        }
+    )
     return layers

@@ -7,6 +7,8 @@ from vllm.v1.attention.backend import AttentionBackend, AttentionImpl, Attention
 
 from vllm_gaudi.errors import refuse_any, unsupported
 
+_SERVED = (AttentionType.DECODER, AttentionType.ENCODER_ONLY)
+
 
 class GaudiAttentionBackend(AttentionBackend):
     """vLLM builds an Attention layer only if it has a backend. The runner builds its own metadata and cache."""
@@ -49,7 +51,7 @@ class AttentionArguments(AttentionImpl):
     ) -> None:
         asked = {
             "ALiBi attention": alibi_slopes is not None,
-            "attention that is not causal": attn_type != AttentionType.DECODER,
+            "attention between an encoder and a decoder": attn_type not in _SERVED,
             **{f"attention with {name}": value is not None for name, value in others.items()},
         }
         refuse_any(asked)

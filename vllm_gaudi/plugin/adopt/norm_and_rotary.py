@@ -5,12 +5,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from vllm.model_executor.layers.rotary_embedding.mrope import apply_interleaved_rope
 
 from vllm_gaudi.device.base import Device
 from vllm_gaudi.ops import rms_norm
 from vllm_gaudi.ops.rotary import rotation
 from vllm_gaudi.plugin.adopt.adopter import Adopter
 from vllm_gaudi.plugin.compat import installed
+from vllm_gaudi.step.context import current_step
 
 _NORMS = "vllm.model_executor.layers.layernorm"
 _TRANSFORMERS_NORMS = "vllm.model_executor.models.transformers.fusers.rms_norm"  # these gather a split input first
@@ -23,7 +25,6 @@ _ROTARY_TYPES = (  # they differ only in how they fill their table
     f"{_ROTARY}.gemma4_rope.Gemma4RotaryEmbedding",
     f"{_ROTARY}.linear_scaling_rope.LinearScalingRotaryEmbedding",
     f"{_ROTARY}.llama3_rope.Llama3RotaryEmbedding",
-    f"{_ROTARY}.mrope.MRotaryEmbedding",  # for text, all its axes have the same position
     f"{_ROTARY}.ntk_scaling_rope.NTKScalingRotaryEmbedding",
     f"{_ROTARY}.yarn_scaling_rope.YaRNScalingRotaryEmbedding",
     *installed.own_rotary_types,
@@ -43,9 +44,22 @@ def _adopt_rotary(layer: Any, device: Device) -> None:
     _redirect(layer, _rotary, device.kernels.rotary)
 
 
+def _adopt_multi_axis_rotary(layer: Any, device: Device) -> None:
+    _adopt_rotary(layer, device)
+    if layer.mrope_section:
+        _redirect(layer, _multi_axis_rotary, device.kernels.rotary)
+        axes = torch.arange(3)
+        if layer.mrope_interleaved:
+            by_pair = apply_interleaved_rope(axes[:, None].expand(-1, layer.rotary_dim // 2), layer.mrope_section)
+        else:
+            by_pair = axes.repeat_interleave(torch.tensor(layer.mrope_section))
+        layer.column_axes = by_pair.repeat(2).to(device.type)  # of the table: cosines, then sines
+
+
 PLAIN_NORM = Adopter((f"{_NORMS}.RMSNorm", f"{_TRANSFORMERS_NORMS}.TPAwareRMSNorm"), _adopt_plain_norm)
 GEMMA_NORM = Adopter((f"{_NORMS}.GemmaRMSNorm", f"{_TRANSFORMERS_NORMS}.TPAwareGemmaRMSNorm"), _adopt_gemma_norm)
 ROTARY = Adopter(_ROTARY_TYPES, _adopt_rotary)
+MULTI_AXIS_ROTARY = Adopter((f"{_ROTARY}.mrope.MRotaryEmbedding",), _adopt_multi_axis_rotary)
 
 
 def _redirect(layer: Any, forward: Any, fused: bool) -> None:
@@ -69,7 +83,21 @@ def _gemma_norm(layer: Any, x: Tensor, residual: Tensor | None = None) -> Tensor
 
 
 def _rotary(layer: Any, positions: Tensor, query: Tensor, key: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
-    cos, sin = layer.cos_sin_cache.index_select(0, positions.flatten()).to(query.dtype).chunk(2, dim=-1)
+    return _turn(layer, layer.cos_sin_cache.index_select(0, positions.flatten()), query, key)
+
+
+def _multi_axis_rotary(layer: Any, positions: Tensor, query: Tensor, key: Tensor) -> tuple[Tensor, Tensor | None]:
+    """Each column of the table is read at the position of its own axis. Without images all axes are equal."""
+    by_axis = current_step().axis_positions
+    if by_axis is None:
+        return _rotary(layer, positions, query, key)
+    time, height, width = layer.cos_sin_cache.index_select(0, by_axis.flatten()).unflatten(0, (-1, 3)).unbind(1)
+    entries = torch.where(layer.column_axes == 0, time, torch.where(layer.column_axes == 1, height, width))
+    return _turn(layer, entries, query, key)
+
+
+def _turn(layer: Any, entries: Tensor, query: Tensor, key: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    cos, sin = entries.to(query.dtype).chunk(2, dim=-1)
     rotate = rotation(cos, sin, interleaved=not layer.is_neox_style, fused=layer.fused)
 
     def turn(x: Tensor) -> Tensor:

@@ -16,16 +16,17 @@ class _OutputMethods:
 
 
 class _Arrivals:
-    """A request resumes without its prompt's length, options and adapter, so they are kept until it finishes."""
+    """A request resumes with its tokens alone, so the rest is kept until it finishes."""
 
     def __init__(self) -> None:
-        self.unfinished: dict[str, tuple[int, Any, Any]] = {}
+        self.unfinished: dict[str, tuple[int, Any, Any, Any]] = {}
 
     def __call__(self, output: Any) -> Iterator[Arrival]:
         for request_id in output.finished_req_ids:
             self.unfinished.pop(request_id, None)
         for new in output.scheduled_new_reqs:
-            self.unfinished[new.req_id] = (len(new.prompt_token_ids), new.sampling_params, new.lora_request)
+            params = new.sampling_params or new.pooling_params
+            self.unfinished[new.req_id] = (len(new.prompt_token_ids), params, new.lora_request, new.mm_features)
             yield Arrival(new.req_id, new.prompt_token_ids, *self.unfinished[new.req_id])
         cached = output.scheduled_cached_reqs
         for request_id in sorted(cached.resumed_req_ids):  # every rank must admit in the same order
@@ -38,6 +39,7 @@ class V0_26(Version):
     required_environment: ClassVar[Mapping[str, str]] = {"VLLM_USE_V2_MODEL_RUNNER": "0"}
     serve_flags_module = "vllm.entrypoints.openai.cli_args"
     compiled_rank_count_modules = ("vllm.v1.sample.ops.logprobs", "vllm.v1.sample.sampler")
+    image_cache_chooser = "vllm.multimodal.registry:MultiModalRegistry"
     serves_speculation = True
     has_one_grammar_backend = True
     counts_tokens_to_discard = True

@@ -19,14 +19,15 @@ class _OutputMethods:
 def _arrivals(output: Any) -> Iterator[Arrival]:
     """A request that resumes arrives as a new one."""
     for new in output.scheduled_new_reqs:
-        yield Arrival(
-            new.req_id, new.prefill_token_ids, len(new.prompt_token_ids), new.sampling_params, new.lora_request
-        )
+        params = new.sampling_params or new.pooling_params
+        prompt_length = len(new.prompt_token_ids)
+        yield Arrival(new.req_id, new.prefill_token_ids, prompt_length, params, new.lora_request, new.mm_features)
 
 
 class V0_35(Version):
     number = "0.35.0"
     serve_flags_module = "vllm.entrypoints.common.cli_args"
+    image_cache_chooser = "vllm.multimodal.cache.factories"
     front_end_fields = ("stream_interval",)
     refused_fields = ("watermarking", "prompt_logprob_token_ids", "prompt_logprob_start", "trace_decode_token_ids")
     worker_methods = _WorkerMethods

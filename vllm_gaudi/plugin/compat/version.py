@@ -11,8 +11,9 @@ class Arrival(NamedTuple):
     request_id: str
     token_ids: Sequence[int]
     prompt_length: int
-    params: Any
+    params: Any  # for sampling or for pooling
     lora_request: Any
+    mm_features: Sequence[Any]
 
 
 ArrivalReader = Callable[[Any], Iterator[Arrival]]
@@ -30,6 +31,7 @@ class Version(ABC):
     serves_speculation: ClassVar[bool] = False  # it rests on how far the scheduler runs ahead, and on its patches
 
     # What patches ask.
+    image_cache_chooser: ClassVar[str]  # `image_resending`: what has `_get_cache_type`
     compiled_rank_count_modules: ClassVar[tuple[str, ...]] = ()  # `rank_count`
     has_one_grammar_backend: ClassVar[bool] = False  # `grammar_backends`
     counts_tokens_to_discard: ClassVar[bool] = False  # `cache_reset`

@@ -1,4 +1,4 @@
-"""The way from a caller's sampling parameters to a request that the engine can be given."""
+"""The way from a caller's parameters to a request that the engine can be given."""
 
 import copy
 from collections.abc import Callable
@@ -12,6 +12,8 @@ from vllm.v1.engine import EngineCoreRequest
 from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
 
 from vllm_gaudi.plugin.frontend.grammar_trial import trials_of
+from vllm_gaudi.plugin.frontend.pooling_options import validate_pooling
+from vllm_gaudi.plugin.frontend.prompt import key_images_by_size, validate_prompt
 from vllm_gaudi.plugin.frontend.refusal import refusal
 from vllm_gaudi.plugin.frontend.request_options import validate, validate_text
 
@@ -28,24 +30,34 @@ def admit(processor: Any, params: SamplingParams, process: Callable[[SamplingPar
     plain = copy.copy(params)
     plain.structured_outputs = None
     plain.extra_args = None
-    try:
-        request = process(plain)
-    except VLLMValidationError:
-        raise
-    except _MALFORMED as error:
-        raise VLLMValidationError(str(error)) from error
-    if request.resumable:
-        raise VLLMValidationError("Streaming input is not supported by vllm_gaudi.")
-    if request.prompt_token_ids is None:
-        raise refusal("prompt_embeds", "is not supported by vllm_gaudi")
+    request = _processed(processor, plain, process)
 
     final = request.sampling_params
     final.structured_outputs = grammar
     model = processor.model_config
-    validate(request.prompt_token_ids, final, model.get_vocab_size())
+    validate(final, model.get_vocab_size())
     # vLLM 0.26.0 never ends a request that is short of its min_tokens, even when the context is full.
     final.min_tokens = min(final.min_tokens, max(model.max_model_len - len(request.prompt_token_ids), 0))
     _check_wire_form(request)
+    return request
+
+
+def admit_for_pooling(processor: Any, params: Any, process: Callable[[Any], Any]) -> EngineCoreRequest:
+    request = _processed(processor, params, process)
+    _check_wire_form(request)
+    validate_pooling(request.pooling_params, processor.model_config)
+    return request
+
+
+def _processed(processor: Any, params: Any, process: Callable[[Any], Any]) -> EngineCoreRequest:
+    try:
+        request = process(params)
+    except VLLMValidationError:
+        raise
+    except _MALFORMED as error:
+        raise VLLMValidationError(str(error)) from error
+    validate_prompt(request, processor.model_config.get_vocab_size())
+    key_images_by_size(request)
     return request
 
 
@@ -61,11 +73,11 @@ def _check_wire_form(request: EngineCoreRequest) -> None:
     for kind in set(map(type, request.prompt_token_ids)):
         if kind is bool or not issubclass(kind, Integral):
             raise refusal("prompt", f"holds a token id of type {kind.__name__}")
-    request = msgspec.structs.replace(request, prompt_token_ids=None)  # how these travel depends on the version
+    request = msgspec.structs.replace(request, prompt_token_ids=None, mm_features=None)  # these travel in other ways
     try:
         _DECODER.decode(MsgpackEncoder().encode(request))
     except _UNSENDABLE as error:
-        for holder in (request.sampling_params, request):
+        for holder in (request.sampling_params or request.pooling_params, request):
             for name in holder.__struct_fields__:
                 check_sendable(name, getattr(holder, name))
         raise VLLMValidationError(f"The request cannot be sent to the engine: {error}") from error

@@ -1,7 +1,6 @@
 """What becomes of each field of vLLM's SamplingParams: the runner or vLLM applies it, or it is ignored or refused."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import astuple
 from typing import Any
 
@@ -68,14 +67,13 @@ def validate_text(params: SamplingParams) -> None:
             raise refusal(name, "is not supported by vllm_gaudi")
 
 
-def validate(prompt: Sequence[int], params: SamplingParams, vocabulary: int) -> None:
+def validate(params: SamplingParams, vocabulary: int) -> None:
     """Raise, in the front end, for whatever the runner cannot honour. vLLM turns the error into a 400."""
     for name in REFUSED_FIELDS:
         if _is_set(name, getattr(params, name)):
             raise refusal(name, "is not supported by vllm_gaudi")
-    for name, ids in (("prompt", prompt), ("allowed_token_ids", params.allowed_token_ids)):
-        if ids and not 0 <= min(ids) <= max(ids) < vocabulary:
-            raise refusal(name, f"holds a token id outside the model's vocabulary, 0 to {vocabulary - 1}")
+    if not all(0 <= token < vocabulary for token in params.allowed_token_ids or ()):
+        raise refusal("allowed_token_ids", f"holds a token id outside the model's vocabulary, 0 to {vocabulary - 1}")
     for name, numbers in (
         ("seed", [params.seed or 0]),
         ("top_k", [params.top_k]),

@@ -13,7 +13,7 @@ from typing import Any
 from vllm.sampling_params import SamplingParams
 from vllm.v1.engine.input_processor import InputProcessor
 
-from vllm_gaudi.plugin.frontend.admission import admit
+from vllm_gaudi.plugin.frontend.admission import admit, admit_for_pooling
 
 
 def apply() -> None:
@@ -26,7 +26,7 @@ def apply() -> None:
         def process(checked: Any) -> Any:
             return original(self, request_id, prompt, checked, *args, **kwargs)
 
-        return admit(self, params, process) if isinstance(params, SamplingParams) else process(params)
+        return (admit if isinstance(params, SamplingParams) else admit_for_pooling)(self, params, process)
 
     process_inputs.gaudi_patch = True  # type: ignore[attr-defined]
     InputProcessor.process_inputs = process_inputs

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 
 from vllm_gaudi.log import logger
 from vllm_gaudi.plugin.compat import installed
+from vllm_gaudi.plugin.platform.images import turn_off_other_media
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -16,6 +17,8 @@ def undo_defaults_for_gpus(config: "VllmConfig") -> None:
 
     if attention.backend and attention.backend.name == "TRITON_ATTN" and len(installed.head_sizes(model)) > 1:
         attention.backend = None
+
+    turn_off_other_media(model)
 
     if model.is_hybrid:
         if not installed.asks_for_state_blocks(config):  # which is refused

@@ -7,6 +7,7 @@ import vllm.envs
 
 from vllm_gaudi.errors import refuse_any
 from vllm_gaudi.plugin.compat import installed
+from vllm_gaudi.plugin.platform.images import unsupported_media
 from vllm_gaudi.plugin.platform.speculation import unsupported_speculation
 
 if TYPE_CHECKING:
@@ -17,7 +18,6 @@ def refuse_unsupported(config: "VllmConfig") -> None:
     model = config.model_config
     parallel = config.parallel_config
     cache = config.cache_config
-    takes_media = model.multimodal_config is not None and not model.multimodal_config.language_model_only
     in_transformers_code = model.architecture.startswith("Transformers")
     offload = config.offload_config
     further = config.additional_config if isinstance(config.additional_config, dict) else {}
@@ -25,8 +25,9 @@ def refuse_unsupported(config: "VllmConfig") -> None:
     asked = {
         **(_of_lora(config) if config.lora_config else {}),
         **(unsupported_speculation(config) if config.speculative_config else {}),
-        "pooling models (--runner pooling)": model.runner_type != "generate",
-        "multimodal input (--language-model-only serves the text model)": takes_media,
+        **(unsupported_media(config) if model.multimodal_config else {}),
+        **(_of_pooling(config) if model.runner_type == "pooling" else {}),
+        "serving a drafter by itself (--runner draft)": model.runner_type == "draft",
         "multi-axis rotary positions in transformers' own code": model.uses_mrope and in_transformers_code,
         "encoder-decoder models": model.is_encoder_decoder,
         "diffusion models": model.is_diffusion,
@@ -57,6 +58,14 @@ def refuse_unsupported(config: "VllmConfig") -> None:
         **installed.unsupported_features(config),
     }
     refuse_any(asked)
+
+
+def _of_pooling(config: "VllmConfig") -> dict[str, object]:
+    return {
+        "late-interaction scoring": config.model_config.score_type == "late-interaction",
+        "LoRA for pooling models": config.lora_config,
+        "speculative decoding for pooling models": config.speculative_config,
+    }
 
 
 def _of_lora(config: "VllmConfig") -> dict[str, object]:

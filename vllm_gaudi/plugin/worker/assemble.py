@@ -10,21 +10,25 @@ from vllm.config import set_current_vllm_config
 from vllm.distributed import get_tp_group
 from vllm.forward_context import create_forward_context, override_forward_context
 
+from vllm_gaudi.cache.base import Cache
 from vllm_gaudi.cache.card import CardCache
+from vllm_gaudi.cache.encoder.card import CardEncoder
+from vllm_gaudi.cache.encoder.exact import ExactEncoder
+from vllm_gaudi.cache.encoder.layer import encoder_layers
 from vllm_gaudi.cache.exact import ExactCache
 from vllm_gaudi.cache.layer import attention_layers
-from vllm_gaudi.cache.paged import PagedCache
 from vllm_gaudi.cache.state.layer import state_layers
 from vllm_gaudi.cache.state.rows import RowState
 from vllm_gaudi.compile.compiler import Compiler
 from vllm_gaudi.config.settings import Settings
 from vllm_gaudi.device.base import Device
 from vllm_gaudi.device.cpu import Cpu
-from vllm_gaudi.errors import StartupError
+from vllm_gaudi.errors import StartupError, unsupported
+from vllm_gaudi.images.placing import ImagePlacer
 from vllm_gaudi.lora.linear import SlotSpace
 from vllm_gaudi.lora.slots import AdapterSlots
 from vllm_gaudi.model.layer_inputs import owner_of_layer_inputs
-from vllm_gaudi.model.regions import compile_regions
+from vllm_gaudi.model.regions import CompiledModel, compile_regions
 from vllm_gaudi.model.residual import install_zero_residual
 from vllm_gaudi.plugin.adopt.adopters import adopt_model
 from vllm_gaudi.plugin.adopt.attention import adopted_attention
@@ -36,6 +40,9 @@ from vllm_gaudi.plugin.worker.adapters import AdapterLibrary
 from vllm_gaudi.plugin.worker.cache_groups import plan_groups
 from vllm_gaudi.plugin.worker.cpu_weights import halve_weights
 from vllm_gaudi.plugin.worker.drafters import build_drafter, config_for_drafter, connect_head
+from vllm_gaudi.plugin.worker.encoder import compile_encoder, takes_token_types
+from vllm_gaudi.plugin.worker.images import Vision, build_vision, takes_media, with_images
+from vllm_gaudi.plugin.worker.pooling import HostPooler
 from vllm_gaudi.plugin.worker.positions import require_every_position
 from vllm_gaudi.plugin.worker.weights import load_weights
 from vllm_gaudi.runner.runner import Runner
@@ -79,20 +86,28 @@ def _build_model(config: Any, model_config: Any, device: Device, settings: Setti
 @torch.inference_mode()
 def build_runner(
     models: Models, config: Any, device: Device, settings: Settings
-) -> tuple[Runner, AdapterLibrary | None]:
+) -> tuple[Runner, AdapterLibrary | None, HostPooler | None]:
     """The runner starts with a tiny cache, enough to check the residual wrapper and to measure a step."""
     compiler = Compiler(device, enabled=not config.model_config.enforce_eager, verify_replay=settings.verify_replay)
     model_scope = partial(override_forward_context, create_forward_context(None, config))
+    pooler = _build_pooler(models.target, config)
+    vision = None
+    if takes_media(config.model_config):
+        with memory.out_of_memory(device, "setting up the image tower", memory.IMAGE_FLAGS), model_scope():
+            vision = build_vision(models.target, config, compiler, settings)
     if isinstance(device, Cpu) and compiler.enabled:
-        halve_weights(nn.ModuleList(filter(None, models)), memory.free_host_share(device, config) // 4)
+        traced = (_language_model(models.target) if vision else models.target, models.drafter)  # a tower is not
+        halve_weights(nn.ModuleList(filter(None, traced)), memory.free_host_share(device, config) // 4)
     with memory.out_of_memory(device, "making room for adapters", memory.ADAPTER_FLAGS):
         slots, library = _build_adapters(models.target, config, compiler) if config.lora_config else (None, None)
     with memory.out_of_memory(device, "setting up the runner", memory.STEP_FLAGS):
-        cache = _build_cache(models, config, compiler, settings)
+        cache = _build_cache(models, config, compiler, settings, vision is not None)
         cache.allocate(SMALLEST)
-        compiled = compile_regions(_text_model(models.target), compiler, attention_layers, cache.buckets.most_tokens)
+        compiled = _compile(models.target, vision, compiler, cache.buckets.most_tokens)
         drafter = config.speculative_config and build_drafter(models.drafter, config, cache, model_scope, compiler)
-        runner = Runner(compiled, cache, _sampler_config(config), compiler, model_scope, drafter, slots)
+        head = pooler.config if pooler else _sampler_config(config)
+        images = ImagePlacer(vision.pool, cache.buckets.limits, config.model_config.is_mm_prefix_lm) if vision else None
+        runner = Runner(compiled, cache, head, compiler, model_scope, drafter, slots, images)
         require_every_position(runner)
         if settings.zero_residual and compiler.enabled:
             install_zero_residual(compiled.first_layers, partial(probe, runner), _all_ranks_agree)
@@ -100,7 +115,25 @@ def build_runner(
                 install_zero_residual(
                     drafter.model.first_layers, partial(probe, runner, drafter.follow), _all_ranks_agree
                 )
-    return runner, library
+    return runner, library, pooler
+
+
+def _build_pooler(model: Any, config: Any) -> HostPooler | None:
+    is_encoder = bool(encoder_layers(model))
+    if config.model_config.runner_type != "pooling":
+        if is_encoder:
+            raise unsupported("generating with attention that is not causal")
+        return None
+    pooler = HostPooler(model.pooler, config)
+    pooler.require_whole_texts(config, is_encoder)
+    return pooler
+
+
+def _compile(model: nn.Module, vision: Vision | None, compiler: Compiler, most_tokens: int) -> CompiledModel:
+    if encoder_layers(model):
+        return compile_encoder(model, compiler, most_tokens)
+    compiled = compile_regions(_text_model(model), compiler, attention_layers, most_tokens)
+    return with_images(compiled, model, vision.sample) if vision else compiled
 
 
 def _build_adapters(model: nn.Module, config: Any, compiler: Compiler) -> tuple[AdapterSlots, AdapterLibrary]:
@@ -117,12 +150,12 @@ def _language_model(model: Any) -> nn.Module:
 
 
 def _text_model(model: Any) -> nn.Module:
-    """Some multimodal wrappers feed the layers from buffers of their own, in slices. Text needs none of that."""
+    """Some multimodal wrappers feed the layers from buffers of their own, in slices. We feed them ourselves."""
     feeds_layers = hasattr(model, "deepstack_input_embeds") or owner_of_layer_inputs(model) is not None
     return _language_model(model) if feeds_layers else model
 
 
-def _build_cache(models: Models, config: Any, compiler: Compiler, settings: Settings) -> PagedCache:
+def _build_cache(models: Models, config: Any, compiler: Compiler, settings: Settings, images: bool) -> Cache:
     layers = [layer for model in filter(None, models) for layer in attention_layers(model)]
     drafts = config.num_speculative_tokens
     method = config.speculative_config and config.speculative_config.method
@@ -141,8 +174,15 @@ def _build_cache(models: Models, config: Any, compiler: Compiler, settings: Sett
         drafts=drafts,
         drafts_by_model=method in MODELS,
         token_extras=method in HEADS or config.lora_config is not None,
+        token_types=takes_token_types(models.target),
+        image_slots=images,
+        axis_shifts=images and config.model_config.uses_mrope,
     )
     buckets = Buckets(limits, user_ladders(settings, limits))
+    if two_way := encoder_layers(models.target):
+        if isinstance(compiler.device, Cpu):
+            return ExactEncoder(two_way, buckets, compiler.device)
+        return CardEncoder(two_way, buckets, compiler)
     groups = plan_groups(models.cached_layers(), config)
     state = _build_state(models.target, config, buckets, compiler)
     if isinstance(compiler.device, Cpu):

@@ -9,8 +9,8 @@ from vllm.config import VllmConfig
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
 from vllm.model_executor.models.interfaces import supports_eagle3
 
+from vllm_gaudi.cache.base import Cache
 from vllm_gaudi.cache.layer import attention_layers
-from vllm_gaudi.cache.paged import PagedCache
 from vllm_gaudi.compile.compiler import Compiler
 from vllm_gaudi.errors import StartupError, unsupported
 from vllm_gaudi.model.regions import compile_regions, decoder_layers
@@ -85,7 +85,7 @@ def _keep_inner_states(target: Any, head: Any) -> None:
     target.set_aux_hidden_state_layers(tuple(layers))
 
 
-def build_drafter(model: Any, config: Any, cache: PagedCache, scope: ModelScope, compiler: Compiler) -> Drafter:
+def build_drafter(model: Any, config: Any, cache: Cache, scope: ModelScope, compiler: Compiler) -> Drafter:
     """`model` is the drafter's, or None for n-grams."""
     asked = config.speculative_config
     progress = Progress(cache.layout, compiler.device)

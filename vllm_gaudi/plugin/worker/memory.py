@@ -15,8 +15,8 @@ from vllm_gaudi.errors import StartupError
 from vllm_gaudi.log import logger
 from vllm_gaudi.plugin.compat import installed
 from vllm_gaudi.runner.runner import Runner
-from vllm_gaudi.runner.synthetic import run_shape
-from vllm_gaudi.runner.warmup import largest_shapes, upload_index_ranges
+from vllm_gaudi.runner.synthetic import run_shape, run_tower
+from vllm_gaudi.runner.warmup import largest_shapes, tower_launches, upload_index_ranges
 from vllm_gaudi.step.buckets import Limits, cdiv
 
 GIB = 1 << 30
@@ -24,6 +24,7 @@ GATHER_SHARE = 32  # one decode launch may gather a copy of this fraction of the
 CPU_CACHE_BYTES = 4 * GIB  # unless one request of full length needs more
 WEIGHT_FLAGS = "Raise --tensor-parallel-size, or use --quantization fp8, a smaller model or a smaller --dtype"
 STEP_FLAGS = "Lower --max-num-batched-tokens, --max-num-seqs or --max-model-len"
+IMAGE_FLAGS = "Allow smaller images, with --mm-processor-kwargs or --max-model-len, or pass --language-model-only"
 ADAPTER_FLAGS = "Lower --max-loras or --max-lora-rank, or name fewer --lora-target-modules"
 CACHE_FLAGS = "Lower --gpu-memory-utilization, or --kv-cache-memory-bytes or --num-gpu-blocks-override if set"
 _STATE_COPIES = 6  # in float32
@@ -37,7 +38,7 @@ _OUT_OF_MEMORY = (
 
 
 def gather_blocks(device: Device, layers: list[LayerAttention], block_size: int, width: int) -> int:
-    block_bytes = max(layer.spec.gathered_block_bytes(block_size, width) for layer in layers)
+    block_bytes = max((layer.spec.gathered_block_bytes(block_size, width) for layer in layers), default=1)
     return device.memory()[1] // GATHER_SHARE // block_bytes
 
 
@@ -78,9 +79,12 @@ def free_host_share(cpu: Device, config: Any) -> int:
 
 
 def _on_card(card: Card, runner: Runner, utilization: float, reserved: float) -> int:
-    """All of the allowed share that the weights, the sampler's state and the largest step leave, less the reserve."""
+    """All of the allowed share that the weights, the state and the largest step or image leave, less the reserve."""
 
     def run_largest() -> None:
+        for launch in tower_launches(runner)[-1:]:
+            with out_of_memory(card, "encoding the largest image", IMAGE_FLAGS):
+                run_tower(runner, launch)
         for shape in largest_shapes(runner):
             run_shape(runner, shape)
 
@@ -112,6 +116,8 @@ def out_of_memory(device: Device, doing: str, advice: str) -> Iterator[None]:
     try:
         yield
         device.synchronize()  # work is queued, so its error could otherwise come at a later op
+    except StartupError:
+        raise
     except (RuntimeError, MemoryError) as error:
         if isinstance(error, MemoryError) or any(sign in str(error).lower() for sign in _OUT_OF_MEMORY):
             raise StartupError(f"Out of device memory while {doing}. {advice}.") from error

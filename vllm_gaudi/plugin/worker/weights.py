@@ -17,8 +17,10 @@ from vllm_gaudi.errors import StartupError
 from vllm_gaudi.plugin.adopt.adopters import refuse_unknown_layers, refusing_unbuildable_layers
 from vllm_gaudi.plugin.adopt.latent import register_latent
 from vllm_gaudi.plugin.adopt.moe import register_moe
+from vllm_gaudi.plugin.quantization.linear import QuantizedLinear
 from vllm_gaudi.plugin.quantization.loaders import refuse_half_reordered, refuse_replaced_loaders
 from vllm_gaudi.plugin.quantization.served import Loading
+from vllm_gaudi.plugin.worker.pooling import parts_of
 from vllm_gaudi.plugin.worker.unused_weights import excusing_unused
 from vllm_gaudi.weights.packing import Packing
 
@@ -67,10 +69,19 @@ def _with_refusals(load: Callable[[nn.Module, Any], None]) -> Callable[..., None
     def load_or_refuse(model: nn.Module, model_config: Any) -> None:
         refuse_unknown_layers(model)
         refuse_replaced_loaders(model)
+        _keep_pooler_unpacked(model)
         load(model, model_config)
         refuse_half_reordered(model)
 
     return load_or_refuse
+
+
+def _keep_pooler_unpacked(model: nn.Module) -> None:
+    """It runs on the host."""
+    parts = parts_of(model.pooler) if getattr(model, "is_pooling_model", False) else ()
+    for layer in (layer for part in parts for layer in part.modules()):
+        if isinstance(method := getattr(layer, "quant_method", None), QuantizedLinear):
+            method.load_unpacked()
 
 
 def _requiring_every_matrix(load: Callable[[nn.Module, Any], None]) -> Callable[..., None]:

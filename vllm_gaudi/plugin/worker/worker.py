@@ -58,8 +58,10 @@ class GaudiWorker(installed.worker_methods, WorkerBase):  # type: ignore[name-de
         models = assemble.build_models(self.vllm_config, self.hardware, self.settings)
         self.model = models.target
         self.attention_layers = models.cached_layers()
-        self.runner, self.adapters = assemble.build_runner(models, self.vllm_config, self.hardware, self.settings)
-        self.read_plan = PlanReader(self.model_config.get_vocab_size(), self.adapters)
+        built = assemble.build_runner(models, self.vllm_config, self.hardware, self.settings)
+        self.runner, self.adapters, self.pooler = built
+        multi_axis_model = self.model if self.runner.buckets.limits.axis_shifts else None
+        self.read_plan = PlanReader(self.model_config.get_vocab_size(), self.adapters, self.pooler, multi_axis_model)
         if self.vllm_config.speculative_config and self.settings.delayed_sampling and self.rank == 0:
             say_how_to_keep_the_delay(self.vllm_config)
         kernels = {**vars(self.hardware.kernels), **vars(self.hardware.packed_kernels)}
@@ -102,13 +104,15 @@ class GaudiWorker(installed.worker_methods, WorkerBase):  # type: ignore[name-de
             self.quick_warmup.start()
 
     def get_supported_tasks(self) -> tuple[str, ...]:
-        return ("generate",)
+        return self.pooler.tasks if self.pooler else ("generate",)
 
-    def execute_model(self, scheduler_output: Any) -> ModelRunnerOutput | None:
+    def execute_model(self, scheduler_output: Any) -> ModelRunnerOutput | DelayedOutput | None:
         if self.profiler:
             self.profiler.step()
         launched = self.runner.execute_model(self.read_plan(scheduler_output))
-        return None if launched else to_output(StepResult([], []))
+        if not launched:
+            return to_output(StepResult([], []))
+        return self.sample_tokens(None) if self.pooler else None  # vLLM asks a pooling model for no sample
 
     def sample_tokens(self, grammar_output: Any) -> DelayedOutput:
         grammar = None
@@ -164,7 +168,8 @@ class GaudiWorker(installed.worker_methods, WorkerBase):  # type: ignore[name-de
         self.hardware.synchronize()
 
     def reset_encoder_cache(self) -> None:
-        """There is none: multimodal input is refused."""
+        if pool := self.runner.images:
+            pool.drop(list(pool.slots_by_key))
 
     def execute_dummy_batch(self) -> None:
         """Dense data-parallel replicas share no collective, so an idle one has nothing to join."""

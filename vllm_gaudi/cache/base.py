@@ -1,0 +1,45 @@
+"""What the runner needs of a model's attention, whether or not that keeps a cache."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from vllm_gaudi.cache.block_table import BlockTable
+from vllm_gaudi.cache.pool import CacheGroup
+from vllm_gaudi.device.base import Device
+from vllm_gaudi.step.buckets import Buckets
+from vllm_gaudi.step.layout import Layout
+from vllm_gaudi.step.shapes import Shape
+from vllm_gaudi.step.types import FlatBatch
+
+Records = tuple[Any, ...]
+
+
+class CachePlan(NamedTuple):
+    shape: Shape  # the smallest that holds the step
+    records: list[Records]  # of the sections after the tokens
+    on_host: list[Any]
+    drafting_on_host: Sequence[Any] = ()
+
+
+class Cache:
+    buckets: Buckets
+    device: Device
+    layout: Layout
+    groups: Sequence[CacheGroup] = ()
+    block_tables: Sequence[BlockTable] = ()
+
+    def allocate(self, pages: int) -> None:
+        raise NotImplementedError
+
+    def slot_mapping(self, rows: np.ndarray | int, positions: np.ndarray) -> np.ndarray:
+        """Where the first cache group keeps these tokens."""
+        raise NotImplementedError
+
+    def plan(self, batch: FlatBatch) -> CachePlan:
+        raise NotImplementedError
+
+    def shapes(self) -> list[list[Shape]]:
+        """Shapes that between them hold every recipe of the model's graphs: a list for each family, smallest first."""
+        raise NotImplementedError

@@ -1,0 +1,127 @@
+"""On a card, neighbouring texts share a tile, under a mask that keeps them apart. A long text takes several."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from vllm_gaudi.cache.base import CachePlan
+from vllm_gaudi.cache.encoder.layer import EncoderAttention, NoCache, texts_of
+from vllm_gaudi.cache.opaque import Opaque, Stored
+from vllm_gaudi.cache.reach import FilledPiece, spread
+from vllm_gaudi.cache.spec import AttentionSpec
+from vllm_gaudi.cache.tiles import FEWEST_QUERIES, TILE_AREA
+from vllm_gaudi.compile.compiler import Compiler
+from vllm_gaudi.compile.region import mark_bucketed
+from vllm_gaudi.ops.bounds import bounded
+from vllm_gaudi.ops.two_way_attention import attend_where, within_window
+from vllm_gaudi.step.buckets import Buckets, cdiv, make_ladder, round_up
+from vllm_gaudi.step.context import current_step
+from vllm_gaudi.step.layout import QUERIES, LaneSize, Layout, Queries, offset_after
+from vllm_gaudi.step.shapes import MixedShape, Piece, PieceKind, Shape
+from vllm_gaudi.step.types import FlatBatch, Run
+
+SHARED_KEYS = 1024  # up to this many, sharing a tile is taken to be cheaper than a launch
+
+
+class TextTiles(Opaque):
+    """As `PieceAttention`, but the keys and values pass through the buffer of the queries."""
+
+    def __init__(self, kind: int, spec: AttentionSpec, buckets: Buckets, compiler: Compiler) -> None:
+        super().__init__((spec.heads, spec.head_size))
+        self._kind = kind
+        self._rule = spec.rule
+        self._heads = (spec.heads, spec.kv_heads, spec.kv_heads)
+        self._fused = compiler.device.kernels.sdpa
+        self._index_range = compiler.index_range
+        rows = buckets.spare_token + 1
+        self._inputs = torch.zeros(
+            rows, sum(self._heads), spec.head_size, dtype=spec.dtype, device=compiler.device.type
+        )
+        self._results = self._inputs.new_zeros(rows, *self.result_size)
+        mark_bucketed((self._inputs,))  # as the first tile would, after which newer torch traces the layers again
+        self._attend = compiler.compile(self._attend_tile)
+
+    def call(self, inputs: Tensor, stored: Stored, extras: Sequence[Tensor | None]) -> Tensor:
+        together = bounded(torch.cat((inputs, *stored), dim=1))
+        return super().call(self._inputs.index_copy_(0, current_step().token_range, together), (), ())
+
+    def run(self, inputs: Tensor, stored: Stored, extras: Sequence[Any]) -> Tensor:
+        step = current_step()
+        assert isinstance(step.shape, MixedShape)
+        offset = step.record_offsets[self._kind]
+        for piece in step.shape.pieces[self._kind]:
+            query_range = self._index_range(piece.queries, "queries")
+            key_range = self._index_range(piece.blocks, "blocks")
+            offset = self._attend(inputs, step.buffer, offset, query_range, key_range)
+        return self._results[: step.shape.tokens]
+
+    def _attend_tile(
+        self, inputs: Tensor, buffer: Tensor, offset: Tensor, query_range: Tensor, key_range: Tensor
+    ) -> Tensor:
+        """Meant to be traced."""
+        query_records = query_range + offset
+        key_records = key_range + offset_after(query_records)
+        queries = QUERIES.read(buffer, query_records)
+        keys = QUERIES.read(buffer, key_records)
+        seen = queries.owners[:, None] == keys.owners
+        if self._rule.window:
+            seen = seen & within_window(queries.positions, keys.positions, self._rule.window)
+        query, _, _ = inputs.index_select(0, queries.token_indexes)[None].split(self._heads, dim=2)
+        _, key, value = inputs.index_select(0, keys.token_indexes)[None].split(self._heads, dim=2)
+        output = attend_where(query, key, value, seen[None], self._rule, self._fused)
+        self._results.index_copy_(0, queries.token_indexes.long(), output[0])
+        return offset_after(key_records)
+
+
+class CardEncoder(NoCache):
+    def __init__(self, layers: Sequence[EncoderAttention], buckets: Buckets, compiler: Compiler) -> None:
+        super().__init__(layers, buckets, compiler.device)
+        limits = buckets.limits
+        self._shared_keys = min(SHARED_KEYS, limits.max_tokens)
+        most_keys = max(self._shared_keys, limits.longest_chunk)
+        self._keys = make_ladder(FEWEST_QUERIES, most_keys, fine_from=256, steps_per_doubling=2)
+        self.layout = Layout(buckets, [LaneSize(kind, self._most_records()) for kind in range(len(self._specs))])
+        self._connect([TextTiles(kind, spec, buckets, compiler) for kind, spec in enumerate(self._specs)])
+
+    def plan(self, batch: FlatBatch) -> CachePlan:
+        tiles = [tile for texts in self._sharing(texts_of(batch)) for tile in self._tiles(texts)]
+        shape = MixedShape(
+            tokens=round_up(self.buckets.tokens, batch.num_tokens),
+            samples=self.buckets.for_samples(batch.num_samples),
+            pieces=(tuple(tile.piece for tile in tiles),) * len(self._specs),
+        )
+        return CachePlan(shape, [section for tile in tiles for section in tile.records] * len(self._specs), [])
+
+    def shapes(self) -> list[list[Shape]]:
+        kinds = len(self._specs)
+        steps: list[Shape] = [MixedShape(tokens, 0, ((),) * kinds) for tokens in self.buckets.tokens]
+        return [steps, [MixedShape(self.buckets.tokens[0], 0, ((_piece(keys),),) * kinds) for keys in self._keys]]
+
+    def _sharing(self, texts: list[Run]) -> list[list[Run]]:
+        shares: list[list[Run]] = []
+        for text in texts:
+            if not shares or text.first_token + text.length - shares[-1][0].first_token > self._shared_keys:
+                shares.append([])
+            shares[-1].append(text)
+        return shares
+
+    def _tiles(self, texts: list[Run]) -> Iterator[FilledPiece]:
+        _, first_tokens, _, lengths = np.array(texts).T
+        owners, token_indexes = spread(lengths, first_tokens)
+        keys = Queries(token_indexes, owners, token_indexes - first_tokens[owners])
+        piece = _piece(round_up(self._keys, len(owners)))
+        for done in range(0, len(owners), piece.queries):
+            yield FilledPiece(piece, [Queries(*(column[done : done + piece.queries] for column in keys)), keys])
+
+    def _most_records(self) -> int:
+        """Padding at most doubles a share's tokens, but for the smallest."""
+        pieces = map(_piece, self._keys)
+        per_key = max(cdiv(piece.blocks, piece.queries) * 2 for piece in pieces)
+        return per_key * (2 * self.buckets.limits.max_tokens + FEWEST_QUERIES * self.buckets.limits.max_rows)
+
+
+def _piece(keys: int) -> Piece:
+    return Piece(PieceKind.TEXTS, min(keys, max(FEWEST_QUERIES, TILE_AREA // keys)), keys)

@@ -1,0 +1,60 @@
+"""An encoder's attention as its layers see it, and the cache that it does not have."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from torch import Tensor, nn
+
+from vllm_gaudi.cache.base import Cache
+from vllm_gaudi.cache.opaque import Opaque
+from vllm_gaudi.cache.rectangles import runs_of
+from vllm_gaudi.cache.spec import AttentionSpec
+from vllm_gaudi.device.base import Device
+from vllm_gaudi.step.buckets import Buckets
+from vllm_gaudi.step.types import FlatBatch, Run
+
+
+class EncoderAttention:
+    """A module takes part by holding one as its attribute `two_way`."""
+
+    opaque: Opaque  # set by the `NoCache`, and shared by all layers of this kind
+
+    def __init__(self, spec: AttentionSpec) -> None:
+        self.spec = spec
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        """As `LayerAttention`."""
+        spec = self.spec
+        query = query.reshape(-1, spec.heads, spec.head_size)
+        key = key.reshape(-1, spec.kv_heads, spec.head_size)
+        value = value.reshape(-1, spec.kv_heads, spec.head_size)
+        return self.opaque.call(query, (key, value), ()).flatten(1)
+
+
+def encoder_layers(module: nn.Module) -> list[EncoderAttention]:
+    held = (getattr(child, "two_way", None) for child in module.modules())
+    return [layer for layer in held if isinstance(layer, EncoderAttention)]
+
+
+class NoCache(Cache):
+    def __init__(self, layers: Sequence[EncoderAttention], buckets: Buckets, device: Device) -> None:
+        self.buckets = buckets
+        self.device = device
+        self._layers = layers
+        self._specs = list(dict.fromkeys(layer.spec for layer in layers))  # by kind
+
+    def _connect(self, by_kind: Sequence[Opaque]) -> None:
+        for layer in self._layers:
+            layer.opaque = by_kind[self._specs.index(layer.spec)]
+
+    def allocate(self, pages: int) -> None:
+        """There is nothing to keep."""
+
+    def slot_mapping(self, rows: np.ndarray | int, positions: np.ndarray) -> np.ndarray:
+        return np.zeros_like(positions)
+
+
+def texts_of(batch: FlatBatch) -> list[Run]:
+    texts = [*runs_of(batch.singles, 1), *batch.chunks]
+    assert not any(text.start for text in texts), "an encoder was given part of a text"
+    return texts

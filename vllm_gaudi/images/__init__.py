@@ -1,0 +1,1 @@
+"""Images as a source of a step's inputs. No vLLM is imported here."""

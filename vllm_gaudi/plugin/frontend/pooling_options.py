@@ -1,0 +1,21 @@
+"""Checks on vLLM's PoolingParams. The pooler runs in the engine, where a bad value would end every request."""
+
+from typing import Any
+
+from vllm_gaudi.plugin.frontend.refusal import refusal
+
+TOKEN_TASKS = ("token_embed", "token_classify")
+SECOND_TEXT = "compressed_token_type_ids"  # in `extra_kwargs`: the position of a pair's first token of type 1
+
+
+def validate_pooling(params: Any, model_config: Any) -> None:
+    if params.late_interaction_params is not None:
+        raise refusal("late-interaction scoring", "is not supported by vllm_gaudi")
+    if params.task in TOKEN_TASKS and not params.skip_reading_prefix_cache:
+        raise refusal("skip_reading_prefix_cache", f"cannot be off for {params.task}: cached tokens have no states")
+    second_text = (params.extra_kwargs or {}).get(SECOND_TEXT, 0)
+    if type(second_text) is not int or second_text < 0:
+        raise refusal(SECOND_TEXT, "must be a position in the prompt")
+    width = model_config.get_hidden_size()
+    if not all(0 <= column < width for column in params.returned_token_ids or ()):
+        raise refusal("returned_token_ids", f"must lie within 0 to {width - 1}")

@@ -1,0 +1,40 @@
+"""What a multimodal model may be asked for. Of all media, only images are served."""
+
+from typing import Any
+
+from vllm_gaudi.plugin.platform.speculation import MODELS
+
+_OTHER_MEDIA = ("video", "audio")
+_UNSUPPORTED_FLAGS = (
+    *("enable_mm_embeds", "mm_encoder_only", "mm_encoder_attn_backend", "mm_encoder_attn_dtype"),
+    *("skip_mm_profiling", "video_pruning_rate"),
+)
+TEXT_ALONE = "(--language-model-only serves the text model)"
+
+
+def turn_off_other_media(model_config: Any) -> None:
+    """vLLM then builds no tower for them, and answers a request that has one with a 400."""
+    from vllm.config.multimodal import BaseDummyOptions
+
+    if media := model_config.multimodal_config:
+        for name in _OTHER_MEDIA:
+            media.limit_per_prompt.setdefault(name, BaseDummyOptions(count=0))
+
+
+def unsupported_media(config: Any) -> dict[str, object]:
+    model = config.model_config
+    media = model.multimodal_config
+    asked = {f"{name} input (--limit-mm-per-prompt)": media.get_limit_per_prompt(name) for name in _OTHER_MEDIA}
+    if not media.get_limit_per_prompt("image"):
+        return {**asked, "--enable-mm-embeds": media.enable_mm_embeds}
+    speculation = config.speculative_config
+    return {
+        **asked,
+        **{f"--{name.replace('_', '-')}": getattr(media, name) for name in _UNSUPPORTED_FLAGS},
+        "a whole tower on each rank (--mm-encoder-tp-mode)": media.mm_encoder_tp_mode != "weights",
+        "images in shared memory (--mm-processor-cache-type, --mm-tensor-ipc)": media.mm_processor_cache_type != "lru"
+        or media.mm_tensor_ipc != "direct_rpc",
+        f"images in transformers' own code {TEXT_ALONE}": model.architecture.startswith("Transformers"),
+        f"images with four-axis positions {TEXT_ALONE}": getattr(model, "uses_xdrope_dim", 0),
+        f"images with a model as the drafter {TEXT_ALONE}": speculation and speculation.method in MODELS,
+    }

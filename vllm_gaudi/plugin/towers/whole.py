@@ -1,0 +1,61 @@
+"""A tower that takes each image whole, at the size that the processor gave it."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from vllm.multimodal.utils import group_and_batch_mm_kwargs
+
+from vllm_gaudi.device.base import Device
+from vllm_gaudi.step.shapes import Recipe
+from vllm_gaudi.step.types import TowerLaunch
+
+
+class Sample(NamedTuple):
+    """A made-up image, as the processor leaves it."""
+
+    data: Any  # vLLM's MultiModalKwargsItem
+    tokens: int
+
+
+class WholeTower:
+    def __init__(self, model: Any, samples: Sequence[Sample], device: Device) -> None:
+        """`samples` are of different forms, and the last is the largest."""
+        self._model = model
+        self._samples = samples
+        self._device = device
+
+    def cut(self, data: Any, tokens: int) -> Iterator[TowerLaunch]:
+        yield TowerLaunch(partial(self._embed, data), tokens, Recipe("image tower", (tokens, *sizes_of(data))))
+
+    def samples(self) -> list[TowerLaunch]:
+        firsts = (next(self.cut(*sample)) for sample in self._samples)
+        return list({launch.recipe: launch for launch in firsts}.values())
+
+    def _embed(self, data: Any) -> Tensor:
+        with _memory_of(self._device):
+            (embeddings,) = self._model.embed_multimodal(**as_batch(data, self._device.type))
+        return embeddings
+
+
+def as_batch(data: Any, device: str) -> dict[str, Any]:
+    ((_, _, inputs),) = group_and_batch_mm_kwargs([("image", data)], device=device)
+    return inputs
+
+
+def sizes_of(data: Any) -> tuple[int, ...]:
+    return tuple(size for name in sorted(data) for size in getattr(data[name].data, "shape", ()))
+
+
+@contextlib.contextmanager
+def _memory_of(device: Device) -> Iterator[None]:
+    """A tower may ask torch for the free memory, which torch knows only of a GPU."""
+    of_torch = torch.accelerator.get_memory_info
+    torch.accelerator.get_memory_info = device.memory  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        torch.accelerator.get_memory_info = of_torch

@@ -1,0 +1,133 @@
+"""Connects a multimodal model's tower and language model to the runner's image pool."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from vllm.model_executor.layers.rotary_embedding import MRotaryEmbedding
+from vllm.multimodal import MULTIMODAL_REGISTRY
+from vllm.multimodal.encoder_budget import MultiModalBudget
+
+from vllm_gaudi.cache.encoder.layer import encoder_layers
+from vllm_gaudi.compile.compiler import Compiler
+from vllm_gaudi.config.settings import Settings
+from vllm_gaudi.errors import StartupError, refuse_any
+from vllm_gaudi.images.pool import ImagePool
+from vllm_gaudi.log import logger
+from vllm_gaudi.model.layer_inputs import Deepstack, owner_of_deepstack
+from vllm_gaudi.model.regions import CompiledModel, Given, decoder_layers
+from vllm_gaudi.plugin.adopt.attention import PagedAttention
+from vllm_gaudi.plugin.adopt.tower_attention import holds_tower_attention
+from vllm_gaudi.plugin.platform.images import TEXT_ALONE
+from vllm_gaudi.plugin.towers.choose import choose_tower
+from vllm_gaudi.step.types import Image
+
+_UNPADDED = "This model's image tower cannot be padded to sizes that are known beforehand"
+
+
+class Vision(NamedTuple):
+    pool: ImagePool
+    sample: Tensor  # some image's embeddings
+
+
+def takes_media(model_config: Any) -> bool:
+    if model_config.multimodal_config is None or model_config.multimodal_config.language_model_only:
+        return False
+    return any(MULTIMODAL_REGISTRY.get_processing_info(model_config).allowed_mm_limits.values())
+
+
+def build_vision(model: Any, config: Any, compiler: Compiler, settings: Settings) -> Vision:
+    """Within the model's scope, and before its cache is built."""
+    device = compiler.device
+    budget = MultiModalBudget(config, MULTIMODAL_REGISTRY)
+    _refuse_other_designs(model, config, budget)
+    most_tokens = min(budget.mm_max_toks_per_item["image"], config.model_config.max_model_len)
+    if config.model_config.is_mm_prefix_lm:
+        _require_room_for_an_image(config.scheduler_config, most_tokens)
+        _let_images_look_ahead(model, most_tokens)
+
+    tower, has_known_sizes = choose_tower(model, budget.processor, most_tokens, device)
+    if device.compiles_per_shape and not has_known_sizes:
+        if settings.full_warmup:
+            raise StartupError(f"{_UNPADDED}, which VLLM_FULL_WARMUP needs. Unset it, or pass --language-model-only.")
+        logger.warning("%s. Each new size compiles, and adds to vllm_gaudi:compiles_after_warmup.", _UNPADDED)
+    if device.compiles_per_shape and has_known_sizes:
+        for layer in decoder_layers(model, holds_tower_attention):
+            layer.forward = compiler.compile(layer.forward)
+
+    sample = tower.samples()[0].run()
+    return Vision(
+        ImagePool(tower, budget.encoder_cache_size, sample.shape[1], config.model_config.dtype, device), sample
+    )
+
+
+def _refuse_other_designs(model: nn.Module, config: Any, budget: Any) -> None:
+    rotaries = [layer for layer in model.modules() if isinstance(layer, MRotaryEmbedding)]
+    knows_axes = rotaries and all(hasattr(layer, "column_axes") for layer in rotaries)
+    refuse_any(
+        {
+            **{f"{name} input {TEXT_ALONE}": name != "image" for name in budget.mm_max_toks_per_item},
+            f"images in an encoder {TEXT_ALONE}": encoder_layers(model),
+            f"images with this model's multi-axis positions {TEXT_ALONE}": config.model_config.uses_mrope
+            and not knows_axes,
+        }
+    )
+
+
+def _require_room_for_an_image(scheduler: Any, tokens: int) -> None:
+    for flag, limit in (
+        ("--max-num-batched-tokens", scheduler.max_num_batched_tokens),
+        ("--long-prefill-token-threshold", scheduler.long_prefill_token_threshold or tokens),
+    ):
+        if limit < tokens:
+            raise StartupError(
+                f"This model attends both ways within an image, so a step must hold a whole one. Raise {flag} "
+                f"from {limit} to {tokens} or more."
+            )
+
+
+def _let_images_look_ahead(model: nn.Module, tokens: int) -> None:
+    """vLLM marks the models in which only some layers do, and those layers."""
+    mark = "mm_prefix_clamp_sliding_window"
+    for layer in model.modules():
+        if isinstance(layer, PagedAttention) and (getattr(layer, mark, False) or not getattr(model, mark, False)):
+            spec = layer.paged.spec
+            layer.paged.spec = replace(spec, rule=replace(spec.rule, ahead=tokens))
+
+
+def with_images(compiled: CompiledModel, model: Any, sample: Tensor) -> CompiledModel:
+    """We put an image's embeddings in its tokens' place. A model that does anything else with them is refused."""
+    ids = torch.zeros(2, dtype=torch.long).to(sample.device)
+    is_image = torch.tensor([True, False]).to(sample.device)
+    text = model.embed_input_ids(ids)
+    has_levels = sample.shape[1] > text.shape[1]
+    owner = owner_of_deepstack(model)
+    if has_levels and owner is not None:
+        compiled = replace(compiled, layer_inputs=Deepstack(owner))
+
+    fits = owner is not None or not has_levels
+    if fits:
+        image = torch.randn(1, sample.shape[1], generator=torch.Generator().manual_seed(0)).to(text.dtype)
+        ours = compiled.embed(ids, Given(image.repeat(2, 1).to(sample.device), is_image))[0]
+        theirs = model.embed_input_ids(ids, [image.to(sample.device)], is_multimodal=is_image)
+        fits = torch.equal(ours.cpu(), theirs.cpu())
+    refuse_any({f"the way in which this model joins images to text {TEXT_ALONE}": not fits})
+    return compiled
+
+
+def to_images(features: Sequence[Any]) -> list[Image]:
+    images = []
+    for feature in features:
+        place = feature.mm_position
+        offsets = np.arange(place.length) if place.is_embed is None else np.flatnonzero(place.is_embed.numpy())
+        images.append(Image(feature.identifier, place.offset + offsets, feature.data))
+    return images
+
+
+def axis_shifts(model: Any, prompt: Sequence[int], features: Sequence[Any]) -> np.ndarray:
+    """See `Request`."""
+    positions, later_shift = model.get_mrope_input_positions(list(prompt), features)
+    return np.pad(positions.numpy() - np.arange(len(prompt)), ((0, 0), (0, 1)), constant_values=later_shift)

@@ -1,0 +1,1 @@
+"""The third stage of a pooling model. No vLLM is imported here."""
