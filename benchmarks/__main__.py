@@ -19,6 +19,7 @@ FAMILIES = (
     *("gpt-oss", "gpt-oss-mxfp4", "gemma4", "gemma4-e4b", "qwen3-vl", "qwen3.5", "qwen3-next"),
     *("granite4", "nemotron-h", "falcon-h1", "lfm2"),
 )
+WITH_IMAGES = ("smolvlm", "gemma3", "qwen2_5_vl", "qwen3_vl", "gemma4")
 BENCHMARKS = {
     **{name: (f"counts.traffic({name!r}, {{seed}})", ON_STANDIN) for name in ("llama", "mixtral", "qwen3_moe")},
     "quick": ("counts.traffic('llama', {seed})", {**ON_STANDIN, "VLLM_GAUDI_QUICK_WARMUP": "1"}),
@@ -52,6 +53,7 @@ BENCHMARKS = {
         for name in ("ngram_gpu", "draft_model", "eagle")
     },
     "lora": ("features.lora({seed})", ON_STANDIN),
+    **{f"images-{name}": (f"images.compiles({name!r}, {{seed}})", ON_STANDIN) for name in WITH_IMAGES},
     "perplexity": ("perplexity.of()", UNWARMED),
     "perplexity-fp8": ("perplexity.of('fp8')", UNWARMED),
     "perplexity-fp8-weights-only": ("perplexity.of('fp8')", {**UNWARMED, "VLLM_GAUDI_FUSED_FP8_GEMM": "0"}),
@@ -64,6 +66,7 @@ BENCHMARKS = {
     "full-precision": ("clock.throughput_of_full_precision()", ON_CPU),
     "drafts-ngram": ("drafting.race('ngram')", ON_CPU),
     "drafts-135M": ("drafting.race('135M')", ON_CPU),
+    "embedding": ("embedding.race()", ON_CPU),
     "cold-start": ("clock.cold_start()", ON_CPU),
 }
 

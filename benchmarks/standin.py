@@ -173,14 +173,18 @@ class Engine:
         return self.runner.device.peak_memory(run)
 
     def compiles(self) -> dict[str, int]:
-        later = since(self.at_ready)
-        return {
-            "graphs_at_ready": self.at_ready["graphs"],
-            "shapes_at_ready": self.at_ready["recipes"] + self.at_ready["eager_recipes"],
-            "ops_at_ready": self.at_ready["recipe_ops"] + self.at_ready["eager_recipes"],
-            "graphs_after_ready": later["graphs"],
-            "shapes_after_ready": later["recipes"] + later["eager_recipes"],
-        }
+        return compiles_since(self.at_ready)
+
+
+def compiles_since(at_ready: dict[str, Any]) -> dict[str, int]:
+    later = since(at_ready)
+    return {
+        "graphs_at_ready": at_ready["graphs"],
+        "shapes_at_ready": at_ready["recipes"] + at_ready["eager_recipes"],
+        "ops_at_ready": at_ready["recipe_ops"] + at_ready["eager_recipes"],
+        "graphs_after_ready": later["graphs"],
+        "shapes_after_ready": later["recipes"] + later["eager_recipes"],
+    }
 
 
 def since(before: dict[str, Any]) -> dict[str, Any]:

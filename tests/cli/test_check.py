@@ -9,9 +9,11 @@ from tests.support.adapters import make_adapter
 from tests.support.devices import DEVICES, REAL_CARD, needs_standin, open_device
 from tests.support.models import tiny
 from tests.support.offline import PROMPTS, assert_answers, generate, open_llm
+from tests.support.pooling import tiny_pooler
 from tests.support.processes import Child
 from tests.support.quantized import mxfp4, quantized
 from tests.support.speculation import NGRAMS, as_flag, needs_speculation
+from tests.support.vision import tiny_vision
 from vllm_gaudi.cli.check.packed_kernels import check_packed_kernels
 
 
@@ -130,6 +132,27 @@ def test_sound_models_of_other_families_pass(name):
         statuses = {each["name"]: each["status"] for each in report_in(child.log)["checks"]}
     assert statuses["mixed batch"] == "ok"
     assert statuses["prefix hits"] == ("skip" if name == "qwen3_5" else "ok")
+
+
+@pytest.mark.parametrize(
+    ("name", "line"),
+    [
+        ("bert_scores", "mixed batch"),
+        ("qwen2_5_vl", "images"),
+        pytest.param("qwen3_scores", "mixed batch", marks=pytest.mark.slow),
+        pytest.param("roberta", "mixed batch", marks=pytest.mark.slow),
+        pytest.param("gemma4", "images", marks=pytest.mark.slow),
+    ],
+)
+@pytest.mark.parametrize("broken", ["", pytest.param("sdpa", marks=[pytest.mark.slow, needs_standin])])
+def test_pooling_models_and_images_are_judged(name, line, broken):
+    folder, _ = tiny_vision(name) if line == "images" else tiny_pooler(name)
+    flags = (folder, "--dtype=float32", "--enforce-eager", "--max-num-seqs=4", "--json")
+    with Child(DEVICES[-1 if broken else 0], run_check, *flags, env={"STANDIN_BREAK": broken}) as child:
+        code = child.result()
+        report = report_in(child.log)
+    statuses = {each["name"]: each["status"] for each in report["checks"]}
+    assert (code, statuses.get(line)) == ((1, "FAIL") if broken else (0, "ok")), report
 
 
 def check_with_a_fault(fault, *arguments):

@@ -136,7 +136,7 @@ RELATIVES = {
     ),
 }
 
-# The towers of those that are published only with one. No test runs them.
+# The towers of those that are published only with one. Those that tests run are in vision.py.
 _TOWER = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 128}
 TOWERS = {
     "qwen2_5_vl": {**_TOWER, "fullatt_block_indexes": [0]},

@@ -13,6 +13,7 @@ from vllm_gaudi.cache.spec import AttentionSpec
 from vllm_gaudi.cache.state.layer import state_layers
 from vllm_gaudi.cache.state.rows import RowState
 from vllm_gaudi.compile.compiler import Compiler
+from vllm_gaudi.images.placing import ImagePlacer
 from vllm_gaudi.model.regions import compile_regions
 from vllm_gaudi.ops import AttentionRule
 from vllm_gaudi.runner.runner import Runner
@@ -115,9 +116,10 @@ def toy_runner(
     verify=True,
     groups=(),
     drafting=None,
+    images=None,
     **thinking,
 ):
-    """`drafting` is one of `toy_drafters`."""
+    """`drafting` is one of `toy_drafters`, and `images` is a pool."""
     model = (model or Toy()).to(device.type)
     layers = attention_layers(model)
     if drafting:
@@ -133,7 +135,8 @@ def toy_runner(
     cache.allocate(blocks)
     regions = compile_regions(model, compiler, attention_layers, buckets.most_tokens)
     config = SamplerConfig(model.head.out_features, max_logprobs, **thinking)
-    return Runner(regions, cache, config, compiler, drafter=drafting and drafting.build(cache, compiler))
+    placer = images and ImagePlacer(images, limits, two_way=True)
+    return Runner(regions, cache, config, compiler, drafter=drafting and drafting.build(cache, compiler), images=placer)
 
 
 @torch.inference_mode()

@@ -1,7 +1,9 @@
 """Tiny random models that take images, and transformers as the judge of what they should say."""
 
+import base64
 import copy
 import functools
+import io
 import tempfile
 from pathlib import Path
 
@@ -137,7 +139,7 @@ LIMITS = {"max_model_len": 512, "max_num_batched_tokens": 80}
 @functools.cache
 def tiny_vision(name):
     """The folder of a saved model, and its judge."""
-    from transformers import AutoConfig, AutoModelForImageTextToText
+    from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor
 
     kind, text, vision, own, processor = VISION[name]()
     text = copy.deepcopy({**BASE, **text})
@@ -159,7 +161,7 @@ def tiny_vision(name):
     name_as_published(folder / "model.safetensors")
     processor.chat_template = processor.tokenizer.chat_template
     processor.save_pretrained(folder)
-    return str(folder), VisionJudge(model, processor)
+    return str(folder), VisionJudge(model, AutoProcessor.from_pretrained(folder))
 
 
 def picture(width, height, seed=0):
@@ -176,9 +178,28 @@ def message(*parts):
     return [{"role": "user", "content": content}]
 
 
+def as_png(image):
+    file = io.BytesIO()
+    image.save(file, "PNG")
+    return file.getvalue()
+
+
+def openai_message(*parts):
+    """The same for the openai client. A picture may also be a file's bytes."""
+
+    def entry(part):
+        if isinstance(part, str):
+            return {"type": "text", "text": part}
+        data = base64.b64encode(part if isinstance(part, bytes) else as_png(part)).decode()
+        return {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{data}"}}
+
+    return [{"role": "user", "content": [part if isinstance(part, dict) else entry(part) for part in parts]}]
+
+
 class VisionJudge:
-    def __init__(self, model, processor):
+    def __init__(self, model, processor, **sizing):
         self.model = model
+        self.sizing = sizing
         self.processor = processor
 
     def prompt(self, parts):
@@ -189,8 +210,10 @@ class VisionJudge:
 
     def seeing(self, parts):
         """A text model's judge, for tokens that start with this prompt's."""
-        options = {"add_generation_prompt": True, "tokenize": True, "return_dict": True, "return_tensors": "pt"}
-        return _Seeing(self.model, dict(self.processor.apply_chat_template(message(*parts), **options)))
+        prompt = self.prompt(parts)
+        pictures = {"images": [prompt["multi_modal_data"]["image"]], **self.sizing} if len(prompt) > 1 else {}
+        inputs = self.processor(text=[prompt["prompt"]], add_special_tokens=False, return_tensors="pt", **pictures)
+        return _Seeing(self.model, dict(inputs))
 
     def assert_answers(self, prompts, answers, tolerance=2e-3):
         import pytest
@@ -219,13 +242,13 @@ class _Seeing(Judge):
         return self.model(**inputs, use_cache=False).logits[0].float()
 
 
-def ask(llm, prompts, **options):
+def ask(llm, prompts, adapter=None, **options):
     """(prompt, tokens, their logprobs) for each."""
     from vllm import SamplingParams
 
     params = SamplingParams(**{"temperature": 0, "max_tokens": COUNT, "ignore_eos": True, "logprobs": 0, **options})
     answers = []
-    for result in llm.generate(prompts, params, use_tqdm=False):
+    for result in llm.generate(prompts, params, lora_request=adapter, use_tqdm=False):
         output = result.outputs[0]
         values = [report[token].logprob for token, report in zip(output.token_ids, output.logprobs, strict=True)]
         answers.append((list(result.prompt_token_ids), list(output.token_ids), values))

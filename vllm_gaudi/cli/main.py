@@ -78,10 +78,13 @@ def _checks(serve_flags: list[str]) -> Iterator[Result]:
             yield from pool.submit(_device_checks).result()
 
         stage = "model"
+        from vllm_gaudi.cli.check.engine import start_engine
+        from vllm_gaudi.cli.check.pooling import PoolingCheck
         from vllm_gaudi.cli.check.serving import ServingCheck
 
         _progress(f"Loading and warming up {engine_args.model}")
-        serving = ServingCheck(engine_args)
+        engine = start_engine(engine_args)
+        serving = (PoolingCheck if engine.model_config.runner_type == "pooling" else ServingCheck)(engine)
         try:
             yield Result("model", "ok", f"{engine_args.model} in {serving.config.model_config.dtype}")
             stage = "reference"

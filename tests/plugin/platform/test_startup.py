@@ -31,7 +31,7 @@ def refusal(flags, env=None, device_type=DEVICES[0], command="serve", folder=Non
     [
         ("--enable-lora --fully-sharded-loras --pipeline-parallel-size 2", ["LoRA", "pipeline parallel"]),
         ("--quantization inc", ["Intel Neural Compressor", "checkpoint in FP8", "--quantization fp8"]),
-        ("--runner pooling", ["pooling"]),
+        ("--runner pooling --enable-lora", ["LoRA for pooling"]),
         ("--mamba-block-size 16 --gdn-prefill-backend triton", ["--mamba-block-size", "--gdn-prefill-backend"]),
         ("--logits-processors mine:Mine --enable-prompt-embeds", ["logits processors", "prompt embeddings"]),
         (
@@ -52,7 +52,7 @@ def test_unsupported_features_are_refused_by_name(flags, named):
     ("kind", "architecture", "named"),
     [
         ("mamba", "MambaForCausalLM", "Mamba"),
-        ("llava", "LlavaForConditionalGeneration", "multimodal input"),
+        ("bert", "HF_ColBERT", "late-interaction"),
         ("whisper", "WhisperForConditionalGeneration", "encoder-decoder"),
         ("bloom", "BloomForCausalLM", "ALiBi"),
     ],

@@ -2,11 +2,15 @@
 
 import itertools
 
+import numpy as np
 import pytest
 
-from tests.support.offline import EAGER, open_llm
-from tests.support.processes import isolated
-from tests.support.vision import LIMITS, VISION, ask, picture, tiny_vision
+from tests.support.adapters import make_adapter
+from tests.support.devices import DEVICES, needs_standin
+from tests.support.offline import EAGER, open_llm, worker_of
+from tests.support.processes import Child, isolated
+from tests.support.speculation import NGRAMS, needs_speculation
+from tests.support.vision import LIMITS, VISION, VisionJudge, ask, picture, tiny_vision
 
 SQUARE, OTHER_SQUARE, WIDE, TALL = picture(64, 64), picture(64, 64, seed=1), picture(120, 40), picture(70, 130)
 PROMPTS = [
@@ -20,9 +24,12 @@ PROMPTS = [
 slow = pytest.mark.slow
 
 
-def ask_under_pressure(folder, prompts, **options):
+def ask_under_pressure(folder, prompts, adapter=None, **options):
     """All at once, twice, while the running requests are preempted three times."""
+    from vllm.lora.request import LoRARequest
+
     llm = open_llm(folder, **{**LIMITS, **options})
+    adapter = adapter and LoRARequest("adapter", 1, adapter)
     at_ready = llm.collective_rpc("compiled")
     engine = llm.llm_engine
     step = engine.step
@@ -34,7 +41,7 @@ def ask_under_pressure(folder, prompts, **options):
         return step()
 
     engine.step = step_or_preempt
-    answers = ask(llm, prompts) + ask(llm, prompts)
+    answers = ask(llm, prompts, adapter) + ask(llm, prompts, adapter)
     compiled = llm.collective_rpc("compiled") != at_ready
     engine.engine_core.shutdown()
     return answers, compiled
@@ -57,3 +64,109 @@ def test_compiled(device_type, name):
 @pytest.mark.parametrize("name", ["smolvlm", "gemma3", "gemma4", "gemma4_e4b", "qwen2_5_vl", "qwen3_5"])
 def test_eagerly(device_type, name):
     assert_served(device_type, name, **EAGER)
+
+
+@slow
+@pytest.mark.parametrize("name", ["gemma3", "qwen3_vl"])
+def test_two_ranks(device_type, name):
+    assert_served(device_type, name, tensor_parallel_size=2, **EAGER)
+
+
+@slow
+@needs_speculation
+@pytest.mark.parametrize("name", ["gemma3", "qwen2_5_vl"])
+def test_with_ngram_drafts(device_type, name):
+    assert_served(device_type, name, speculative_config=NGRAMS, **EAGER)
+
+
+@slow
+def test_with_an_adapter_of_the_language_model():
+    folder, judge = tiny_vision("qwen3_vl")
+    path, adapted = make_adapter(judge, targets=("q_proj", "v_proj"))
+    prompts = list(map(judge.prompt, PROMPTS))
+    answers, _ = isolated(DEVICES[-1], ask_under_pressure, folder, prompts, path, enable_lora=True, **EAGER)
+    VisionJudge(adapted.model, judge.processor).assert_answers(2 * PROMPTS, answers)
+
+
+def errors_of(name, **options):
+    """How far our logprobs are from those of transformers in float32, and how far its own are in bfloat16."""
+    folder, judge = tiny_vision(name)
+    prompts = list(map(judge.prompt, PROMPTS))
+    answers, _ = isolated(DEVICES[-1], ask_under_pressure, folder, prompts, dtype="bfloat16", **options, **EAGER)
+    ours = []
+    theirs = []
+    for parts, (tokens, output, logprobs) in zip(PROMPTS, answers, strict=False):
+        exact, rounded = (
+            np.array(each.logprobs(tokens, output)[len(tokens) - 1 :])
+            for each in (judge.seeing(parts), judge.seeing(parts).in_dtype("bfloat16"))
+        )
+        ours += list(abs(logprobs - exact))
+        theirs += list(abs(rounded - exact))
+    return np.mean(ours), np.mean(theirs)
+
+
+@pytest.mark.parametrize("name", ["qwen2_5_vl", pytest.param("gemma3", marks=slow)])
+def test_bfloat16_rounds_like_transformers(name):
+    ours, theirs = errors_of(name)
+    assert ours < 2 * theirs
+
+
+@slow
+@pytest.mark.parametrize("name", ["qwen3_vl", "gemma3", "smolvlm"])
+def test_fp8_weights(name):
+    """FP8 has 4 bits fewer than bfloat16."""
+    ours, theirs = errors_of(name, quantization="fp8")
+    assert theirs < ours < 2**4 * theirs
+
+
+def stream_of_images(folder, prompts):
+    """The answers, and the most images that the pool held."""
+    llm = open_llm(folder, **LIMITS, enforce_eager=True)
+    pool = worker_of(llm).runner.images
+    answers = ask(llm, prompts)
+    held = len(pool.slots_by_key)
+    llm.llm_engine.reset_encoder_cache()
+    assert not pool.slots_by_key
+    assert llm.reset_prefix_cache()
+    return answers + ask(llm, prompts[-2:]), held
+
+
+def test_more_images_than_the_pool_holds():
+    folder, judge = tiny_vision("qwen2_5_vl")
+    sizes = np.random.default_rng(0).integers(16, 110, (10, 2)).tolist()
+    prompts = [("the same text", picture(*size)) for size in sizes + sizes[:3]]
+    answers, held = isolated(DEVICES[-1], stream_of_images, folder, list(map(judge.prompt, prompts)), env=EAGER["env"])
+    assert 0 < held < len(sizes)
+    judge.assert_answers(prompts + prompts[-2:], answers)
+
+
+def cache_blocks(folder, **options):
+    llm = open_llm(folder, **LIMITS, enforce_eager=True, **options)
+    return llm.llm_engine.vllm_config.cache_config.num_gpu_blocks
+
+
+@slow
+@needs_standin
+def test_larger_images_leave_less_memory_for_the_cache():
+    folder, _ = tiny_vision("qwen2_5_vl")
+    env = {**EAGER["env"], "STANDIN_MEMORY_GIB": "0.25"}
+    small, large = (
+        isolated("hpu", cache_blocks, folder, env=env, mm_processor_kwargs={"max_pixels": 64 * tokens})
+        for tokens in (100, 500)
+    )
+    assert large < small
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "message"),
+    [
+        ("gemma3", {"max_num_batched_tokens": 32}, "Raise --max-num-batched-tokens from 32 to 36"),
+        ("qwen3_vl", {"limit_mm_per_prompt": {"video": 1}, "mm_encoder_tp_mode": "data"}, "video input"),
+        pytest.param("gemma3", {"long_prefill_token_threshold": 20}, "threshold from 20 to 36", marks=slow),
+        pytest.param("gemma4", {"env": {"VLLM_FULL_WARMUP": "1"}}, "cannot be padded", marks=[slow, needs_standin]),
+    ],
+)
+def test_refused_at_start_up(name, options, message):
+    with Child(DEVICES[-1], open_llm, tiny_vision(name)[0], **{**LIMITS, **options}) as child:
+        child.process.join()
+        assert message in child.log

@@ -5,9 +5,10 @@ import copy
 import pytest
 import torch
 
+from tests.support.devices import DEVICES
 from tests.support.offline import EAGER
-from tests.support.pooling import TEXTS, PoolingJudge, options_of, pool_in_batches, tiny_pooler
-from tests.support.processes import isolated
+from tests.support.pooling import TEXTS, PoolingJudge, open_pooler, options_of, pool, pool_in_batches, tiny_pooler
+from tests.support.processes import Child, isolated
 
 SECOND_TEXTS = [len(text) // 2 + 1 for text in TEXTS]
 slow = pytest.mark.slow
@@ -72,3 +73,40 @@ def test_two_ranks(device_type, name, task):
 @slow
 def test_fp8_weights_leave_the_head_on_the_host(device_type):
     assert_pooled(device_type, "qwen3_scores", "classify", 0.5, quantization="fp8", dtype="bfloat16", **EAGER)
+
+
+def pool_with_bad_options(folder, **options):
+    from vllm import PoolingParams
+    from vllm.exceptions import VLLMValidationError
+    from vllm.pooling_params import LateInteractionParams
+
+    llm = open_pooler(folder, task="token_embed", **options)
+    for tokens, asked, message in (
+        ([5, -1], {}, "vocabulary"),
+        ([5], {"skip_reading_prefix_cache": False}, "cached tokens"),
+        ([5], {"extra_kwargs": {"compressed_token_type_ids": "1"}}, "a position"),
+        ([5], {"late_interaction_params": LateInteractionParams("score_doc", "key")}, "late-interaction"),
+    ):
+        with pytest.raises(VLLMValidationError, match=message):
+            llm.encode({"prompt_token_ids": tokens}, PoolingParams(**asked), pooling_task="token_embed")
+    return pool(llm, "token_embed", TEXTS[:2])
+
+
+def test_bad_options_are_refused_and_the_engine_lives():
+    folder, judge = tiny_pooler("qwen3")
+    results = isolated(DEVICES[0], pool_with_bad_options, folder, **options_of("qwen3"), **EAGER)
+    torch.testing.assert_close(torch.tensor(results[1]), judge("token_embed", TEXTS[1]), atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "message"),
+    [
+        ("bert", {"enable_chunked_prefill": True}, "Pass --no-enable-chunked-prefill"),
+        pytest.param("bert", {"enable_prefix_caching": True}, "Pass --no-enable-prefix-caching", marks=slow),
+        pytest.param("qwen3", {"enable_lora": True}, "LoRA for pooling models", marks=slow),
+    ],
+)
+def test_refused_at_start_up(name, options, message):
+    with Child(DEVICES[0], open_pooler, tiny_pooler(name)[0], **options_of(name), **options) as child:
+        child.process.join()
+        assert message in child.log

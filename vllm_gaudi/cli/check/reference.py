@@ -1,6 +1,6 @@
 """Judges generated tokens by transformers on the CPU, given the same history."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,17 +14,24 @@ class Reference:
         self.tolerance = tolerance
 
     @torch.inference_mode()
-    def logits(self, prompt: Sequence[int], output: Sequence[int]) -> Tensor:
-        """[len(output), vocabulary]: what each output token was picked from."""
-        ids = torch.tensor([[*prompt, *output[:-1]]])
-        return self.model(ids, logits_to_keep=len(output)).logits[0, -len(output) :].float()
+    def logits(
+        self, prompt: Sequence[int], output: Sequence[int], with_image: Mapping[str, Any] | None = None
+    ) -> Tensor:
+        """[len(output), vocabulary]: what each output token was picked from. `with_image` is from the processor."""
+        inputs = {**(with_image or {}), "input_ids": torch.tensor([[*prompt, *output[:-1]]])}
+        inputs.pop("attention_mask", None)
+        for name in [name for name in inputs if name.endswith("token_type_ids")]:
+            inputs[name] = torch.nn.functional.pad(inputs[name], (0, len(output) - 1))
+        return self.model(**inputs, logits_to_keep=len(output)).logits[0, -len(output) :].float()
 
-    def first_difference(self, prompt: Sequence[int], params: Any, completion: Any) -> str | None:
+    def first_difference(
+        self, prompt: Sequence[int], params: Any, completion: Any, with_image: Mapping[str, Any] | None = None
+    ) -> str | None:
         """Describes the first token that the options could not have picked, or whose logprob is wrong."""
         output = list(completion.token_ids)
         if len(output) != params.max_tokens:
             return f"{len(output)} tokens instead of {params.max_tokens}"
-        for place, (token, raw) in enumerate(zip(output, self.logits(prompt, output), strict=True)):
+        for place, (token, raw) in enumerate(zip(output, self.logits(prompt, output, with_image), strict=True)):
             scores = _with_options(raw, prompt, output[:place], params)
             floor = scores.topk(params.top_k if params.temperature else 1).values[-1]
             if not scores[token] >= floor - self.tolerance:

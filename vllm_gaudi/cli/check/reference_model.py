@@ -17,13 +17,14 @@ from vllm_gaudi.weights.packing import Packing
 from vllm_gaudi.weights.share import Share, Span
 
 
-def load_plain(model: Any) -> Any:
+def load_plain(model: Any, builder: Any = None) -> Any:
     options = {"revision": model.revision, "trust_remote_code": model.trust_remote_code}
     own_config = _transformers_config(model)
-    return _builder(own_config).from_pretrained(model.model, config=own_config, dtype=torch.float32, **options)
+    builder = builder or _builder(own_config)
+    return builder.from_pretrained(model.model, config=own_config, dtype=torch.float32, **options)
 
 
-def load_dequantized(config: Any) -> tuple[Any, bool]:
+def load_dequantized(config: Any, builder: Any = None) -> tuple[Any, bool]:
     """The model, and whether the checkpoint means any activations to be rounded to FP8."""
     model = config.model_config
     by_layer: dict[str, dict[str, Tensor]] = defaultdict(dict)
@@ -49,7 +50,7 @@ def load_dequantized(config: Any) -> tuple[Any, bool]:
     if plain is None:
         raise ValueError(f"transformers has no class for {model.hf_config.model_type}")
     vars(plain).pop("quantization_config", None)
-    model_class = _builder(plain)._model_mapping[type(plain)]
+    model_class = (builder or _builder(plain))._model_mapping[type(plain)]
     reference, loading = model_class.from_pretrained(
         None, config=plain, state_dict=weights, dtype=torch.float32, output_loading_info=True
     )

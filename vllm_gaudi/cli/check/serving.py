@@ -1,41 +1,27 @@
 """Runs a model through the paths where static-shape runners go wrong."""
 
-import random
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-from vllm import LLMEngine, SamplingParams
+from vllm import SamplingParams
 from vllm.exceptions import VLLMValidationError
 from vllm.lora.request import LoRARequest
 
+from vllm_gaudi.cli.check.engine import EngineCheck
+from vllm_gaudi.cli.check.images import image_prompts
 from vllm_gaudi.cli.check.reference import Reference
 from vllm_gaudi.cli.check.reference_model import load_dequantized, load_plain
 from vllm_gaudi.cli.check.results import Result
 from vllm_gaudi.plugin.platform.quantized import FP8_CACHES
+from vllm_gaudi.plugin.worker.images import takes_media
 
 OUTPUT_TOKENS = 12
-TEXT = (
-    "The river rises in the hills above the town and runs for {} miles before it meets the sea. Barges once carried "
-    "wool and slate down it, and the warehouses that stored them now hold shops, flats and a small museum. "
-)
-Job = tuple[list[int], SamplingParams]
+Job = tuple[Any, SamplingParams]  # token ids, or a prompt with an image
 
 
-class ServingCheck:
-    def __init__(self, engine_args: Any) -> None:
-        # Small limits make chunking happen, and warm-up short. Whatever the user sets wins.
-        engine_args.max_num_seqs = engine_args.max_num_seqs or 8
-        engine_args.max_num_batched_tokens = engine_args.max_num_batched_tokens or max(256, engine_args.max_num_seqs)
-        if engine_args.max_model_len is None:
-            engine_args.max_model_len = min(1024, engine_args.create_model_config().max_model_len)
-        engine_args.worker_extension_cls = "vllm_gaudi.cli.check.watch.WatchedWorker"
-        engine_args.disable_log_stats = False
-        self.engine = LLMEngine.from_engine_args(engine_args)
-        self.config = self.engine.vllm_config
-        self.engine.collective_rpc("start_watching")
-        self.longest = self.config.model_config.max_model_len - OUTPUT_TOKENS
-        self.random = random.Random(0)
+class ServingCheck(EngineCheck):
+    reserved_tokens = OUTPUT_TOKENS
 
     def load_reference(self) -> None:
         model = self.config.model_config
@@ -81,6 +67,23 @@ class ServingCheck:
             {"logprobs": min(1, abs(self.config.model_config.max_logprobs))},
         ]
         yield self._judge("sampling options", [(self._prompt(20), self._params(**each)) for each in options])
+        if takes_media(self.config.model_config):
+            yield self._check_images()
+
+    def _check_images(self) -> Result:
+        prompts = list(image_prompts(self.config.model_config))
+        params = self._params(logprobs=min(1, abs(self.config.model_config.max_logprobs)))
+        needed = max(inputs["input_ids"].shape[1] for _, inputs in prompts) + OUTPUT_TOKENS
+        if needed > self.config.model_config.max_model_len:
+            return Result("images", "skip", f"they need a --max-model-len of {needed}")
+        outputs = self._generate([(prompt, params) for prompt, _ in prompts])
+        for (_, inputs), output in zip(prompts, outputs, strict=True):
+            tokens = inputs["input_ids"][0].tolist()
+            if list(output.prompt_token_ids) != tokens:
+                return Result("images", "skip", "vLLM and transformers make different prompts of one image")
+            if difference := self.reference.first_difference(tokens, params, output.outputs[0], inputs):
+                return Result("images", "FAIL", f"after an image, {difference}")
+        return Result("images", "ok", f"{len(prompts) * OUTPUT_TOKENS} tokens agree with transformers")
 
     def _check_preemption(self) -> Result:
         """The choice is among a few tokens, so one that has lost its penalty is soon picked again."""
@@ -107,35 +110,13 @@ class ServingCheck:
             else:
                 yield Result(name, "ok", "it loads and runs; its tokens are not judged")
 
-    def aftermath(self) -> Iterator[Result]:
-        ranks = self.engine.collective_rpc("stop_watching")
-        compiles = max(rank["compiles"] for rank in ranks)
-        yield Result("compiles after warm-up", "FAIL" if compiles else "ok", str(compiles))
-        fallbacks = sorted({op for rank in ranks for op in rank["fallbacks"]})
-        if self.config.device_config.device_type == "cpu":
-            yield Result("CPU fallbacks", "skip", "everything runs on the CPU")
-        else:
-            advice = "These ops are right but slow. Please report them, with --json." if fallbacks else ""
-            yield Result("CPU fallbacks", "warn" if fallbacks else "ok", ", ".join(fallbacks) or "none", advice)
-
-    def close(self) -> None:
-        self.engine.engine_core.shutdown()
-
     def _params(self, **options: Any) -> SamplingParams:
         return SamplingParams(**{"temperature": 0, **options}, max_tokens=OUTPUT_TOKENS, ignore_eos=True)
 
-    def _prompt(self, length: int) -> list[int]:
-        """Prose if there is a tokenizer, since rounding matters far more on nonsense. No two start alike."""
-        length = min(length, self.longest)
-        model = self.config.model_config
-        if model.skip_tokenizer_init:
-            return self.random.choices(range(model.get_vocab_size()), k=length)
-        text = "".join(TEXT.format(self.random.randrange(1000)) for _ in range(length // 30 + 1))
-        return self.engine.get_tokenizer().encode(f"{self.random.randrange(10**6)}. {text}")[:length]
-
     def _generate(self, jobs: Sequence[Job], preempt: bool = False, adapter: LoRARequest | None = None) -> list[Any]:
         for number, (prompt, params) in enumerate(jobs):
-            self.engine.add_request(str(number), {"prompt_token_ids": prompt}, params, lora_request=adapter)
+            inputs = {"prompt_token_ids": prompt} if isinstance(prompt, list) else prompt
+            self.engine.add_request(str(number), inputs, params, lora_request=adapter)
         outputs = {}
         while self.engine.has_unfinished_requests():
             outputs.update({output.request_id: output for output in self.engine.step()})

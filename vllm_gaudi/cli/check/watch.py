@@ -29,4 +29,8 @@ class WatchedWorker:
             stats = {name: dict(metric.stats()) for name, metric in self._metrics.items()}
         recipes = stats.get("graph_compilation", {}).get("TotalNumber", 0)
         fallbacks = stats.get("cpu_fallback", {}).get("FallbackOps", ())
-        return {"compiles": max(recipes, self.runner.monitor.late_compiles), "fallbacks": [str(op) for op in fallbacks]}
+        return {
+            "compiles": max(recipes, self.runner.monitor.late_compiles),
+            "fallbacks": [str(op) for op in fallbacks],
+            "has_known_sizes": self.runner.images is None or self.runner.images.tower.has_known_sizes,
+        }

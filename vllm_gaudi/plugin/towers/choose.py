@@ -5,20 +5,19 @@ from typing import Any
 from vllm_gaudi.device.base import Device
 from vllm_gaudi.plugin.towers.padded import PaddedTower
 from vllm_gaudi.plugin.towers.tiled import TiledTower
-from vllm_gaudi.plugin.towers.whole import Sample, WholeTower, sizes_of
+from vllm_gaudi.plugin.towers.whole import Sample, WholeTower
 
 _SMALL_AND_WIDE = (256, 64)
 
 
-def choose_tower(model: Any, processor: Any, most_tokens: int, device: Device) -> tuple[WholeTower, bool]:
-    """The tower, and whether all its sizes are known beforehand. `most_tokens` are those of the largest image."""
+def choose_tower(model: Any, processor: Any, most_tokens: int, device: Device) -> WholeTower:
+    """`most_tokens` are those of the largest image."""
     samples = _samples(processor)
     if TiledTower.fits(samples):
-        return TiledTower(model, samples, device), True
+        return TiledTower(model, samples, device)
     if device.compiles_per_shape and PaddedTower.fits(model, samples[0]):
-        return PaddedTower(model, samples, device, most_tokens), True
-    is_fixed = len({(sample.tokens, sizes_of(sample.data)) for sample in samples}) == 1
-    return WholeTower(model, samples, device), is_fixed
+        return PaddedTower(model, samples, device, most_tokens)
+    return WholeTower(model, samples, device)
 
 
 def _samples(processor: Any) -> list[Sample]:

@@ -27,6 +27,8 @@ Form = dict[str, Tensor | int | None]  # of the tower's inputs at one budget: a 
 
 
 class PaddedTower(WholeTower):
+    has_known_sizes = True
+
     def __init__(self, model: Any, samples: Sequence[Sample], device: Device, most_tokens: int) -> None:
         super().__init__(model, samples, device)
         self._twin = _host_twin(model, model.get_language_model())

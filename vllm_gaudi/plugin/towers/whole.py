@@ -28,6 +28,11 @@ class WholeTower:
         self._samples = samples
         self._device = device
 
+    @property
+    def has_known_sizes(self) -> bool:
+        """A tower of fixed size has."""
+        return len({launch.recipe for sample in self._samples for launch in self.cut(*sample)}) == 1
+
     def cut(self, data: Any, tokens: int) -> Iterator[TowerLaunch]:
         yield TowerLaunch(partial(self._embed, data), tokens, Recipe("image tower", (tokens, *sizes_of(data))))
 

@@ -49,12 +49,12 @@ def build_vision(model: Any, config: Any, compiler: Compiler, settings: Settings
         _require_room_for_an_image(config.scheduler_config, most_tokens)
         _let_images_look_ahead(model, most_tokens)
 
-    tower, has_known_sizes = choose_tower(model, budget.processor, most_tokens, device)
-    if device.compiles_per_shape and not has_known_sizes:
+    tower = choose_tower(model, budget.processor, most_tokens, device)
+    if device.compiles_per_shape and not tower.has_known_sizes:
         if settings.full_warmup:
             raise StartupError(f"{_UNPADDED}, which VLLM_FULL_WARMUP needs. Unset it, or pass --language-model-only.")
         logger.warning("%s. Each new size compiles, and adds to vllm_gaudi:compiles_after_warmup.", _UNPADDED)
-    if device.compiles_per_shape and has_known_sizes:
+    if device.compiles_per_shape and tower.has_known_sizes:
         for layer in decoder_layers(model, holds_tower_attention):
             layer.forward = compiler.compile(layer.forward)
 

@@ -1,0 +1,59 @@
+"""Through a server, while a sound request is in flight."""
+
+import base64
+import struct
+import zlib
+from concurrent.futures import ThreadPoolExecutor
+
+from tests.support.devices import DEVICES
+from tests.support.offline import EAGER
+from tests.support.server import Server
+from tests.support.vision import as_png, openai_message, picture, tiny_vision
+
+IMAGE = picture(64, 40)
+PNG = as_png(IMAGE)
+FLAGS = "--enforce-eager --limit-mm-per-prompt.image=2"
+
+
+def claiming(width, height):
+    """A small file whose header states this size."""
+    header = b"IHDR" + struct.pack(">II", width, height) + PNG[24:29]
+    return PNG[:12] + header + struct.pack(">I", zlib.crc32(header)) + PNG[33:]
+
+
+def data_url(kind):
+    return {"url": f"data:{kind};base64,{base64.b64encode(b'none').decode()}"}
+
+
+BAD = {
+    "not an image": ([b"words"], {}, "image"),
+    "cut short": ([PNG[: len(PNG) // 2]], {}, "image"),
+    "too many pixels": ([claiming(60_000, 60_000)], {}, "pixels"),
+    "too narrow": ([picture(3000, 2)], {}, "aspect ratio"),
+    "too many": ([IMAGE] * 3, {}, "At most 2 image"),
+    "too long": (["a" * 490, IMAGE], {}, "length"),
+    "own options": ([IMAGE], {"mm_processor_kwargs": {"patch_size": 3}}, "--mm-processor-kwargs"),
+    "video": ([{"type": "video_url", "video_url": data_url("video/mp4")}], {}, "video"),
+    "audio": ([{"type": "audio_url", "audio_url": data_url("audio/wav")}], {}, "audio"),
+}
+
+
+def chat(server, parts, **options):
+    body = {"messages": openai_message(*parts), "temperature": 0, "max_tokens": 8, "ignore_eos": True}
+    return server.http.post("/v1/chat/completions", json={**body, "return_token_ids": True, **options})
+
+
+def test_each_bad_request_gets_a_400_and_the_others_their_answers():
+    folder, judge = tiny_vision("qwen2_5_vl")
+    sound = ["what is this", IMAGE]
+    with Server(DEVICES[0], FLAGS, (folder, judge), EAGER["env"]) as server, ThreadPoolExecutor() as pool:
+        in_flight = pool.submit(chat, server, sound, max_tokens=200)
+        responses = {name: chat(server, parts, **options) for name, (parts, options, _) in BAD.items()}
+        wrong = {
+            name: (response.status_code, response.text[:300])
+            for name, response in responses.items()
+            if response.status_code != 400 or BAD[name][2] not in response.text
+        }
+        assert not wrong
+        for answer in (in_flight.result().json(), chat(server, sound).json()):
+            judge.seeing(sound).assert_greedy(answer["prompt_token_ids"], answer["choices"][0]["token_ids"])
