@@ -25,7 +25,7 @@ def _texts(seed: int) -> list[str]:
     return [" ".join(words[(start := generator.randrange(len(words) - length)) : start + length]) for length in lengths]
 
 
-def race(rounds: int = 5) -> dict[str, Any]:
+def race(rounds: int = 3) -> dict[str, Any]:
     """Texts per second, tokenizing included. All take turns, on fresh texts in each round; the figures are medians."""
     llm = LLM(MODEL, dtype="float32")
     theirs = SentenceTransformer(MODEL, device="cpu")

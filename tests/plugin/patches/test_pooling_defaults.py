@@ -1,5 +1,7 @@
 """The stand-in's record shows whether the device is ever left waiting for the host."""
 
+from itertools import groupby
+
 from tests.support.devices import load_bridge, needs_standin
 from tests.support.offline import EAGER
 from tests.support.pooling import open_pooler, options_of, tiny_pooler
@@ -10,7 +12,7 @@ STEPS = 6
 
 
 def record_embedding(folder, **options):
-    """The events of some steps of four texts each, and the shapes that left the device."""
+    """The events of some steps of short texts, and the shapes that left the device."""
     from vllm import PoolingParams
 
     from vllm_gaudi.device.card import Card
@@ -26,7 +28,7 @@ def record_embedding(folder, **options):
     with load_bridge()._compile.recording() as record:
         for _ in range(STEPS):
             engine.step()
-    return record.events.replace("E", ""), shapes
+    return "".join(event for event, _ in groupby(record.events.replace("E", ""))), shapes
 
 
 @needs_standin
@@ -34,8 +36,7 @@ def test_no_wait_separates_two_steps_unless_the_delay_is_off_and_only_vectors_le
     folder, judge = tiny_pooler("bert")
     options = {**options_of("bert"), **EAGER}
     events, shapes = isolated("hpu", record_embedding, folder, **options)
-    assert "S" not in events
-    assert events.count("U") == events.count("D") > 1
+    assert events == "UDw" * STEPS
     assert shapes == {(4, judge.model.config.hidden_size)}
     for how in ({"async_scheduling": False}, {"env": {**EAGER["env"], "VLLM_DELAYED_SAMPLING": "0"}}):
         events, _ = isolated("hpu", record_embedding, folder, **{**options, **how})
