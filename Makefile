@@ -11,7 +11,8 @@ INSTALLED := $(VENV)/installed
 PYTEST := TEST_DEVICES=$(DEVICE) $(BIN)/python -m pytest
 # A card takes one process at a time.
 PARALLEL := $(if $(filter hpu,$(DEVICE)),,-n 2 --dist loadgroup)
-WITHOUT_VLLM := --ignore tests/cli --ignore tests/plugin --ignore tests/end_to_end --ignore tests/test_backport.py
+WITHOUT_VLLM := --ignore tests/cli --ignore tests/plugin --ignore tests/end_to_end --ignore tests/test_backport.py \
+	--ignore tests/test_deploy.py
 
 .PHONY: install serve test test-quick test-slow lint bench backport
 

@@ -18,6 +18,7 @@ setup(
     packages=find_packages(include=["vllm_gaudi*"]),
     package_data={"vllm_gaudi": ["py.typed"]},
     install_requires=REQUIREMENTS,
+    extras_require={"vllm": ["vllm==0.26.0", "transformers==5.13.1", "xgrammar==0.2.3"]},  # for machines without a card
     entry_points={
         "vllm.platform_plugins": ["gaudi = vllm_gaudi:register_platform"],
         "vllm.general_plugins": ["gaudi = vllm_gaudi:register_layers"],

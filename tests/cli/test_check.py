@@ -141,18 +141,43 @@ def test_sound_models_of_other_families_pass(name):
         ("qwen2_5_vl", "images"),
         pytest.param("qwen3_scores", "mixed batch", marks=pytest.mark.slow),
         pytest.param("roberta", "mixed batch", marks=pytest.mark.slow),
-        pytest.param("gemma4", "images", marks=pytest.mark.slow),
+        pytest.param("smolvlm", "images", marks=pytest.mark.slow),
     ],
 )
 @pytest.mark.parametrize("broken", ["", pytest.param("sdpa", marks=[pytest.mark.slow, needs_standin])])
 def test_pooling_models_and_images_are_judged(name, line, broken):
     folder, _ = tiny_vision(name) if line == "images" else tiny_pooler(name)
     flags = (folder, "--dtype=float32", "--enforce-eager", "--max-num-seqs=4", "--json")
+    flags += ("--max-model-len=128",) * (name == "roberta")  # its tokenizer does not state that, as published ones do
     with Child(DEVICES[-1 if broken else 0], run_check, *flags, env={"STANDIN_BREAK": broken}) as child:
         code = child.result()
         report = report_in(child.log)
     statuses = {each["name"]: each["status"] for each in report["checks"]}
     assert (code, statuses.get(line)) == ((1, "FAIL") if broken else (0, "ok")), report
+
+
+def test_an_unknown_model_fails_before_the_kernels_run(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "nothing"}))
+    with Child(DEVICES[0], run_check, str(tmp_path), "--json") as child:
+        assert child.result() == 1
+        checks = report_in(child.log)["checks"]
+    assert (checks[-1]["name"], checks[-1]["status"]) == ("model", "FAIL")
+    assert "device" not in [each["name"] for each in checks]
+
+
+@pytest.mark.slow
+def test_an_engine_that_does_not_start_gives_its_own_cause():
+    _, log = check(DEVICES[0], "--json", "--enforce-eager", "--kv-cache-memory-bytes=20000")
+    assert "KV cache" in report_in(log)["checks"][-1]["detail"]
+
+
+@pytest.mark.slow
+def test_deepseek_v2_with_yarn_is_not_blamed_for_the_reference():
+    yarn = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 40.0, "mscale": 0.707, "mscale_all_dim": 0.707}
+    yarn |= {"original_max_position_embeddings": 100, "beta_fast": 32, "beta_slow": 1}
+    folder, _ = tiny("deepseek_v2", rope_parameters=tuple(yarn.items()), max_position_embeddings=4000)
+    with Child(DEVICES[0], run_check, folder, "--dtype=float32", "--enforce-eager", "--json") as child:
+        assert child.result() == 0, report_in(child.log)
 
 
 def check_with_a_fault(fault, *arguments):

@@ -44,8 +44,8 @@ def _main(function, args, kwargs, env, log, pipe):
     sys.stdout.reconfigure(line_buffering=True)
     try:
         pipe.send((True, function(*args, **kwargs)))
-    except BaseException:
-        traceback.print_exc()
+    except BaseException as error:
+        traceback.print_exception(error, limit=0 if isinstance(error, SystemExit) else None)  # as Python would, nearly
         pipe.send((False, None))
         raise SystemExit(1) from None
     finally:

@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import importlib.util
 import json
 import multiprocessing
 import os
@@ -13,6 +14,10 @@ from importlib import metadata
 from vllm_gaudi.cli.check.results import HEADER, Result, failure
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_NO_VLLM = (
+    "vLLM is not installed. On Gaudi, run `make install` in a clone of vllm-gaudi; "
+    "without a card, install this package with its extra, as vllm-gaudi[vllm]."
+)
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -27,6 +32,10 @@ def main(argv: list[str] | None = None) -> int:
     )
     check.add_argument("--json", action="store_true", help="print one JSON document, for bug reports")
     own, serve_flags = parser.parse_known_args(argv)
+
+    if importlib.util.find_spec("vllm") is None:
+        print(json.dumps(_report([Result("vllm", "FAIL", _NO_VLLM)])) if own.json else _NO_VLLM)
+        return 1
 
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
     for name, value in (("VLLM_HOST_IP", "127.0.0.1"), ("VLLM_NO_USAGE_STATS", "1"), ("HF_HUB_VERBOSITY", "error")):
@@ -44,8 +53,13 @@ def main(argv: list[str] | None = None) -> int:
         failed = [result.name for result in results if result.status == "FAIL"]
         print(f"\nFailed: {', '.join(failed)}." if failed else "\nAll checks passed.", file=table, flush=True)
         if own.json:
-            print(json.dumps({"ok": not failed, "checks": [*map(dataclasses.asdict, results)]}, indent=2), file=report)
+            print(json.dumps(_report(results), indent=2), file=report)
     return 1 if failed else 0
+
+
+def _report(results: list[Result]) -> dict[str, object]:
+    is_ok = all(result.status != "FAIL" for result in results)
+    return {"ok": is_ok, "checks": [*map(dataclasses.asdict, results)]}
 
 
 def _checks(serve_flags: list[str]) -> Iterator[Result]:
@@ -69,6 +83,9 @@ def _checks(serve_flags: list[str]) -> Iterator[Result]:
         from vllm_gaudi.cli.check.arguments import read_serve_flags
 
         engine_args, adapters = read_serve_flags(serve_flags, DEFAULT_MODEL)
+
+        stage = "model"
+        engine_args.create_model_config()  # an unknown model fails here, before the kernels take their minutes
 
         stage = "device"
         _progress("Running the kernels")

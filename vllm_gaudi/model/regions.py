@@ -24,7 +24,7 @@ class Given(NamedTuple):
     token_types: Tensor | None = None
 
 
-_IDS_ALONE = Given()
+IDS_ALONE = Given()
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class CompiledModel:
     final_states: FinalStates
     layer_inputs: LayerInputs | None = None
 
-    def embed(self, ids: Tensor, given: Given = _IDS_ALONE) -> tuple[Any, ...]:
+    def embed(self, ids: Tensor, given: Given = IDS_ALONE) -> tuple[Any, ...]:
         """The embeddings, zeros like them, and any per-layer inputs. Meant to be traced."""
         levels = None
         if given.is_image is None or given.image_embeddings is None:
@@ -69,7 +69,7 @@ class CompiledModel:
 class CompiledEncoder(CompiledModel):
     """An encoder embeds its ids itself, with their positions and token types."""
 
-    def embed(self, ids: Tensor, given: Given = _IDS_ALONE) -> tuple[Any, ...]:
+    def embed(self, ids: Tensor, given: Given = IDS_ALONE) -> tuple[Any, ...]:
         return ids.int(), None, *(() if given.token_types is None else (given.token_types.clone(),))
 
     def run(
@@ -83,7 +83,7 @@ class CompiledEncoder(CompiledModel):
 class _Stack(NamedTuple):
     """A list of modules that hold attention or state. Tables may stand beside it, and a norm may follow it."""
 
-    layers: nn.ModuleList
+    layers: list[nn.Module]  # without the places kept for a pipeline's other stages
     tables: list[nn.Module]
     final_norm: nn.Module | None
 
@@ -118,7 +118,8 @@ def _find_stacks(owner: nn.Module, holds_attention: Callable[[nn.Module], object
         if isinstance(child, nn.ModuleList) and holds_attention(child):
             tables = [module for module in children if _is_table(module)]
             later_norms = [module for module in children[index + 1 :] if _is_norm(module)]
-            yield _Stack(child, tables, later_norms[-1] if later_norms else None)
+            layers = [layer for layer in child if not isinstance(layer, nn.Identity)]
+            yield _Stack(layers, tables, later_norms[-1] if later_norms else None)
         else:
             yield from _find_stacks(child, holds_attention)
 

@@ -8,6 +8,7 @@ from torch import Tensor
 from vllm_gaudi.compile.compiler import Compiler
 from vllm_gaudi.images.pool import ImagePool
 from vllm_gaudi.model.regions import CompiledModel, Given
+from vllm_gaudi.runner.link import Link
 from vllm_gaudi.speculation.progress import Progress
 from vllm_gaudi.step.context import ModelScope, StepContext, running
 from vllm_gaudi.step.layout import AXIS_SHIFTS, IMAGE_SLOTS, TOKEN_EXTRAS, TOKEN_TYPES, Layout
@@ -28,6 +29,7 @@ class Forward:
         compiler: Compiler,
         with_adapters: bool,
         images: ImagePool | None = None,
+        link: Link | None = None,
     ) -> None:
         self._model = model
         self._model_scope = model_scope
@@ -36,6 +38,7 @@ class Forward:
         self._progress = progress
         self._with_adapters = with_adapters
         self._images = images
+        self._link = link
         self._with_token_types = layout.buckets.limits.token_types
         self._with_axes = layout.buckets.limits.axis_shifts
         self._index_range = compiler.index_range
@@ -46,6 +49,8 @@ class Forward:
             with self._model_scope():
                 for encoding in batch.encodings:
                     self._images.encode(*encoding)
+        if self._link:
+            self._link.await_tokens(batch)
         shape = batch.shape
         token_range = self._index_range(shape.tokens, "tokens")
         inputs = self._embed(batch.buffer, token_range)
@@ -67,8 +72,12 @@ class Forward:
             adapter_slots=adapter_slots,
             axis_positions=axis_positions,
         )
+        if self._link:
+            self._link.receive_states(batch, (embeddings, *layer_inputs))
         with running(step), self._model_scope():
             states, inner_states = self._model.run(model_positions, embeddings, layer_inputs)
+        if self._link:
+            self._link.send_states(batch, (states, *inner_states))
         return Hidden(batch, states, step, inner_states)
 
     def _read_and_embed(self, buffer: Tensor, token_range: Tensor) -> tuple[Any, ...]:

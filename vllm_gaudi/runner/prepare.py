@@ -63,6 +63,7 @@ class Prepare:
             scheduled_drafts=flat.scheduled_drafts,
             drafting_attention=planned.drafting_on_host,
             encodings=encodings,
+            stays_in_stage=plan.stays_in_stage,
         )
 
     def _apply(self, plan: StepPlan) -> None:

@@ -15,10 +15,11 @@ from vllm_gaudi.pooling.config import PoolingConfig
 from vllm_gaudi.pooling.pooler import Pooler
 from vllm_gaudi.runner.callback import callback
 from vllm_gaudi.runner.forward import Forward
+from vllm_gaudi.runner.link import Link
 from vllm_gaudi.runner.monitor import Monitor
 from vllm_gaudi.runner.prepare import Prepare
 from vllm_gaudi.runner.rows import Rows
-from vllm_gaudi.runner.sample import Sample
+from vllm_gaudi.runner.sample import Sample, SampleElsewhere
 from vllm_gaudi.sampling.config import SamplerConfig
 from vllm_gaudi.speculation.drafter import Drafter
 from vllm_gaudi.speculation.verifier import Verifier
@@ -40,6 +41,7 @@ class Runner:
         drafter: Drafter | None = None,
         adapters: AdapterSlots | None = None,
         images: ImagePlacer | None = None,
+        link: Link | None = None,
     ) -> None:
         self.cache = cache
         self.buckets = cache.buckets
@@ -51,15 +53,21 @@ class Runner:
 
         feeds = drafter or LastTokens(self.buckets, self.device)
         progress = feeds.progress if isinstance(feeds, Drafter) else feeds
-        self.forward = Forward(model, model_scope, cache.layout, progress, compiler, adapters is not None, self.images)
-        self.sample: Sample | Pooler
+        self.forward = Forward(
+            model, model_scope, cache.layout, progress, compiler, adapters is not None, self.images, link
+        )
+        self.sample: Sample | Pooler | SampleElsewhere
         if isinstance(head, PoolingConfig):
             self.sample = Pooler(head, self.buckets, compiler)
+        elif link and not link.is_last:
+            self.sample = SampleElsewhere(head)
         else:
             self.sample = Sample(model.module.compute_logits, feeds, self.buckets, head, compiler)
         parts: list[Part] = [*cache.block_tables, *self.sample.parts, *filter(None, (adapters, images))]
         self.rows = Rows(self.buckets.limits.max_rows, parts)
         self.prepare = Prepare(self.rows, cache, adapters, images)
+        self.link = link
+        self._progress = progress
         self._unsampled: Hidden | None = None
 
     @torch.inference_mode()
@@ -81,6 +89,9 @@ class Runner:
         assert hidden is not None, "execute_model has launched no step"
         self._unsampled = None
         sampled = self.monitor.timed("sample", self.sample, hidden, grammar)
+        if self.link:
+            assert isinstance(self._progress, LastTokens), "a pipeline has no drafts"
+            self.link.return_tokens(hidden.batch, self._progress)
         self.monitor.ran(hidden.batch.shape, hidden.batch.num_tokens, hidden.batch.encodings)
         return partial(self.monitor.timed, "callback", callback(sampled))
 

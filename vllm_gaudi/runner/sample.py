@@ -40,3 +40,14 @@ class Sample:
         batch = hidden.batch
         prompt_reports = self._prompt_logprobs(hidden)
         return Sampled(batch.sampling, batch.prefilling, self.sampler(hidden, grammar), prompt_reports)
+
+
+class SampleElsewhere:
+    """On each stage of a pipeline but the last."""
+
+    def __init__(self, config: SamplerConfig) -> None:
+        self.config = config
+        self.parts: list[Part] = []
+
+    def __call__(self, hidden: Hidden, grammar: GrammarMask | None = None) -> Sampled:
+        return Sampled((), ())

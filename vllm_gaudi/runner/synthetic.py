@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vllm_gaudi.pooling.pooler import Pooler
 from vllm_gaudi.runner.runner import Runner
+from vllm_gaudi.runner.sample import Sample
 from vllm_gaudi.step.options import Options
 from vllm_gaudi.step.shapes import Shape
 from vllm_gaudi.step.types import Hidden, Request, StepPlan, TowerLaunch
@@ -26,7 +26,7 @@ def run_shape(runner: Runner, shape: Shape) -> None:
     if not shape.samples:
         _run(runner, shape, Options(), length=1)  # stops in mid-prompt
         return
-    if isinstance(runner.sample, Pooler):
+    if not isinstance(runner.sample, Sample):
         _run(runner, shape, Options(), length=2)
         return
     if shape.drafting:
@@ -37,14 +37,19 @@ def run_shape(runner: Runner, shape: Shape) -> None:
         _run(runner, shape, replace(_EVERY_GRAPH, logprobs=best, prompt_logprobs=best), length=2)
 
 
-def _run(runner: Runner, shape: Shape, options: Options, length: int) -> None:
+def run_through_pipeline(runner: Runner, shape: Shape) -> None:
+    """All stages together, so that their connections are open before a request needs them."""
+    _run(runner, shape, Options(), length=2, alone=False)
+
+
+def _run(runner: Runner, shape: Shape, options: Options, length: int, alone: bool = True) -> None:
     with _planned(runner, [0, 0], options, 0, length) as plan:
-        runner.execute_model(plan, shape)
+        runner.execute_model(replace(plan, stays_in_stage=alone), shape)
         finish = runner.sample_tokens()
-        if isinstance(runner.sample, Pooler):  # the request is none that its head could answer
-            runner.device.synchronize()
-        else:
+        if isinstance(runner.sample, Sample):
             finish()
+        else:  # a pooler's head could not answer this request
+            runner.device.synchronize()
 
 
 @torch.inference_mode()
@@ -87,6 +92,7 @@ def _planned(runner: Runner, token_ids: Sequence[int], options: Options, start: 
             request_ids=[_REQUEST_ID],
             num_computed_tokens=[start],
             num_scheduled_tokens=[length],
+            stays_in_stage=True,
         )
     finally:
         runner.prepare(StepPlan(released=[_REQUEST_ID]))

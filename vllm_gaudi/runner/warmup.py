@@ -1,17 +1,16 @@
 """Runs every shape once, so that no request waits for a compile."""
 
-import time
 from collections.abc import Sequence
 from dataclasses import replace
 from math import prod
 
 import torch
-from tqdm import tqdm
 
 from vllm_gaudi.compile.compiler import count_traces
 from vllm_gaudi.log import logger
+from vllm_gaudi.runner.progress_log import ProgressLog
 from vllm_gaudi.runner.runner import Runner
-from vllm_gaudi.runner.synthetic import run_shape, run_tower
+from vllm_gaudi.runner.synthetic import run_shape, run_through_pipeline, run_tower
 from vllm_gaudi.step.shapes import DecodeShape, MixedShape, Recipe, Shape
 from vllm_gaudi.step.types import TowerLaunch
 
@@ -68,24 +67,21 @@ def upload_index_ranges(runner: Runner) -> None:
 def warm_up(runner: Runner, families: Families, show_progress: bool = True) -> None:
     """A card runs every shape. The CPU compiles nothing per shape, so it leaves a family once a size traces nothing."""
     device = runner.device
-    started = time.perf_counter()
-    steps = 0
     launches = tower_launches(runner)
-    total = len(launches) + sum(map(len, families))
-    with tqdm(total=total, desc="Warming up", unit="step", disable=not show_progress) as progress:
-        for launch in launches:
-            run_tower(runner, launch)
-            steps += 1
-            progress.update()
-        for family in families:
-            for index, shape in enumerate(family):
-                traces_before = count_traces()
-                run_shape(runner, shape)
-                steps += 1
-                if not device.compiles_per_shape and index and count_traces() == traces_before:
-                    progress.update(len(family) - index)
-                    break
-                progress.update()
+    progress = ProgressLog("Warming up", len(launches) + sum(map(len, families)), show_progress)
+    for launch in launches:
+        run_tower(runner, launch)
+        progress.advance()
+    for family in families:
+        for index, shape in enumerate(family):
+            traces_before = count_traces()
+            run_shape(runner, shape)
+            if not device.compiles_per_shape and index and count_traces() == traces_before:
+                progress.advance(len(family) - index)
+                break
+            progress.advance()
+    if runner.link:
+        run_through_pipeline(runner, families[-1][0])
     device.synchronize()
-    seconds = time.perf_counter() - started
-    logger.info("Warm-up done on %s: %d steps and %d graphs in %.1f s.", device.type, steps, count_traces(), seconds)
+    summary = f"{progress.total} steps and {count_traces()} graphs in {progress.seconds:.1f} s"
+    logger.info("Warm-up done on %s: %s.", device.type, summary)

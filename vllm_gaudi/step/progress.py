@@ -16,13 +16,13 @@ class LastTokens:
     """
 
     def __init__(self, buckets: Buckets, device: Device) -> None:
-        self._tokens = device.upload(np.zeros(buckets.spare_row + 1, np.int32))
+        self.table = device.upload(np.zeros(buckets.spare_row + 1, np.int32))
 
     def write(self, rows: Tensor, tokens: Tensor) -> None:
-        self._tokens.index_copy_(0, rows.long(), tokens)
+        self.table.index_copy_(0, rows.long(), tokens)
 
     def read(self, rows: Tensor) -> Tensor:
-        return self._tokens.index_select(0, rows)
+        return self.table.index_select(0, rows)
 
     def resolve(self, buffer: Tensor, records: Tensor) -> Tokens:
         """Read the flat batch, with each negative id, ~row, replaced by that row's last token."""

@@ -57,6 +57,7 @@ class StepPlan:
     num_computed_tokens: Sequence[int] = ()  # the position of its first token, if no draft in flight is rejected
     num_scheduled_tokens: Sequence[int] = ()
     dropped_images: Collection[str] = ()  # keys whose embeddings make room for this step's
+    stays_in_stage: bool = False  # of a pipeline, as the steps of warm-up do
 
 
 class Run(NamedTuple):
@@ -141,6 +142,7 @@ class Batch:
     scheduled_drafts: np.ndarray | None = None  # under speculation, for each sample
     drafting_attention: Sequence[Any] = ()  # as `host_attention`, for the drafter's passes
     encodings: Sequence[Encoding] = ()  # of the images that the pool lacks
+    stays_in_stage: bool = False
 
 
 @dataclass(frozen=True)

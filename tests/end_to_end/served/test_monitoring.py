@@ -1,8 +1,11 @@
 import gzip
+import json
+import re
 
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.public_surface.released import METRICS
+from tests.support.devices import ROOT
 from tests.support.server import prompt, until
 from vllm_gaudi.runner.monitor import STAGES
 
@@ -25,6 +28,30 @@ def test_the_released_metrics_are_there_with_their_labels(server):
     counters = [(each.name, each.labels) for family in families if family.type == "counter" for each in family.samples]
     for name, labels in METRICS:
         assert (name, {"model_name": model, "engine": "0", **labels}) in counters
+
+
+def test_the_device_its_memory_and_the_warm_up_are_on_metrics(server, device_type):
+    assert server.metric("vllm_gaudi:device_info", device=device_type) == 1
+    assert (
+        0 < server.metric("vllm_gaudi:device_memory_used_bytes") < server.metric("vllm_gaudi:device_memory_total_bytes")
+    )
+    planned, done, seconds = re.search(
+        r"Warming up: (\d+) steps.*done on \w+: (\d+) steps.*? in ([\d.]+) s", server.child.log, re.DOTALL
+    ).groups()
+    assert planned == done
+    assert server.metric("vllm_gaudi:warmup_seconds") >= float(seconds) - 0.1
+
+
+def test_each_metric_of_the_dashboard_is_served(server):
+    panels = json.loads((ROOT / "deploy" / "grafana.json").read_text())["panels"]
+    model = server.http.get("/v1/models").json()["data"][0]["id"]
+    server.tokens(prompt(5), 3)
+    for target in (target for panel in panels for target in panel["targets"]):
+        names = re.findall(r"(\w+:\w+)\{model_name", target["expr"])
+        assert names, target
+        families = text_string_to_metric_families(server.http.get("/metrics").text)
+        served = {each.name for family in families for each in family.samples if each.labels.get("model_name") == model}
+        assert set(names) <= served
 
 
 def test_every_layer_is_replayed_and_the_first_starts_from_zeros(server):

@@ -1,4 +1,3 @@
-import os
 import queue
 from types import SimpleNamespace
 
@@ -11,9 +10,6 @@ def scenario():
     from vllm_gaudi.plugin.patches import idle_warmup
 
     original = EngineCoreProc._notify_idle_state_callbacks
-    idle_warmup.apply()
-    assert EngineCoreProc._notify_idle_state_callbacks is original
-    os.environ["VLLM_GAUDI_QUICK_WARMUP"] = "1"
     idle_warmup.apply()
     idle_warmup.apply()
     assert EngineCoreProc._notify_idle_state_callbacks.__wrapped__ is original

@@ -5,6 +5,8 @@ import struct
 import zlib
 from concurrent.futures import ThreadPoolExecutor
 
+from PIL import Image
+
 from tests.support.devices import DEVICES
 from tests.support.offline import EAGER
 from tests.support.server import Server
@@ -55,5 +57,12 @@ def test_each_bad_request_gets_a_400_and_the_others_their_answers():
             if response.status_code != 400 or BAD[name][2] not in response.text
         }
         assert not wrong
+        clear = IMAGE.convert("RGBA")
+        clear.putalpha(0)
+        black = {"media_io_kwargs": {"image": {"rgba_background_color": [0, 0, 0]}}}
+        for colour, options in (("black", black), ("white", {})):
+            answer = chat(server, [clear], **options).json()
+            seeing = judge.seeing([Image.new("RGB", IMAGE.size, colour)])
+            seeing.assert_greedy(answer["prompt_token_ids"], answer["choices"][0]["token_ids"])
         for answer in (in_flight.result().json(), chat(server, sound).json()):
             judge.seeing(sound).assert_greedy(answer["prompt_token_ids"], answer["choices"][0]["token_ids"])

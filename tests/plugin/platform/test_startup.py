@@ -29,7 +29,7 @@ def refusal(flags, env=None, device_type=DEVICES[0], command="serve", folder=Non
 @pytest.mark.parametrize(
     ("flags", "named"),
     [
-        ("--enable-lora --fully-sharded-loras --pipeline-parallel-size 2", ["LoRA", "pipeline parallel"]),
+        ("--enable-lora --fully-sharded-loras --pipeline-parallel-size 2", ["sharded LoRA", "pipeline parallel"]),
         ("--quantization inc", ["Intel Neural Compressor", "checkpoint in FP8", "--quantization fp8"]),
         ("--runner pooling --enable-lora", ["LoRA for pooling"]),
         ("--mamba-block-size 16 --gdn-prefill-backend triton", ["--mamba-block-size", "--gdn-prefill-backend"]),
@@ -184,3 +184,4 @@ def test_a_signal_leaves_no_process_behind(sign, loaded):
             until(lambda: "Warming up" in server.child.log)
         (os.killpg if sign == signal.SIGINT else os.kill)(server.child.process.pid, sign)  # Ctrl-C reaches the group
         until(lambda: not server.child.family(), 60)
+        assert loaded or "Traceback" not in server.child.log

@@ -8,6 +8,7 @@ import pytest
 from tests.support.adapters import make_adapter
 from tests.support.devices import DEVICES, needs_standin
 from tests.support.offline import EAGER, open_llm, worker_of
+from tests.support.pooling import open_pooler
 from tests.support.processes import Child, isolated
 from tests.support.speculation import NGRAMS, needs_speculation
 from tests.support.vision import LIMITS, VISION, VisionJudge, ask, picture, tiny_vision
@@ -21,6 +22,7 @@ PROMPTS = [
     (WIDE, "twice", WIDE, "and another", SQUARE),
     ("what is this", SQUARE, "with a shared start"),
 ]
+MEAN = {"runner": "pooling", "pooler_config": {"seq_pooling_type": "MEAN"}, "max_num_batched_tokens": 512}
 slow = pytest.mark.slow
 
 
@@ -162,11 +164,14 @@ def test_larger_images_leave_less_memory_for_the_cache():
     [
         ("gemma3", {"max_num_batched_tokens": 32}, "Raise --max-num-batched-tokens from 32 to 36"),
         ("qwen3_vl", {"limit_mm_per_prompt": {"video": 1}, "mm_encoder_tp_mode": "data"}, "video input"),
+        pytest.param("qwen3_vl", MEAN, "the mean is pooled", marks=slow),
         pytest.param("gemma3", {"long_prefill_token_threshold": 20}, "threshold from 20 to 36", marks=slow),
         pytest.param("gemma4", {"env": {"VLLM_FULL_WARMUP": "1"}}, "cannot be padded", marks=[slow, needs_standin]),
     ],
 )
 def test_refused_at_start_up(name, options, message):
-    with Child(DEVICES[-1], open_llm, tiny_vision(name)[0], **{**LIMITS, **options}) as child:
+    with Child(
+        DEVICES[-1], open_pooler if "runner" in options else open_llm, tiny_vision(name)[0], **{**LIMITS, **options}
+    ) as child:
         child.process.join()
         assert message in child.log

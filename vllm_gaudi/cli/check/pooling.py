@@ -32,7 +32,9 @@ class PoolingCheck(EngineCheck):
         self.reference = None
         if builder := transformers.AutoModelForCausalLM if self.label_tokens else _BUILDERS.get(self.task):
             is_quantized = model.model_arch_config.quantization_config
-            self.reference = load_dequantized(self.config, builder)[0] if is_quantized else load_plain(model, builder)
+            self.reference = (
+                load_dequantized(self.config, builder)[0] if is_quantized else load_plain(self.config, builder)
+            )
             self.projector = _load_st_projector(model) or torch.nn.Identity()
 
     def scenarios(self) -> Iterator[Result]:

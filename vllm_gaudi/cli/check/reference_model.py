@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedConfig
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
+from vllm.model_executor.layers.rotary_embedding.deepseek_scaling_rope import yarn_get_mscale
 from vllm.model_executor.model_loader import get_model_loader
 
 from vllm_gaudi.weights.formats import Format
@@ -17,11 +18,13 @@ from vllm_gaudi.weights.packing import Packing
 from vllm_gaudi.weights.share import Share, Span
 
 
-def load_plain(model: Any, builder: Any = None) -> Any:
+def load_plain(config: Any, builder: Any = None) -> Any:
+    model = config.model_config
     options = {"revision": model.revision, "trust_remote_code": model.trust_remote_code}
+    options["cache_dir"] = config.load_config.download_dir  # where the engine has put the weights
     own_config = _transformers_config(model)
     builder = builder or _builder(own_config)
-    return builder.from_pretrained(model.model, config=own_config, dtype=torch.float32, **options)
+    return _mended(builder.from_pretrained(model.model, config=own_config, dtype=torch.float32, **options))
 
 
 def load_dequantized(config: Any, builder: Any = None) -> tuple[Any, bool]:
@@ -56,7 +59,18 @@ def load_dequantized(config: Any, builder: Any = None) -> tuple[Any, bool]:
     )
     if missing := sorted(loading["missing_keys"]):  # they would be random, and the device would get the blame
         raise ValueError(f"transformers finds no {missing[0]} in the widened checkpoint")
-    return reference, fp8_inputs
+    return _mended(reference), fp8_inputs
+
+
+def _mended(reference: Any) -> Any:
+    """Under YaRN, latent attention's scale grows with `mscale_all_dim`. transformers' DeepSeek-V2 leaves that out."""
+    rope = getattr(reference.config.get_text_config(), "rope_parameters", None) or {}
+    if rope.get("rope_type") == "yarn" and rope.get("mscale_all_dim"):
+        growth = yarn_get_mscale(rope["factor"], rope["mscale_all_dim"]) ** 2
+        for layer in reference.modules():
+            if hasattr(layer, "kv_lora_rank") and hasattr(layer, "scaling"):
+                layer.scaling = layer.qk_head_dim**-0.5 * growth
+    return reference
 
 
 def _transformers_config(model: Any) -> Any:

@@ -29,7 +29,7 @@ class ServingCheck(EngineCheck):
             reference, fp8_inputs = load_dequantized(self.config)
             rounds_to_fp8 = fp8_inputs and self.config.device_config.device_type == "hpu"
         else:
-            reference = load_plain(model)
+            reference = load_plain(self.config)
             rounds_to_fp8 = model.quantization is not None
         tolerance = 0.01 if model.dtype == torch.float32 else 0.5
         if rounds_to_fp8 or self.config.cache_config.cache_dtype in FP8_CACHES:  # which the reference does not

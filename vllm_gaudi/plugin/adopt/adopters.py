@@ -38,11 +38,22 @@ ADOPTERS = (
 
 # Any other layer that nobody claims runs as vLLM's plain torch. These cannot. vLLM's state layers are of the first.
 _MUST_BE_CLAIMED = (AttentionLayerBase, MoERunnerInterface)
+_FOR_GPUS = ("vllm.model_executor.models.bert_with_rope.NomicMoE",)  # plain modules that call a GPU's kernels
 
 
 def refuse_unknown_layers(model: nn.Module) -> None:
     """What `adopt_model` will refuse for its type, before any weight is read."""
-    refuse_any({**_unknown(model.modules()), "per-layer inputs of this model's kind": has_other_layer_inputs(model)})
+    refuse_any(
+        {
+            **_unknown(model.modules()),
+            **{
+                f"{type(layer).__name__} layers": True
+                for layer in model.modules()
+                if type_name(type(layer)) in _FOR_GPUS
+            },
+            "per-layer inputs of this model's kind": has_other_layer_inputs(model),
+        }
+    )
 
 
 @contextlib.contextmanager

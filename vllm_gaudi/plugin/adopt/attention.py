@@ -106,7 +106,7 @@ def adopted_attention(model: nn.Module) -> dict[str, nn.Module]:
     is_encoder = bool(encoder_layers(model))
     refuse_any(
         {
-            "models without attention layers of vLLM's": not (layers or is_encoder),
+            "models, or stages of a pipeline, without attention layers of vLLM's": not (layers or is_encoder),
             "models with both causal and two-way attention layers": layers and is_encoder,
         }
     )

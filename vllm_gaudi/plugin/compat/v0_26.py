@@ -1,6 +1,6 @@
 """vLLM 0.26.0."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar
 
 from vllm_gaudi.plugin.compat.version import Arrival, ArrivalReader, Version
@@ -41,6 +41,8 @@ class V0_26(Version):
     compiled_rank_count_modules = ("vllm.v1.sample.ops.logprobs", "vllm.v1.sample.sampler")
     image_cache_chooser = "vllm.multimodal.registry:MultiModalRegistry"
     serves_speculation = True
+    staggers_decodes = False
+    admission_limit = "max_num_running_reqs"
     has_one_grammar_backend = True
     counts_tokens_to_discard = True
     messages_route_hides_refusals = True
@@ -89,6 +91,9 @@ class V0_26(Version):
 
     def renaming_only(self, mapper: Any) -> Any:
         return mapper.get_unstacked_mapper()
+
+    def made_up_prompt(self, processor: Any) -> Callable[..., Any]:
+        return processor.dummy_inputs.get_dummy_processor_inputs
 
     def cache_groups(self, config: Any, layers: Mapping[str, Any]) -> list[tuple[list[str], int]]:
         from vllm.v1.core.kv_cache_utils import get_kv_cache_groups

@@ -1,6 +1,6 @@
 """vLLM 0.35.0."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from vllm_gaudi.plugin.compat.version import Arrival, ArrivalReader, Version
@@ -28,6 +28,7 @@ class V0_35(Version):
     number = "0.35.0"
     serve_flags_module = "vllm.entrypoints.common.cli_args"
     image_cache_chooser = "vllm.multimodal.cache.factories"
+    admission_limit = "max_num_active_reqs"
     front_end_fields = ("stream_interval",)
     refused_fields = ("watermarking", "prompt_logprob_token_ids", "prompt_logprob_start", "trace_decode_token_ids")
     worker_methods = _WorkerMethods
@@ -76,6 +77,9 @@ class V0_35(Version):
 
     def renaming_only(self, mapper: Any) -> Any:
         return mapper.get_rename_mapper()
+
+    def made_up_prompt(self, processor: Any) -> Callable[..., Any]:
+        return processor.get_dummy_inputs
 
     def arrival_reader(self) -> ArrivalReader:
         return _arrivals

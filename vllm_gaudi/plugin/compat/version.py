@@ -33,6 +33,8 @@ class Version(ABC):
     # What patches ask.
     image_cache_chooser: ClassVar[str]  # `image_resending`: what has `_get_cache_type`
     compiled_rank_count_modules: ClassVar[tuple[str, ...]] = ()  # `rank_count`
+    staggers_decodes: ClassVar[bool] = True  # `pipeline_stagger`
+    admission_limit: ClassVar[str]  # `pooling_scheduling`: the scheduler's bound on running requests
     has_one_grammar_backend: ClassVar[bool] = False  # `grammar_backends`
     counts_tokens_to_discard: ClassVar[bool] = False  # `cache_reset`
     messages_route_hides_refusals: ClassVar[bool] = False  # `messages_errors`
@@ -75,6 +77,10 @@ class Version(ABC):
     @abstractmethod
     def renaming_only(self, mapper: Any) -> Any:
         """A model's mapper of checkpoint names, without its fusing of projections."""
+
+    @abstractmethod
+    def made_up_prompt(self, processor: Any) -> Callable[..., Any]:
+        """Takes a length, counts and options by modality, and gives the processor's inputs."""
 
     def cache_groups(self, config: Any, layers: Mapping[str, Any]) -> list[tuple[list[str], int]]:
         """Those that the engine will plan: the layers' names, and the tokens in a page. Empty if we cannot follow."""

@@ -17,15 +17,23 @@ from vllm_gaudi.runner.monitor import STAGES, Totals
 _LABELS = ("model_name", "engine")
 
 
+class WorkerState(msgspec.Struct):
+    device: str
+    used_bytes: int
+    total_bytes: int
+    warmup_seconds: float
+
+
 class _Rest(msgspec.Struct):
     late_compiles: int
     stage_seconds: dict[str, float]
     warmup_progress: float
+    state: WorkerState | None
 
 
-def to_stats(added: Totals, warmup_progress: float) -> CUDAGraphStat:
+def to_stats(added: Totals, warmup_progress: float, state: WorkerState | None = None) -> CUDAGraphStat:
     """In the worker."""
-    rest = msgspec.json.encode(_Rest(added.late_compiles, added.stage_seconds, warmup_progress)).decode()
+    rest = msgspec.json.encode(_Rest(added.late_compiles, added.stage_seconds, warmup_progress, state)).decode()
     return CUDAGraphStat(added.real_tokens, added.real_tokens + added.padded_tokens, added.padded_tokens, rest)
 
 
@@ -35,15 +43,16 @@ def _counter(name: str, meaning: str, *labels: str) -> Counter:
 
 
 @functools.cache
-def _gauge(name: str, meaning: str) -> Gauge:
-    return Gauge(f"vllm_gaudi:{name}", meaning, _LABELS, multiprocess_mode="max")
+def _gauge(name: str, meaning: str, *labels: str) -> Gauge:
+    return Gauge(f"vllm_gaudi:{name}", meaning, (*_LABELS, *labels), multiprocess_mode="mostrecent")
 
 
 class EngineCounters:
-    """In the front end: one engine's metrics. They exist, at zero, from the start."""
+    """In the front end: one engine's metrics. The counters exist, at zero, from the start."""
 
     def __init__(self, model: str, engine: int) -> None:
         labels = (model, engine)
+        self._labels = labels
         self._real = _counter("real_tokens", "Tokens run through the model, without padding.").labels(*labels)
         self._padded = _counter("padded_tokens", "Tokens added to fill buckets.").labels(*labels)
         self._compiles = _counter("compiles_after_warmup", "Graphs or shapes compiled while serving.").labels(*labels)
@@ -62,3 +71,14 @@ class EngineCounters:
             self._seconds[stage].inc(seconds)
         if self._progress is not None:
             self._progress.set(rest.warmup_progress)
+        if rest.state:
+            self._show(rest.state)
+
+    def _show(self, state: WorkerState) -> None:
+        _gauge("device_info", "1 for the device in use.", "device").labels(*self._labels, state.device).set(1)
+        for name, meaning, value in (
+            ("device_memory_used_bytes", "Memory in use on the device, or on the host.", state.used_bytes),
+            ("device_memory_total_bytes", "All memory of the device, or of the host.", state.total_bytes),
+            ("warmup_seconds", "What warm-up took before the server was ready.", state.warmup_seconds),
+        ):
+            _gauge(name, meaning).labels(*self._labels).set(value)

@@ -1,4 +1,4 @@
-"""Has an idle engine compile the shapes that a quick warm-up has left, one at a time.
+"""Has an idle engine compile the shapes that a quick warm-up has left, one at a time, and report its device.
 
 Target: `EngineCoreProc._notify_idle_state_callbacks`, which runs just before the engine waits for input.
 Reason: an idle engine never calls its workers.
@@ -12,12 +12,10 @@ from typing import Any
 from vllm.v1.engine import EngineCoreOutputs, EngineCoreRequestType
 from vllm.v1.engine.core import EngineCoreProc
 
-from vllm_gaudi.config.settings import current_settings
-
 
 def apply() -> None:
     original = vars(EngineCoreProc)["_notify_idle_state_callbacks"]
-    if getattr(original, "gaudi_patch", False) or not current_settings().quick_warmup:
+    if getattr(original, "gaudi_patch", False):
         return
 
     @functools.wraps(original)

@@ -2,7 +2,8 @@
 
 Target: `ImageMediaIO.load_bytes` and `BaseRenderer._process_multimodal`.
 Reason: PIL and the processors raise errors of many types, and vLLM answers most with a 500. A request's options can
-    give images a size that was not warmed up, or that the tower does not take, which would end the engine.
+    give images a size that was not warmed up, or that the tower does not take, which would end the engine. And its
+    options for reading a file are not in the image's hash, so the next request would get the same pixels.
 Versions: 0.26.0, 0.35.0.
 Remove when: vLLM reports these as the client's errors, and lets a platform refuse such options.
 """
@@ -34,9 +35,18 @@ def apply() -> None:
         with _as_the_clients_error("The prompt and its images cannot be processed"):
             return original_process(self, prompt, mm_data, mm_uuids, mm_processor_kwargs, *args, **kwargs)
 
+    @functools.wraps(original_load)
+    def load_bytes(self: Any, data: bytes) -> Any:
+        with _as_the_clients_error("An image cannot be read"):
+            image = original_load(self, data)
+        options = (self.image_mode, tuple(self.rgba_background_color))
+        if options != ("RGB", (255, 255, 255)):
+            image.original_bytes += repr(options).encode()  # which are hashed
+        return image
+
     process.gaudi_patch = True  # type: ignore[attr-defined]
     BaseRenderer._process_multimodal = process
-    ImageMediaIO.load_bytes = _as_the_clients_error("An image cannot be read")(original_load)
+    ImageMediaIO.load_bytes = load_bytes
 
 
 @contextlib.contextmanager

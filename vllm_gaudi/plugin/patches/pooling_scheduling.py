@@ -13,6 +13,8 @@ from typing import Any
 
 from vllm.v1.core.sched.scheduler import Scheduler
 
+from vllm_gaudi.plugin.compat import installed
+
 
 def apply() -> None:
     original = vars(Scheduler)["__init__"]
@@ -33,10 +35,11 @@ def apply() -> None:
 
 
 def _admitting_half(scheduler: Any, schedule: Callable[..., Any]) -> Callable[..., Any]:
-    most_running = scheduler.max_num_running_reqs
+    most_running = getattr(scheduler, installed.admission_limit)
 
     def plan(*args: Any, **kwargs: Any) -> Any:
-        scheduler.max_num_running_reqs = min(most_running, len(scheduler.running) + (most_running + 1) // 2)
+        limit = min(most_running, len(scheduler.running) + (most_running + 1) // 2)
+        setattr(scheduler, installed.admission_limit, limit)
         return schedule(*args, **kwargs)
 
     return plan

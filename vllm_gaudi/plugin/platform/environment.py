@@ -48,9 +48,12 @@ def prepare_vllm(device: str) -> None:
         logger.warning(warning)
     if device == "hpu" and (too_old := old_software_warning()):
         logger.warning(too_old)
-    if device == "cpu":
-        why = "as asked" if current_settings().device == "cpu" else "because there is no Gaudi card or bridge here"
-        logger.info("vllm_gaudi serves on the CPU, %s.", why)
+    if device == "cpu" and current_settings().device == "cpu":
+        logger.info("vllm_gaudi serves on the CPU, as asked.")
+    elif device == "cpu":
+        logger.warning(
+            "vllm_gaudi serves on the CPU, because Intel's bridge is not installed. --device cpu accepts that."
+        )
 
 
 def assign_card(config: "VllmConfig", local_rank: int) -> None:

@@ -14,11 +14,11 @@ TEXT_ALONE = "(--language-model-only serves the text model)"
 
 def turn_off_other_media(model_config: Any) -> None:
     """vLLM then builds no tower for them, and answers a request that has one with a 400."""
-    from vllm.config.multimodal import BaseDummyOptions
+    from vllm.config.multimodal import AudioDummyOptions, VideoDummyOptions
 
     if media := model_config.multimodal_config:
-        for name in _OTHER_MEDIA:
-            media.limit_per_prompt.setdefault(name, BaseDummyOptions(count=0))
+        media.limit_per_prompt.setdefault("video", VideoDummyOptions(count=0))
+        media.limit_per_prompt.setdefault("audio", AudioDummyOptions(count=0))
 
 
 def unsupported_media(config: Any) -> dict[str, object]:

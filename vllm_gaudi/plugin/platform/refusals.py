@@ -7,7 +7,7 @@ import vllm.envs
 
 from vllm_gaudi.errors import refuse_any
 from vllm_gaudi.plugin.compat import installed
-from vllm_gaudi.plugin.platform.images import unsupported_media
+from vllm_gaudi.plugin.platform.images import TEXT_ALONE, unsupported_media
 from vllm_gaudi.plugin.platform.speculation import unsupported_speculation
 
 if TYPE_CHECKING:
@@ -39,7 +39,7 @@ def refuse_unsupported(config: "VllmConfig") -> None:
         "custom logits processors (--logits-processors)": model.logits_processors
         or entry_points(group="vllm.logits_processors"),
         "sleep mode (--enable-sleep-mode)": model.enable_sleep_mode,
-        "pipeline parallel (--pipeline-parallel-size)": parallel.pipeline_parallel_size > 1,
+        **(_of_pipelines(config) if parallel.pipeline_parallel_size > 1 else {}),
         "context parallel": parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size > 1,
         "data parallel for MoE models (--data-parallel-size)": parallel.data_parallel_size > 1 and model.is_moe,
         "expert load balancing (--enable-eplb)": parallel.enable_eplb,
@@ -66,6 +66,23 @@ def _of_pooling(config: "VllmConfig") -> dict[str, object]:
         "LoRA for pooling models": config.lora_config,
         "speculative decoding for pooling models": config.speculative_config,
     }
+
+
+def _of_pipelines(config: "VllmConfig") -> dict[str, object]:
+    model = config.model_config
+    parallel = config.parallel_config
+    executor = parallel.distributed_executor_backend
+    beside = {
+        "LoRA": config.lora_config,
+        "speculative decoding": config.speculative_config,
+        "pooling": model.runner_type == "pooling",
+        f"images {TEXT_ALONE}": model.multimodal_config and model.multimodal_config.get_limit_per_prompt("image"),
+        "layers that share a cache": getattr(model.hf_text_config, "num_kv_shared_layers", 0),
+        "data parallel": parallel.data_parallel_size > 1,
+        "an external launcher": executor == "external_launcher",
+        "Ray's compiled graphs": executor == "ray" and not getattr(vllm.envs, "VLLM_USE_RAY_V2_EXECUTOR_BACKEND", True),
+    }
+    return {f"pipeline parallel with {feature}": asked for feature, asked in beside.items()}
 
 
 def _of_lora(config: "VllmConfig") -> dict[str, object]:

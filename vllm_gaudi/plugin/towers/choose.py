@@ -1,13 +1,18 @@
-"""Tells what kind of tower a model has from what its processor makes of two images."""
+"""Tells what kind of tower a model has from what its processor makes of three images."""
 
 from typing import Any
 
+from vllm.config.multimodal import ImageDummyOptions
+from vllm.multimodal.processing import TimingContext
+
 from vllm_gaudi.device.base import Device
+from vllm_gaudi.plugin.compat import installed
 from vllm_gaudi.plugin.towers.padded import PaddedTower
 from vllm_gaudi.plugin.towers.tiled import TiledTower
 from vllm_gaudi.plugin.towers.whole import Sample, WholeTower
 
-_SMALL_AND_WIDE = (256, 64)
+_SMALL = 256  # pixels wide
+_HEIGHTS = (1 / 4, 2 / 3)  # over the width
 
 
 def choose_tower(model: Any, processor: Any, most_tokens: int, device: Device) -> WholeTower:
@@ -21,13 +26,16 @@ def choose_tower(model: Any, processor: Any, most_tokens: int, device: Device) -
 
 
 def _samples(processor: Any) -> list[Sample]:
-    one = {"image": 1}
-    makes_up = processor.dummy_inputs
     model_config = processor.info.ctx.model_config
-    no_options = type(model_config.multimodal_config.limit_per_prompt)()
-    (largest,) = makes_up.get_dummy_mm_data(model_config.max_model_len, one, no_options)["image"]
+
+    def make_up(**size: int) -> Any:
+        options = type(model_config.multimodal_config.limit_per_prompt)(image=ImageDummyOptions(count=1, **size))
+        return installed.made_up_prompt(processor)(model_config.max_model_len, {"image": 1}, options)
+
+    largest = make_up()
+    width = min(_SMALL, *largest.mm_data_items["image"].get_image_size(0))
     samples = []
-    for image in (largest.resize(_SMALL_AND_WIDE), largest):
-        inputs = processor(makes_up.get_dummy_text(one), processor.info.parse_mm_data({"image": [image]}))
+    for prompt in (*(make_up(width=width, height=max(int(width * share), 1)) for share in _HEIGHTS), largest):
+        inputs = processor.apply(prompt, TimingContext(enabled=False))
         samples.append(Sample(inputs["mm_kwargs"]["image"][0], inputs["mm_placeholders"]["image"][0].get_num_embeds()))
     return samples

@@ -10,6 +10,8 @@ from torch import Tensor
 from vllm.multimodal.utils import group_and_batch_mm_kwargs
 
 from vllm_gaudi.device.base import Device
+from vllm_gaudi.errors import refuse_any
+from vllm_gaudi.plugin.platform.images import TEXT_ALONE
 from vllm_gaudi.step.shapes import Recipe
 from vllm_gaudi.step.types import TowerLaunch
 
@@ -39,6 +41,13 @@ class WholeTower:
     def samples(self) -> list[TowerLaunch]:
         firsts = (next(self.cut(*sample)) for sample in self._samples)
         return list({launch.recipe: launch for launch in firsts}.values())
+
+    def embed_sample(self) -> Tensor:
+        """The smallest."""
+        launch = self.samples()[0]
+        embeddings = launch.run()
+        refuse_any({f"a tower whose embeddings are not one a token {TEXT_ALONE}": len(embeddings) != launch.tokens})
+        return embeddings
 
     def _embed(self, data: Any) -> Tensor:
         with _memory_of(self._device):

@@ -42,6 +42,7 @@ from vllm_gaudi.plugin.worker.cpu_weights import halve_weights
 from vllm_gaudi.plugin.worker.drafters import build_drafter, config_for_drafter, connect_head
 from vllm_gaudi.plugin.worker.encoder import compile_encoder, takes_token_types
 from vllm_gaudi.plugin.worker.images import Vision, build_vision, takes_media, with_images
+from vllm_gaudi.plugin.worker.pipeline import all_states, as_stage, open_link
 from vllm_gaudi.plugin.worker.pooling import HostPooler
 from vllm_gaudi.plugin.worker.positions import require_every_position
 from vllm_gaudi.plugin.worker.weights import load_weights
@@ -104,13 +105,16 @@ def build_runner(
         cache = _build_cache(models, config, compiler, settings, vision is not None)
         cache.allocate(SMALLEST)
         compiled = _compile(models.target, vision, compiler, cache.buckets.most_tokens)
+        if link := open_link():
+            compiled = as_stage(compiled, link, config.model_config.dtype, device)
         drafter = config.speculative_config and build_drafter(models.drafter, config, cache, model_scope, compiler)
         head = pooler.config if pooler else _sampler_config(config)
         images = ImagePlacer(vision.pool, cache.buckets.limits, config.model_config.is_mm_prefix_lm) if vision else None
-        runner = Runner(compiled, cache, head, compiler, model_scope, drafter, slots, images)
+        runner = Runner(compiled, cache, head, compiler, model_scope, drafter, slots, images, link)
         require_every_position(runner)
         if settings.zero_residual and compiler.enabled:
-            install_zero_residual(compiled.first_layers, partial(probe, runner), _all_ranks_agree)
+            own_probe = partial(probe, runner, all_states) if link else partial(probe, runner)
+            install_zero_residual(compiled.first_layers, own_probe, _all_ranks_agree)
             if isinstance(drafter, DraftModel):
                 install_zero_residual(
                     drafter.model.first_layers, partial(probe, runner, drafter.follow), _all_ranks_agree
@@ -125,7 +129,7 @@ def _build_pooler(model: Any, config: Any) -> HostPooler | None:
             raise unsupported("generating with attention that is not causal")
         return None
     pooler = HostPooler(model.pooler, config)
-    pooler.require_whole_texts(config, is_encoder)
+    pooler.require_whole_texts(config, is_encoder, takes_media(config.model_config))
     return pooler
 
 

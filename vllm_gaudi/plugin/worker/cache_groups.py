@@ -24,8 +24,8 @@ def _groups_that_free_blocks(layers: Mapping[str, Any], config: Any) -> list[Cac
     cache = config.cache_config
     if config.scheduler_config.disable_hybrid_kv_cache_manager:
         return []
-    if config.speculative_config:
-        logger.info("%s: speculation needs one block table.", _KEPT)
+    if config.speculative_config or config.parallel_config.pipeline_parallel_size > 1:
+        logger.info("%s: speculation and pipelines need one block table.", _KEPT)
         return []
     if cache.num_gpu_blocks_override is not None:
         logger.info("%s: --num-gpu-blocks-override counts blocks of all layers. Use --kv-cache-memory-bytes.", _KEPT)

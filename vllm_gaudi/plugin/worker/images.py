@@ -58,7 +58,7 @@ def build_vision(model: Any, config: Any, compiler: Compiler, settings: Settings
         for layer in decoder_layers(model, holds_tower_attention):
             layer.forward = compiler.compile(layer.forward)
 
-    sample = tower.samples()[0].run()
+    sample = tower.embed_sample()
     return Vision(
         ImagePool(tower, budget.encoder_cache_size, sample.shape[1], config.model_config.dtype, device), sample
     )
@@ -71,6 +71,9 @@ def _refuse_other_designs(model: nn.Module, config: Any, budget: Any) -> None:
         {
             **{f"{name} input {TEXT_ALONE}": name != "image" for name in budget.mm_max_toks_per_item},
             f"images in an encoder {TEXT_ALONE}": encoder_layers(model),
+            f"a tower that computes with complex numbers, on a card {TEXT_ALONE}": any(
+                table.is_complex() and not table.is_cpu for table in model.buffers()
+            ),
             f"images with this model's multi-axis positions {TEXT_ALONE}": config.model_config.uses_mrope
             and not knows_axes,
         }
@@ -112,10 +115,16 @@ def with_images(compiled: CompiledModel, model: Any, sample: Tensor) -> Compiled
     if fits:
         image = torch.randn(1, sample.shape[1], generator=torch.Generator().manual_seed(0)).to(text.dtype)
         ours = compiled.embed(ids, Given(image.repeat(2, 1).to(sample.device), is_image))[0]
+        switches = _switches(model)
         theirs = model.embed_input_ids(ids, [image.to(sample.device)], is_multimodal=is_image)
-        fits = torch.equal(ours.cpu(), theirs.cpu())
+        fits = torch.equal(ours.cpu(), theirs.cpu()) and _switches(model) == switches
     refuse_any({f"the way in which this model joins images to text {TEXT_ALONE}": not fits})
     return compiled
+
+
+def _switches(model: nn.Module) -> dict[str, bool]:
+    """A model may note that it has seen an image, and then run otherwise."""
+    return {name: value for name, value in vars(model).items() if isinstance(value, bool)}
 
 
 def to_images(features: Sequence[Any]) -> list[Image]:

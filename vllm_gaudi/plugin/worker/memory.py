@@ -14,6 +14,7 @@ from vllm_gaudi.device.card import Card
 from vllm_gaudi.errors import StartupError
 from vllm_gaudi.log import logger
 from vllm_gaudi.plugin.compat import installed
+from vllm_gaudi.runner.progress_log import ProgressLog
 from vllm_gaudi.runner.runner import Runner
 from vllm_gaudi.runner.synthetic import run_shape, run_tower
 from vllm_gaudi.runner.warmup import largest_shapes, tower_launches, upload_index_ranges
@@ -24,7 +25,7 @@ GATHER_SHARE = 32  # one decode launch may gather a copy of this fraction of the
 CPU_CACHE_BYTES = 4 * GIB  # unless one request of full length needs more
 WEIGHT_FLAGS = "Raise --tensor-parallel-size, or use --quantization fp8, a smaller model or a smaller --dtype"
 STEP_FLAGS = "Lower --max-num-batched-tokens, --max-num-seqs or --max-model-len"
-IMAGE_FLAGS = "Allow smaller images, with --mm-processor-kwargs or --max-model-len, or pass --language-model-only"
+IMAGE_FLAGS = "Allow smaller images, with --mm-processor-kwargs, or pass --language-model-only"
 ADAPTER_FLAGS = "Lower --max-loras or --max-lora-rank, or name fewer --lora-target-modules"
 CACHE_FLAGS = "Lower --gpu-memory-utilization, or --kv-cache-memory-bytes or --num-gpu-blocks-override if set"
 _STATE_COPIES = 6  # in float32
@@ -82,11 +83,16 @@ def _on_card(card: Card, runner: Runner, utilization: float, reserved: float) ->
     """All of the allowed share that the weights, the state and the largest step or image leave, less the reserve."""
 
     def run_largest() -> None:
-        for launch in tower_launches(runner)[-1:]:
+        launches = tower_launches(runner)[-1:]
+        shapes = largest_shapes(runner)
+        progress = ProgressLog("Measuring memory", len(launches) + len(shapes))
+        for launch in launches:
             with out_of_memory(card, "encoding the largest image", IMAGE_FLAGS):
                 run_tower(runner, launch)
-        for shape in largest_shapes(runner):
+            progress.advance()
+        for shape in shapes:
             run_shape(runner, shape)
+            progress.advance()
 
     with out_of_memory(card, "running the largest step", STEP_FLAGS):
         upload_index_ranges(runner)

@@ -14,6 +14,7 @@ from vllm.v1.pool.metadata import PoolingMetadata, PoolingStates
 
 from vllm_gaudi.errors import StartupError, refuse_any
 from vllm_gaudi.plugin.frontend.pooling_options import SECOND_TEXT, TOKEN_TASKS
+from vllm_gaudi.plugin.platform.images import TEXT_ALONE
 from vllm_gaudi.pooling.config import PoolingConfig, Reduction
 from vllm_gaudi.step.types import Pooling, Request
 
@@ -41,10 +42,12 @@ class HostPooler:
         for part in parts_of(pooler):
             part.to("cpu")
 
-    def require_whole_texts(self, config: Any, is_encoder: bool) -> None:
+    def require_whole_texts(self, config: Any, is_encoder: bool, takes_images: bool) -> None:
         """vLLM's defaults are right. It lets a user override them, and fails at the first text that is then cut."""
         scheduler = config.scheduler_config
         in_one_step = is_encoder or self.config.reduction in (Reduction.FIRST, Reduction.MEAN)
+        # The scheduler ends a chunk before any image that the encoder cache has no room for yet.
+        refuse_any({f"images where the first token or the mean is pooled {TEXT_ALONE}": in_one_step and takes_images})
         from_the_start = in_one_step or set(self.tasks) - self._reduced_tasks - set(TOKEN_TASKS)
         flags = {
             "--no-enable-chunked-prefill": in_one_step and scheduler.enable_chunked_prefill,

@@ -41,7 +41,7 @@ class PlanReader:
         new_blocks.update((request.req_id, request.block_ids) for request in new)
         request_ids = cached.req_ids + [request.req_id for request in new]
         return StepPlan(
-            released=[*output.finished_req_ids, *(output.preempted_req_ids or ())],
+            released=sorted((*output.finished_req_ids, *(output.preempted_req_ids or ()))),  # alike on every rank
             admitted=list(map(self._to_request, self.read_arrivals(output))),
             new_blocks=new_blocks,
             request_ids=request_ids,

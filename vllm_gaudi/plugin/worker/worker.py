@@ -16,7 +16,7 @@ from vllm_gaudi.config.settings import current_settings
 from vllm_gaudi.device.choose import open_device
 from vllm_gaudi.log import logger
 from vllm_gaudi.plugin.compat import installed
-from vllm_gaudi.plugin.frontend.metrics import to_stats
+from vllm_gaudi.plugin.frontend.metrics import WorkerState, to_stats
 from vllm_gaudi.plugin.platform import environment
 from vllm_gaudi.plugin.platform.speculation import say_how_to_keep_the_delay
 from vllm_gaudi.plugin.worker import assemble, memory
@@ -26,12 +26,16 @@ from vllm_gaudi.runner.quick_warmup import QuickWarmup
 from vllm_gaudi.runner.warmup import every_shape, warm_up
 from vllm_gaudi.step.types import GrammarMask, StepResult
 
+_SECONDS_BETWEEN_STATES = 5  # asking for the free memory takes longer than a step's own host work should
+
 
 class GaudiWorker(installed.worker_methods, WorkerBase):  # type: ignore[name-defined]
     """The methods are in the order that vLLM calls them."""
 
     profiler: TorchProfilerWrapper | None = None
     quick_warmup: QuickWarmup | None = None
+    warmup_seconds = 0.0
+    next_state_report = 0.0
     scheduler_has_drafts = False  # those of the step that is sampled next
 
     def init_device(self) -> None:
@@ -92,7 +96,8 @@ class GaudiWorker(installed.worker_methods, WorkerBase):  # type: ignore[name-de
         else:
             self._warm_up()
         self.runner.monitor.start(strict=self.settings.full_warmup)
-        return CompilationTimes(language_model=time.perf_counter() - started, encoder=0.0)
+        self.warmup_seconds = time.perf_counter() - started
+        return CompilationTimes(language_model=self.warmup_seconds, encoder=0.0)
 
     def _warm_up(self) -> None:
         if self.settings.quick_warmup and self.hardware.compiles_per_shape:
@@ -146,7 +151,14 @@ class GaudiWorker(installed.worker_methods, WorkerBase):  # type: ignore[name-de
         return self.quick_warmup.progress if self.quick_warmup else 1.0
 
     def _take_stats(self) -> Any:
-        return to_stats(self.runner.monitor.take_totals(), self._warmup_progress())
+        return to_stats(self.runner.monitor.take_totals(), self._warmup_progress(), self._state_if_due())
+
+    def _state_if_due(self) -> WorkerState | None:
+        if time.monotonic() < self.next_state_report:
+            return None
+        self.next_state_report = time.monotonic() + _SECONDS_BETWEEN_STATES
+        free, total = self.hardware.memory()
+        return WorkerState(self.hardware.type, total - free, total, self.warmup_seconds)
 
     def profile(self, is_start: bool = True, profile_prefix: str | None = None) -> None:
         config = self.vllm_config.profiler_config

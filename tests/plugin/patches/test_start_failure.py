@@ -1,0 +1,45 @@
+"""What `vllm serve` prints when it cannot start."""
+
+import pytest
+
+from tests.support.devices import DEVICES
+from tests.support.models import tiny
+from tests.support.offline import EAGER
+from tests.support.quantized import rewritten
+from tests.support.server import Server
+
+TOO_LONG = {"VLLM_ALLOW_LONG_MAX_MODEL_LEN": "1"}
+slow = pytest.mark.slow
+
+
+def log_of(flags, env=(), model="llama"):
+    with Server(DEVICES[0], f"--enforce-eager {flags}", model, {**EAGER["env"], **dict(env)}, wait=False) as server:
+        server.child.process.join()
+        assert server.child.process.exitcode == 1
+        return [line for line in server.child.log.splitlines() if not line.endswith("SystemExit: 1")]
+
+
+@pytest.mark.parametrize(
+    ("flags", "env", "cause"),
+    [
+        pytest.param("--enable-prompt-embeds", {}, "does not support prompt embeddings", id="ours, in the front end"),
+        pytest.param("--max-num-seqs 1000", {}, "max_num_seqs (1000)", id="vLLM's, in the front end"),
+        pytest.param("--kv-cache-memory-bytes 20000", {}, "KV cache", id="vLLM's, in the engine"),
+        pytest.param("--max-model-len 5000 -tp 2", TOO_LONG, "ends at 4096", id="ours, in two workers"),
+        pytest.param(
+            "--max-model-len 5000", {**TOO_LONG, "VLLM_WORKER_MULTIPROC_METHOD": "spawn"}, "ends at 4096", marks=slow
+        ),
+    ],
+)
+def test_a_refusal_is_the_last_line_and_has_no_traceback(flags, env, cause):
+    log = log_of(flags, env)
+    assert cause in log[-1]
+    assert not [line for line in log if "Traceback" in line]
+
+
+def test_any_other_error_keeps_its_traceback_and_is_named_last():
+    folder, judge = tiny("llama")
+    broken = rewritten(folder, lambda tensors: tensors.update({"stray.weight": tensors["lm_head.weight"]}))
+    log = log_of("", model=(broken, judge))
+    assert "stray" in log[-1]
+    assert [line for line in log if "Traceback" in line]

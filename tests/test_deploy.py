@@ -1,0 +1,116 @@
+"""What can be tested of `deploy/` without a container engine or a cluster, and installing into an empty environment."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+
+from tests.support.devices import DEVICES, ROOT, STANDIN
+from tests.support.models import tiny
+from tests.support.processes import end, isolated, session_members
+from tests.support.server import BASE_FLAGS, Client, free_port, until
+
+DOCUMENTS = {each["kind"]: each for each in yaml.safe_load_all((ROOT / "deploy" / "kubernetes.yaml").read_text())}
+POD = DOCUMENTS["Deployment"]["spec"]["template"]["spec"]
+UV = Path(sys.executable).with_name("uv")
+
+
+@pytest.mark.parametrize("kind", DOCUMENTS)
+def test_the_manifest_fits_the_schema_of_kubernetes(kind):
+    import kubernetes_validate
+
+    kubernetes_validate.validate(DOCUMENTS[kind], "1.33", strict=True)
+
+
+def parse(flags):
+    import importlib
+
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    from vllm_gaudi.plugin.compat import installed
+
+    args = (
+        importlib.import_module(installed.serve_flags_module)
+        .make_arg_parser(FlexibleArgumentParser())
+        .parse_args(flags)
+    )
+    return args.port, args.tensor_parallel_size, args.shutdown_timeout
+
+
+def test_the_pods_flags_are_vllms_and_agree_with_its_port_cards_and_grace():
+    (container,) = POD["containers"]
+    entry = json.loads(re.search(r"ENTRYPOINT (.*)", (ROOT / "deploy" / "Dockerfile").read_text())[1])
+    flags = [DEVICES[-1] if flag == "hpu" else flag for flag in entry[2:]]
+    port, ranks, timeout = isolated(DEVICES[-1], parse, flags + container["args"])
+    assert port == container["ports"][0]["containerPort"]
+    assert ranks == container["resources"]["limits"]["habana.ai/gaudi"]
+    assert (
+        0
+        < timeout
+        < POD["terminationGracePeriodSeconds"] - int(container["lifecycle"]["preStop"]["exec"]["command"][1])
+    )
+
+
+def test_a_missing_vllm_is_one_line_that_says_what_to_do():
+    script = "import sys; sys.modules['vllm'] = None; from vllm_gaudi.cli.main import main; sys.exit(main(['check']))"
+    done = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True)
+    (line,) = (done.stdout + done.stderr).splitlines()
+    assert done.returncode == 1
+    assert "make install" in line and "vllm-gaudi[vllm]" in line
+
+
+def assert_serves(vllm, scratch, *flags, **env):
+    folder, judge = tiny("llama")
+    client = Client(port := free_port(), judge)
+    command = [vllm, "serve", *flags, folder, "--host", "127.0.0.1", "--port", str(port), *BASE_FLAGS.split()]
+    log = scratch / "log"
+    with log.open("w") as file:
+        env = {**os.environ, "PYTHONPATH": "", "VLLM_CACHE_ROOT": str(scratch), **env}
+        process = subprocess.Popen(command, cwd=scratch, env=env, stdout=file, stderr=file, start_new_session=True)
+    try:
+        until(lambda: client.healthy() or process.poll() is not None, 800)
+        assert client.healthy(), log.read_text()[-4000:]
+        client.assert_well()
+    finally:
+        end(session_members(process.pid))
+        process.wait()
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1800)
+def test_the_extra_gives_a_server_in_an_empty_environment(tmp_path):
+    """It installs the last commit."""
+    venv = tmp_path / "venv"
+    subprocess.run([UV, "venv", "--python", sys.executable, venv], check=True)
+    subprocess.run([UV, "pip", "install", "--python", venv, f"vllm-gaudi[vllm] @ git+file://{ROOT}"], check=True)
+    assert_serves(venv / "bin" / "vllm", tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1800)
+def test_the_dockerfiles_install_steps_use_the_images_torch(tmp_path):
+    """An environment with our torch and the stand-in takes the image's place."""
+    import torch
+
+    image = tmp_path / "image"
+    subprocess.run([sys.executable, "-m", "venv", image], check=True)
+    clone = shutil.copytree(ROOT, tmp_path / "clone", ignore=shutil.ignore_patterns(".git", ".venv*", ".*_cache"))
+    env = {**os.environ, "PYTHONPATH": "", "PYTHON": str(image / "bin" / "python")}
+    refused = subprocess.run([clone / "deploy" / "install.sh"], env=env, capture_output=True, text=True)
+    assert refused.returncode == 1 and "no habana-torch-plugin" in refused.stderr
+
+    (site,) = image.glob("lib/*/site-packages")
+    for entry in (*Path(torch.__file__).parents[1].iterdir(), *STANDIN.iterdir()):
+        if entry.name.startswith(("torch", "functorch", "triton", "nvidia", "cuda", "habana")):
+            (site / entry.name).symlink_to(entry)
+    subprocess.run([clone / "deploy" / "install.sh"], env=env, check=True)
+    assert not list(clone.glob(".venv/lib/*/site-packages/torch"))
+    assert_serves(
+        clone / ".venv" / "bin" / "vllm", tmp_path, "--device", "hpu", "--enforce-eager", VLLM_SKIP_WARMUP="1"
+    )

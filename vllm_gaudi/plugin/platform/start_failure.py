@@ -1,0 +1,60 @@
+"""Carries the cause of a failed start from the engine's processes to the one that the user watches."""
+
+import os
+import tempfile
+import traceback
+import weakref
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from vllm_gaudi.errors import StartupError
+
+_FILE = "GAUDI_START_FAILURE_FILE"  # a variable, which the engine's processes inherit
+_REFUSED = "refused\n"
+_ALREADY_SAID = "The engine did not start. The log above has the details: "
+
+
+def refusal_in(error: BaseException) -> str | None:
+    """Its message, if that is all that an operator needs: ours, or vLLM's for bad flags or too small a cache."""
+    if isinstance(error, ValidationError):  # its text would quote the whole of vLLM's config
+        return "; ".join(_describe(problem) for problem in error.errors())
+    frames = traceback.extract_tb(error.__traceback__)
+    from_planner = isinstance(error, ValueError) and frames and frames[-1].filename.endswith("kv_cache_utils.py")
+    return str(error) if isinstance(error, StartupError) or from_planner else None
+
+
+def _describe(problem: Any) -> str:
+    message = problem["msg"].removeprefix("Value error, ")
+    return f"{'.'.join(map(str, problem['loc']))}: {message}" if problem["loc"] else message
+
+
+def expect_failure(owner: object) -> None:
+    """Before the engine is started. The file lasts as long as `owner`."""
+    descriptor, name = tempfile.mkstemp(prefix="vllm-gaudi-start-")
+    os.close(descriptor)
+    os.environ[_FILE] = name
+    weakref.finalize(owner, Path(name).unlink, missing_ok=True)
+
+
+def _file() -> Path | None:
+    """None on another machine."""
+    path = Path(os.environ.get(_FILE, ""))
+    return path if path.is_file() else None
+
+
+def report(error: BaseException) -> bool:
+    """Only the first is kept, since the others follow from it. Says whether the first was a refusal."""
+    if not (file := _file()):
+        return False
+    if not file.read_text():
+        refusal = refusal_in(error)
+        file.write_text(f"{_REFUSED}{refusal}" if refusal else f"{_ALREADY_SAID}{type(error).__name__}: {error}")
+    return file.read_text().startswith(_REFUSED)
+
+
+def reported() -> StartupError | None:
+    file = _file()
+    cause = file.read_text().removeprefix(_REFUSED) if file else ""
+    return StartupError(cause) if cause else None
