@@ -34,7 +34,7 @@ BAD = {
     "too narrow": ([picture(3000, 2)], {}, "aspect ratio"),
     "too many": ([IMAGE] * 3, {}, "At most 2 image"),
     "too long": (["a" * 490, IMAGE], {}, "length"),
-    "own options": ([IMAGE], {"mm_processor_kwargs": {"patch_size": 3}}, "--mm-processor-kwargs"),
+    "own options": ([IMAGE], {"mm_processor_kwargs": {"patch_size": 3}}, "mm_processor_kwargs"),
     "video": ([{"type": "video_url", "video_url": data_url("video/mp4")}], {}, "video"),
     "audio": ([{"type": "audio_url", "audio_url": data_url("audio/wav")}], {}, "audio"),
 }

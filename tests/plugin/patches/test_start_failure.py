@@ -6,16 +6,16 @@ from tests.support.devices import DEVICES
 from tests.support.models import tiny
 from tests.support.offline import EAGER
 from tests.support.quantized import rewritten
-from tests.support.server import Server
+from tests.support.server import Server, until
 
 TOO_LONG = {"VLLM_ALLOW_LONG_MAX_MODEL_LEN": "1"}
 slow = pytest.mark.slow
 
 
-def log_of(flags, env=(), model="llama"):
+def log_of(flags, env=(), model="gpt2"):
     with Server(DEVICES[0], f"--enforce-eager {flags}", model, {**EAGER["env"], **dict(env)}, wait=False) as server:
-        server.child.process.join()
-        assert server.child.process.exitcode == 1
+        until(lambda: not server.child.process.is_alive() or server.healthy(), 150)
+        assert server.child.process.exitcode == 1, server.child.log[-2000:]
         return [line for line in server.child.log.splitlines() if not line.endswith("SystemExit: 1")]
 
 

@@ -2,7 +2,6 @@
 
 import os
 import tempfile
-import traceback
 import weakref
 from pathlib import Path
 from typing import Any
@@ -20,8 +19,7 @@ def refusal_in(error: BaseException) -> str | None:
     """Its message, if that is all that an operator needs: ours, or vLLM's for bad flags or too small a cache."""
     if isinstance(error, ValidationError):  # its text would quote the whole of vLLM's config
         return "; ".join(_describe(problem) for problem in error.errors())
-    frames = traceback.extract_tb(error.__traceback__)
-    from_planner = isinstance(error, ValueError) and frames and frames[-1].filename.endswith("kv_cache_utils.py")
+    from_planner = isinstance(error, ValueError) and "KV cache" in str(error)
     return str(error) if isinstance(error, StartupError) or from_planner else None
 
 
