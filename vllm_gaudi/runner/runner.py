@@ -27,7 +27,7 @@ from vllm_gaudi.step.context import ModelScope
 from vllm_gaudi.step.part import Part
 from vllm_gaudi.step.progress import LastTokens
 from vllm_gaudi.step.shapes import Shape
-from vllm_gaudi.step.types import GrammarMask, Hidden, StepPlan, StepResult
+from vllm_gaudi.step.types import GrammarMask, Hidden, Pooled, Sampled, StepPlan, StepResult
 
 
 class Runner:
@@ -63,7 +63,8 @@ class Runner:
             self.sample = SampleElsewhere(head)
         else:
             self.sample = Sample(model.module.compute_logits, feeds, self.buckets, head, compiler)
-        parts: list[Part] = [*cache.block_tables, *self.sample.parts, *filter(None, (adapters, images))]
+        parts: list[Part] = [*cache.block_tables, *self.sample.parts]
+        parts += [part for part in (adapters, images) if part]
         self.rows = Rows(self.buckets.limits.max_rows, parts)
         self.prepare = Prepare(self.rows, cache, adapters, images)
         self.link = link
@@ -88,7 +89,8 @@ class Runner:
         hidden = self._unsampled
         assert hidden is not None, "execute_model has launched no step"
         self._unsampled = None
-        sampled = self.monitor.timed("sample", self.sample, hidden, grammar)
+        sample: Callable[..., Sampled | Pooled] = self.sample
+        sampled = self.monitor.timed("sample", sample, hidden, grammar)
         if self.link:
             assert isinstance(self._progress, LastTokens), "a pipeline has no drafts"
             self.link.return_tokens(hidden.batch, self._progress)

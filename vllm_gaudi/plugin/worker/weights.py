@@ -76,7 +76,7 @@ def _with_refusals(load: Callable[[nn.Module, Any], None]) -> Callable[..., None
     return load_or_refuse
 
 
-def _keep_pooler_unpacked(model: nn.Module) -> None:
+def _keep_pooler_unpacked(model: Any) -> None:
     """It runs on the host."""
     parts = parts_of(model.pooler) if getattr(model, "is_pooling_model", False) else ()
     for layer in (layer for part in parts for layer in part.modules()):
