@@ -8,8 +8,9 @@ COPY . .
 RUN deploy/install.sh
 
 ENV PATH=/opt/vllm-gaudi/.venv/bin:${PATH}
+ENV VLLM_GAUDI_DEVICE=hpu
 # Compiled recipes and downloaded models. Mount a volume here to keep them between starts.
 ENV VLLM_CACHE_ROOT=/cache/vllm
 ENV HF_HOME=/cache/huggingface
 EXPOSE 8000
-ENTRYPOINT ["vllm", "serve", "--device", "hpu"]
+ENTRYPOINT ["vllm", "serve"]

@@ -1,8 +1,6 @@
 """What can be tested of `deploy/` without a container engine or a cluster, and installing into an empty environment."""
 
-import json
 import os
-import re
 import shutil
 import subprocess
 import sys
@@ -45,9 +43,7 @@ def parse(flags):
 
 def test_the_pods_flags_are_vllms_and_agree_with_its_port_cards_and_grace():
     (container,) = POD["containers"]
-    entry = json.loads(re.search(r"ENTRYPOINT (.*)", (ROOT / "deploy" / "Dockerfile").read_text())[1])
-    flags = [DEVICES[-1] if flag == "hpu" else flag for flag in entry[2:]]
-    port, ranks, timeout = isolated(DEVICES[-1], parse, flags + container["args"])
+    port, ranks, timeout = isolated(DEVICES[-1], parse, container["args"])
     assert port == container["ports"][0]["containerPort"]
     assert ranks == container["resources"]["limits"]["habana.ai/gaudi"]
     assert (

@@ -7,6 +7,7 @@ from tests.support.families import flags_of
 from tests.support.models import tiny
 from tests.support.offline import EAGER, answer_under_pressure, assert_answers, generate, open_llm
 from tests.support.processes import isolated
+from tests.support.server import Server, prompt, until
 
 slow = pytest.mark.slow
 
@@ -43,6 +44,15 @@ def test_two_compiled_stages_under_preemption(device_type):
 )
 def test_other_models_and_layouts(name, changes, options):
     answer(DEVICES[-1], name, changes, **options, **EAGER)
+
+
+def test_an_error_in_an_earlier_stage_ends_the_server():
+    with Server(DEVICES[0], "--pipeline-parallel-size 2 --enforce-eager", env=EAGER["env"]) as server:
+        server.ask_workers("break_the_first_stage")
+        server.http.timeout = 60
+        assert server.post(prompt(5), 3).status_code == 500
+        until(lambda: not server.child.family(), 120)
+        assert "A stage of the pipeline has failed" in server.child.log
 
 
 def draw(folder, **options):

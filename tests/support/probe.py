@@ -47,6 +47,10 @@ class Probe:
         if self.vllm_config.parallel_config.data_parallel_index:
             self.adapters.load = lambda path: "its files are on another machine"
 
+    def break_the_first_stage(self):
+        if self.runner.link.is_first:
+            self.runner.forward = None
+
     def memory_in_use(self):
         gc.collect()
         device = 0 if self.hardware.type == "cpu" else self.hardware.hpu.memory_allocated()

@@ -33,7 +33,7 @@ class Version(ABC):
     # What patches ask.
     image_cache_chooser: ClassVar[str]  # `image_resending`: what has `_get_cache_type`
     compiled_rank_count_modules: ClassVar[tuple[str, ...]] = ()  # `rank_count`
-    staggers_decodes: ClassVar[bool] = True  # `pipeline_stagger`
+    staggers_decodes: ClassVar[bool] = True  # `pipeline_stagger`, `pipeline_resume`
     admission_limit: ClassVar[str]  # `pooling_scheduling`: the scheduler's bound on running requests
     has_one_grammar_backend: ClassVar[bool] = False  # `grammar_backends`
     counts_tokens_to_discard: ClassVar[bool] = False  # `cache_reset`

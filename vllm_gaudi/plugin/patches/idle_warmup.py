@@ -23,7 +23,8 @@ def apply() -> None:
         original(self)
         if getattr(self, "gaudi_warm", False) or not _has_nothing_to_do(self):
             return
-        self.gaudi_warm, worker_stats = self.model_executor.collective_rpc("continue_warm_up")[0]
+        answers = self.model_executor.collective_rpc("continue_warm_up")
+        self.gaudi_warm, worker_stats = min(answers, key=lambda answer: answer[0])  # stages may differ in their shapes
         if stats := self.scheduler.make_stats():
             stats.cudagraph_stats = worker_stats
             self.output_queue.put_nowait((0, EngineCoreOutputs(scheduler_stats=stats)))
