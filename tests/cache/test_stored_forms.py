@@ -65,5 +65,5 @@ def test_every_piece(device, latent, fp8):
     assert errors.quantile(0.99) < 1e-3  # a number on the edge between two codes may go either way
     assert errors.max() < (0.05 if fp8 else 1e-3)
     if device.attends_in_slices:
-        assert kinds == set(PieceKind) - {PieceKind.SINGLES, PieceKind.RUN}
+        assert kinds == set(PieceKind) - {PieceKind.SINGLES, PieceKind.RUN, PieceKind.TEXTS}
     assert len(runner.cache.layers[0].cache.tensors()) == (1 if latent else 2)
