@@ -175,13 +175,13 @@ def test_the_recipe_cache_is_on_and_keyed_and_ranks_get_their_cards():
 @pytest.mark.parametrize("sign", [signal.SIGTERM, signal.SIGINT])
 @pytest.mark.parametrize("loaded", [False, True], ids=["warming up", "under load"])
 def test_a_signal_leaves_no_process_behind(sign, loaded):
-    with Server(DEVICES[-1], "--enforce-eager", env={"VLLM_SKIP_WARMUP": str(loaded)}, wait=loaded) as server:
+    with Server(DEVICES[-1], "--enforce-eager" * loaded, env={"VLLM_SKIP_WARMUP": str(loaded)}, wait=loaded) as server:
         if loaded:
             body = {"prompt": [1], "max_tokens": 500, "n": 8, "ignore_eos": True, "stream": True}
             stream = server.http.send(server.http.build_request("POST", "/v1/completions", json=body), stream=True)
             assert next(lines := stream.iter_lines()), lines
         else:
-            until(lambda: "Warming up" in server.child.log)
+            until(lambda: re.search("Measuring memory|Warming up", server.child.log))
         (os.killpg if sign == signal.SIGINT else os.kill)(server.child.process.pid, sign)  # Ctrl-C reaches the group
         until(lambda: not server.child.family(), 60)
         assert loaded or "Traceback" not in server.child.log

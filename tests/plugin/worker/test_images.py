@@ -45,6 +45,8 @@ def ask_under_pressure(folder, prompts, adapter=None, **options):
     engine.step = step_or_preempt
     answers = ask(llm, prompts, adapter) + ask(llm, prompts, adapter)
     compiled = llm.collective_rpc("compiled") != at_ready
+    if not options.get("enforce_eager") and engine.model_config.uses_mrope:
+        assert min(llm.collective_rpc("regions")[0]["replayed"]) > 0
     engine.engine_core.shutdown()
     return answers, compiled
 

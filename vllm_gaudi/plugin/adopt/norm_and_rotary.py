@@ -47,13 +47,17 @@ def _adopt_rotary(layer: Any, device: Device) -> None:
 def _adopt_multi_axis_rotary(layer: Any, device: Device) -> None:
     _adopt_rotary(layer, device)
     if layer.mrope_section:
-        _redirect(layer, _multi_axis_rotary, device.kernels.rotary)
         axes = torch.arange(3)
         if layer.mrope_interleaved:
             by_pair = apply_interleaved_rope(axes[:, None].expand(-1, layer.rotary_dim // 2), layer.mrope_section)
         else:
             by_pair = axes.repeat_interleave(torch.tensor(layer.mrope_section))
         layer.column_axes = by_pair.repeat(2).to(device.type)  # of the table: cosines, then sines
+
+
+def give_each_axis_its_position(layer: Any) -> None:
+    """For a model that takes images. For text alone all axes are equal."""
+    _redirect(layer, _multi_axis_rotary, layer.fused)
 
 
 PLAIN_NORM = Adopter((f"{_NORMS}.RMSNorm", f"{_TRANSFORMERS_NORMS}.TPAwareRMSNorm"), _adopt_plain_norm)
@@ -87,10 +91,9 @@ def _rotary(layer: Any, positions: Tensor, query: Tensor, key: Tensor | None = N
 
 
 def _multi_axis_rotary(layer: Any, positions: Tensor, query: Tensor, key: Tensor) -> tuple[Tensor, Tensor | None]:
-    """Each column of the table is read at the position of its own axis. Without images all axes are equal."""
+    """Each column of the table is read at the position of its own axis."""
     by_axis = current_step().axis_positions
-    if by_axis is None:
-        return _rotary(layer, positions, query, key)
+    assert by_axis is not None
     time, height, width = layer.cos_sin_cache.index_select(0, by_axis.flatten()).unflatten(0, (-1, 3)).unbind(1)
     entries = torch.where(layer.column_axes == 0, time, torch.where(layer.column_axes == 1, height, width))
     return _turn(layer, entries, query, key)

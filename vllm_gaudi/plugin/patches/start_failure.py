@@ -67,10 +67,12 @@ def _shorten_refusal(record: logging.LogRecord) -> bool:
 
 @contextlib.contextmanager
 def _ending_the_engine() -> Iterator[None]:
+    has_own_process = multiprocessing.current_process().name.startswith("EngineCore")
+    if has_own_process:  # a forked one has the front end's handler, which raises KeyboardInterrupt
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
     try:
         yield
     except Exception as error:
-        has_own_process = multiprocessing.current_process().name.startswith("EngineCore")
         if has_own_process and report(error):
             raise SystemExit(1) from None
         raise

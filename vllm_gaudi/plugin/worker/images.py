@@ -20,6 +20,7 @@ from vllm_gaudi.log import logger
 from vllm_gaudi.model.layer_inputs import Deepstack, owner_of_deepstack
 from vllm_gaudi.model.regions import CompiledModel, Given, decoder_layers
 from vllm_gaudi.plugin.adopt.attention import PagedAttention
+from vllm_gaudi.plugin.adopt.norm_and_rotary import give_each_axis_its_position
 from vllm_gaudi.plugin.adopt.tower_attention import holds_tower_attention
 from vllm_gaudi.plugin.platform.images import TEXT_ALONE
 from vllm_gaudi.plugin.towers.choose import choose_tower
@@ -44,6 +45,8 @@ def build_vision(model: Any, config: Any, compiler: Compiler, settings: Settings
     device = compiler.device
     budget = MultiModalBudget(config, MULTIMODAL_REGISTRY)
     _refuse_other_designs(model, config, budget)
+    for rotary in _multi_axis_rotaries(model) if config.model_config.uses_mrope else ():
+        give_each_axis_its_position(rotary)
     most_tokens = min(budget.mm_max_toks_per_item["image"], config.model_config.max_model_len)
     if config.model_config.is_mm_prefix_lm:
         _require_room_for_an_image(config.scheduler_config, most_tokens)
@@ -64,8 +67,12 @@ def build_vision(model: Any, config: Any, compiler: Compiler, settings: Settings
     )
 
 
+def _multi_axis_rotaries(model: nn.Module) -> list[nn.Module]:
+    return [layer for layer in model.modules() if isinstance(layer, MRotaryEmbedding)]
+
+
 def _refuse_other_designs(model: nn.Module, config: Any, budget: Any) -> None:
-    rotaries = [layer for layer in model.modules() if isinstance(layer, MRotaryEmbedding)]
+    rotaries = _multi_axis_rotaries(model)
     knows_axes = rotaries and all(hasattr(layer, "column_axes") for layer in rotaries)
     refuse_any(
         {

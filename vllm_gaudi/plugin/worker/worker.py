@@ -98,7 +98,7 @@ class GaudiWorker(installed.worker_methods, WorkerBase):  # type: ignore[name-de
             self._warm_up()
         self.runner.monitor.start(strict=self.settings.full_warmup)
         if self.runner.link and not self.runner.link.is_last:
-            vars(self).update(
+            self.__dict__.update(
                 execute_model=ending_on_error(self.execute_model), sample_tokens=ending_on_error(self.sample_tokens)
             )
         self.warmup_seconds = time.perf_counter() - started
