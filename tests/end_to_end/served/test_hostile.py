@@ -21,7 +21,7 @@ def complete(server, **fields):
 
 def test_random_requests_get_an_answer_or_a_refusal(server):
     statuses, faults = bombard(server, 300, seed=0)
-    assert faults == []
+    assert faults == [], "\n".join(faults)
     for route in ("/v1/completions", "/v1/chat/completions", "/v1/responses", "/v1/messages", "/tokenize"):
         assert statuses[route, 200] > 0
         assert statuses[route, 400] > 0
@@ -33,7 +33,7 @@ def test_random_requests_get_an_answer_or_a_refusal(server):
 def test_many_random_requests_with_huge_grammars(server, seed):
     statuses, faults = bombard(server, 2000, seed, huge=True)
     print(f"\n{dict(statuses)}")
-    assert faults == []
+    assert faults == [], "\n".join(faults)
 
 
 REFUSED = {
@@ -80,6 +80,15 @@ def test_every_route_reports_a_bad_grammar(server, stream):
     for route, body in bodies.items():
         status, text = send(server, route, {**body, "stream": stream})
         assert (status, "The grammar" in text) == (400, True), (route, text)
+
+
+def test_the_token_route_streams_choices_that_start_in_different_steps(server):
+    options = {"n": 12, "max_tokens": 3, "ignore_eos": True}  # more than run at once
+    body = {"token_ids": [1, 2, 3], "sampling_params": options, "stream": True}
+    status, text = send(server, "/inference/v1/generate", body)
+    assert status == 200, text
+    choices = [json.loads(line[6:])["choices"][0] for line in text.splitlines() if line.startswith("data: {")]
+    assert sorted(choice["index"] for choice in choices for _ in choice["token_ids"]) == sorted([*range(12)] * 3)
 
 
 def test_a_message_without_a_role_is_refused(server):

@@ -46,6 +46,7 @@ class V0_26(Version):
     has_one_grammar_backend = True
     counts_tokens_to_discard = True
     messages_route_hides_refusals = True
+    token_route_miscounts_choices = True
     own_rotary_types = (
         "vllm.model_executor.layers.rotary_embedding.telechat3_scaling_rope.TeleChat3RoPEScaledRotaryEmbedding",
     )

@@ -38,6 +38,7 @@ class Version(ABC):
     has_one_grammar_backend: ClassVar[bool] = False  # `grammar_backends`
     counts_tokens_to_discard: ClassVar[bool] = False  # `cache_reset`
     messages_route_hides_refusals: ClassVar[bool] = False  # `messages_errors`
+    token_route_miscounts_choices: ClassVar[bool] = False  # `token_stream_choices`
 
     # Fields of SamplingParams that not every version has; see `frontend.request_options`.
     front_end_fields: ClassVar[tuple[str, ...]] = ()
