@@ -57,16 +57,16 @@ def lowest_kept(scores, options):
 class OptionJudge:
     """One draw shows only that its token was possible. All draws together show whether the odds were right."""
 
-    def __init__(self, judge):
-        self.judge = judge
+    def __init__(self, tie=TIE):
+        self.tie = tie
         self.excess = 0.0
         self.variance = 0.0
 
-    def assert_answer(self, tokens, count, options, output):
+    def assert_answer(self, judge, tokens, count, options, output):
         self._assert_length(count, options, output)
-        for place, raw in enumerate(self.judge.logits([*tokens, *output[:-1]])[len(tokens) - 1 :]):
+        for place, raw in enumerate(judge.logits([*tokens, *output[:-1]])[len(tokens) - 1 :]):
             scores = constrained(tokens, options, raw, output[:place])
-            floor = lowest_kept(scores, options) - TIE
+            floor = lowest_kept(scores, options) - self.tie
             assert float(scores[output[place]]) >= floor, f"token {place} of {output} under {options}"
             if options.get("temperature", 0) > 0.1 and "repetition_penalty" not in options:
                 self._count_draw(scores, floor, options["temperature"], output[place])

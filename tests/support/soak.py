@@ -3,10 +3,11 @@
 import collections
 import random
 import re
+from dataclasses import dataclass
 from functools import partial
 
 from tests.support.models import EOS, VOCABULARY
-from tests.support.option_judge import OptionJudge
+from tests.support.option_judge import TIE, OptionJudge
 from tests.support.server import prompt, together
 
 NEUTRAL = [{}, {}, {"logprobs": 3}, {"echo": True, "logprobs": 1}, {"seed": 5}, {"min_p": 0.2}]
@@ -45,9 +46,30 @@ REFUSED = [
 ]
 
 
-def soak(server, requests, seed):
+NOT_WITH_DRAFTS = {"min_p", "logit_bias"}
+
+
+@dataclass
+class Traffic:
+    judges: dict  # by adapter; None is the model itself
+    speculates: bool = False
+    fp8_tie: float = 0.0
+
+    def served(self, choices):
+        left_out = NOT_WITH_DRAFTS if self.speculates else set()
+        if self.fp8_tie:
+            left_out = {*left_out, "repetition_penalty"}  # an extreme one magnifies rounding past any tolerance
+        return [options for options in choices if not left_out & set(options)]
+
+    def refused(self):
+        return [*REFUSED, *(options for options in OTHER if self.speculates and NOT_WITH_DRAFTS & set(options))]
+
+
+def soak(server, requests, seed, traffic):
     """Fails on a wrong answer or an unexpected status. Returns how many requests of each kind it sent."""
-    option_judge = OptionJudge(server.judge)
+    option_judge = OptionJudge(traffic.fp8_tie or TIE)
+    neutral = traffic.served(NEUTRAL)
+    other = traffic.served(OTHER)
 
     def send(number):
         """The request's kind, and the checks to run on its answer once the traffic is over."""
@@ -58,24 +80,26 @@ def soak(server, requests, seed):
         kind = rng.choices(["greedy", "options", "grammar", "cancelled", "refused"], [9, 6, 1, 2, 2])[0]
         if kind in ("options", "grammar"):
             tokens.append(64)  # a letter: vLLM adds a prompt's unfinished last characters to the answer's text
+        adapter = rng.choice(list(traffic.judges))
+        assert_answer = partial(option_judge.assert_answer, traffic.judges[adapter], tokens, count)
         if kind == "greedy":
-            output = server.tokens(tokens, count, **rng.choice(NEUTRAL))
-            return kind, [partial(server.judge.assert_greedy, tokens, output, count)]
+            output = server.tokens(tokens, count, model=adapter, **rng.choice(neutral))
+            return kind, [partial(assert_answer, {}, output)]
         if kind == "options":
-            options = {**rng.choice(OTHER), **rng.choice(OTHER), "seed": rng.getrandbits(32)}
-            response = server.post(tokens, count, **options)
+            options = {**rng.choice(other), **rng.choice(other), "seed": rng.getrandbits(32)}
+            response = server.post(tokens, count, model=adapter, **options)
             assert response.status_code == 200, (options, response.text)
             outputs = [choice["token_ids"] for choice in response.json()["choices"]]
             assert len(outputs) == options.get("n", 1)
-            return kind, [partial(option_judge.assert_answer, tokens, count, options, output) for output in outputs]
+            return kind, [partial(assert_answer, options, output) for output in outputs]
         if kind == "grammar":
             grammar, pattern = rng.choice(GRAMMARS)
-            text = server.complete(tokens, count, structured_outputs=grammar)["text"]
+            text = server.complete(tokens, count, model=adapter, structured_outputs=grammar)["text"]
             assert re.fullmatch(pattern, text)
         elif kind == "cancelled":
-            server.stream(tokens, 90, leave_after=rng.randrange(4), **rng.choice(OTHER))
+            server.stream(tokens, 90, leave_after=rng.randrange(4), model=adapter, **rng.choice(other))
         else:
-            response = server.post(tokens, count, **(bad := rng.choice(REFUSED)))
+            response = server.post(tokens, count, **(bad := rng.choice(traffic.refused())))
             assert response.status_code == 400, (bad, response.text)
         return kind, []
 
@@ -83,6 +107,7 @@ def soak(server, requests, seed):
     for _, checks in outcomes:
         for check in checks:
             check()
-    option_judge.assert_odds()
+    if not traffic.fp8_tie:
+        option_judge.assert_odds()
     server.wait_until_idle()
     return collections.Counter(kind for kind, _ in outcomes)
