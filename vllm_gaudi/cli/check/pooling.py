@@ -10,7 +10,7 @@ from vllm import PoolingParams
 from vllm.model_executor.models.adapters import _load_st_projector
 
 from vllm_gaudi.cli.check.engine import EngineCheck
-from vllm_gaudi.cli.check.reference_model import load_dequantized, load_plain
+from vllm_gaudi.cli.check.reference_model import load_reference_model
 from vllm_gaudi.cli.check.results import Result, compared
 from vllm_gaudi.plugin.frontend.pooling_options import SECOND_TEXT
 
@@ -31,10 +31,7 @@ class PoolingCheck(EngineCheck):
         self.tolerance = 0.01 if model.dtype == torch.float32 and not model.quantization else 0.1
         self.reference = None
         if builder := transformers.AutoModelForCausalLM if self.label_tokens else _BUILDERS.get(self.task):
-            is_quantized = model.model_arch_config.quantization_config
-            self.reference = (
-                load_dequantized(self.config, builder)[0] if is_quantized else load_plain(self.config, builder)
-            )
+            self.reference, _ = load_reference_model(self.config, builder)
             self.projector = _load_st_projector(model) or torch.nn.Identity()
 
     def scenarios(self) -> Iterator[Result]:
@@ -67,7 +64,7 @@ class PoolingCheck(EngineCheck):
             outputs.update({output.request_id: output.outputs.data for output in self.engine.step()})
         return [outputs[str(number)] for number in range(len(texts))]
 
-    @torch.inference_mode()
+    @torch.no_grad()
     def _expected(self, text: list[int]) -> Tensor:
         assert self.reference is not None
         model = self.config.model_config

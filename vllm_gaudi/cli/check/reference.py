@@ -13,7 +13,7 @@ class Reference:
         self.model = model.eval()
         self.tolerance = tolerance
 
-    @torch.inference_mode()
+    @torch.no_grad()
     def logits(
         self, prompt: Sequence[int], output: Sequence[int], with_image: Mapping[str, Any] | None = None
     ) -> Tensor:

@@ -11,7 +11,7 @@ from vllm.lora.request import LoRARequest
 from vllm_gaudi.cli.check.engine import EngineCheck
 from vllm_gaudi.cli.check.images import image_prompts
 from vllm_gaudi.cli.check.reference import Reference
-from vllm_gaudi.cli.check.reference_model import load_dequantized, load_plain
+from vllm_gaudi.cli.check.reference_model import load_reference_model
 from vllm_gaudi.cli.check.results import Result
 from vllm_gaudi.plugin.platform.quantized import FP8_CACHES
 from vllm_gaudi.plugin.worker.images import takes_media
@@ -25,11 +25,10 @@ class ServingCheck(EngineCheck):
 
     def load_reference(self) -> None:
         model = self.config.model_config
+        reference, fp8_inputs = load_reference_model(self.config)
         if model.model_arch_config.quantization_config:
-            reference, fp8_inputs = load_dequantized(self.config)
             rounds_to_fp8 = fp8_inputs and self.config.device_config.device_type == "hpu"
         else:
-            reference = load_plain(self.config)
             rounds_to_fp8 = model.quantization is not None
         tolerance = 0.01 if model.dtype == torch.float32 else 0.5
         if rounds_to_fp8 or self.config.cache_config.cache_dtype in FP8_CACHES:  # which the reference does not
