@@ -1,12 +1,20 @@
-"""The one error that start-up raises for things an operator can fix."""
+"""The error that start-up raises for things an operator can fix."""
 
 from collections.abc import Mapping
 
+NO_VLLM = (
+    "vLLM is not installed. On Gaudi, run `make install` in a clone of vllm-gaudi; "
+    "without a card, install this package with its extra, as vllm-gaudi[vllm]."
+)
 UNQUANTIZED_CACHE = "For an unquantized cache, pass --dtype bfloat16 --kv-cache-dtype bfloat16."
 
 
 class StartupError(RuntimeError):
     """The server cannot start as asked. The message says what to change."""
+
+
+class NoRoomError(StartupError):
+    """The same would start on a device with more memory."""
 
 
 def unsupported(feature: str) -> StartupError:

@@ -62,6 +62,8 @@ METRICS = [
 ENTRY_POINTS = ("vllm_gaudi:register_platform", "vllm_gaudi:register_layers", "vllm_gaudi.check.cli:main")
 MAKE_TARGETS = ("install", "serve", "test", "test-quick", "test-slow", "lint", "bench", "backport")
 
+PLAN_FIELDS = {"served", "fits", "reason", "weights_bytes", "kv_cache_tokens", "shapes", "alternatives"}
+
 CHECKS = {
     *("vllm-gaudi", "torch", "vllm", "settings", "device", "model"),
     *("FusedRMSNorm", "fused rotary", "FusedSDPA", "mixture_of_experts", "paged attention", "sampling noise"),

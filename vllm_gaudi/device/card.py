@@ -31,8 +31,11 @@ class Card(Device):
         self.hpu = importlib.import_module("habana_frameworks.torch.hpu")
         for module in ("hpex.kernels", "hpex.normalization"):  # so that no graph imports them while it is traced
             importlib.import_module(f"habana_frameworks.torch.{module}")
-        self.generation: str = self.hpu.get_device_name()
-        offered = kernels_for(self.generation, bridge_version() or "")
+        self._choose_kernels(self.hpu.get_device_name(), bridge_version() or "", settings)
+
+    def _choose_kernels(self, generation: str, software: str, settings: Settings) -> None:
+        self.generation = generation
+        offered = kernels_for(generation, software)
         self.kernels = replace(
             offered,
             sdpa=offered.sdpa and settings.fused_sdpa,
@@ -51,7 +54,7 @@ class Card(Device):
             mxfp4_moe=settings.fused_mxfp4_moe and has_moe_form("bias_mxfp4_fused_weights"),
             clamped_moe=settings.fused_clamped_moe and has_moe_form("bias_fused_weights"),
         )
-        self.fp8_limit = fp8_limit(largest_fp8(self.generation))
+        self.fp8_limit = fp8_limit(largest_fp8(generation))
         self.softmax_mode = "None" if settings.softmax == "default" else settings.softmax
         self.attends_in_slices = (
             self.kernels.sdpa and settings.fused_sdpa_slices and bridge_offers_slices(self.softmax_mode)

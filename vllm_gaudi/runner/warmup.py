@@ -64,12 +64,15 @@ def upload_index_ranges(runner: Runner) -> None:
                 index_range(piece.blocks, "blocks")
 
 
+def count_steps(runner: Runner, families: Families) -> int:
+    return len(tower_launches(runner)) + sum(map(len, families))
+
+
 def warm_up(runner: Runner, families: Families, show_progress: bool = True) -> None:
     """A card runs every shape. The CPU compiles nothing per shape, so it leaves a family once a size traces nothing."""
     device = runner.device
-    launches = tower_launches(runner)
-    progress = ProgressLog("Warming up", len(launches) + sum(map(len, families)), show_progress)
-    for launch in launches:
+    progress = ProgressLog("Warming up", count_steps(runner, families), show_progress)
+    for launch in tower_launches(runner):
         run_tower(runner, launch)
         progress.advance()
     for family in families:

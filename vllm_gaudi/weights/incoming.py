@@ -3,7 +3,8 @@
 So the device never holds more than its final weights, and the host little more than one matrix.
 """
 
-from collections.abc import Sequence
+import weakref
+from collections.abc import MutableMapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -13,11 +14,12 @@ from vllm_gaudi.errors import StartupError
 from vllm_gaudi.ops.packed import Matrix, ScaledMatrix
 from vllm_gaudi.weights.decode import decode
 from vllm_gaudi.weights.formats import PLAIN, Format
-from vllm_gaudi.weights.packing import Packing
+from vllm_gaudi.weights.packing import Packing, copy_of
 from vllm_gaudi.weights.share import Share, cut
 
 _PLAIN_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _REPAIR = "Download or quantize the model again."
+_made_up: MutableMapping[object, Matrix] = weakref.WeakValueDictionary()  # one matrix of each form
 
 
 @dataclass
@@ -52,6 +54,7 @@ class IncomingMatrix:
         if projection.is_plain and layout.scales and layout.scales.name in projection.arrived:
             raise StartupError(f"{projection.name} has {layout.scales.name}, but unquantized weights. {_REPAIR}")
         if self._packed is None:
+            tensor = tensor.to(self.packing.host)
             projection.tensors[name] = cut(projection.name, layout, stored, tensor, share or projection.share)
             if not any(map(self._missing, self.projections)):
                 self._packed = self._pack()
@@ -59,18 +62,23 @@ class IncomingMatrix:
     def make_up(self) -> None:
         """For runs without a checkpoint."""
         layout = self.layout
+        form = (layout, self.packing, *(projection.share for projection in self.projections))
+        if (alike := _made_up.get(form)) is not None:
+            self._packed = copy_of(alike)
+            return
         for index, projection in enumerate(self.projections):
             for stored in layout.needed:
                 value = torch.tensor(1e-4) if stored.dtype is None else torch.tensor(int(stored is layout.codes))
-                value = value.to(stored.dtype or torch.float32)
+                value = value.to(self.packing.host, stored.dtype or torch.float32)
                 self.add(index, stored.name, value.expand(projection.share.whole_shape(stored)))
+        _made_up[form] = self.take()
 
     def take(self) -> Matrix:
         """Once the whole checkpoint has been read."""
-        for projection in self.projections:
-            if missing := self._missing(projection):
-                raise StartupError(f"The checkpoint lacks {' and '.join(missing)} of {projection.name}. {_REPAIR}")
-        assert self._packed is not None
+        if self._packed is None:
+            projection = next(filter(self._missing, self.projections))
+            missing = " and ".join(self._missing(projection))
+            raise StartupError(f"The checkpoint lacks {missing} of {projection.name}. {_REPAIR}")
         return self._packed
 
     def _missing(self, projection: Projection) -> list[str]:

@@ -1,5 +1,6 @@
 """Chooses the form in which a device keeps a quantized matrix. The work is done on the host, which then uploads it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
 from typing import TypeVar
 
@@ -28,6 +29,11 @@ class Packing:
     def stretch(self) -> float:
         """By how much a checkpoint's scales grow on this device."""
         return FP8_MAX / self.fp8_limit
+
+    @property
+    def host(self) -> str:
+        """Where the work is done. Weights that will have no contents need none on the way either."""
+        return "meta" if self.device == "meta" else "cpu"
 
     def __call__(self, layout: Format, matrix: ScaledMatrix, input_scale: Tensor | None = None) -> Matrix:
         if not self.stays_packed:
@@ -70,9 +76,16 @@ class Packing:
         return replace(matrix, codes=(matrix.codes.float() / stretch).to(FP8), scales=matrix.scales * stretch)
 
     def _upload(self, matrix: AnyPacked) -> AnyPacked:
-        values = {field.name: getattr(matrix, field.name) for field in fields(matrix)}
-        tensors = {name: value for name, value in values.items() if isinstance(value, Tensor)}
-        return replace(matrix, **{name: tensor.contiguous().to(self.device) for name, tensor in tensors.items()})  # type: ignore[arg-type]
+        return _with_each_tensor(matrix, lambda tensor: tensor.contiguous().to(self.device))
+
+
+def copy_of(matrix: Matrix) -> Matrix:
+    return matrix.clone() if isinstance(matrix, Tensor) else _with_each_tensor(matrix, Tensor.clone)  # type: ignore[type-var]
+
+
+def _with_each_tensor(matrix: AnyPacked, change: Callable[[Tensor], Tensor]) -> AnyPacked:
+    values = {field.name: getattr(matrix, field.name) for field in fields(matrix)}
+    return replace(matrix, **{name: change(value) for name, value in values.items() if isinstance(value, Tensor)})  # type: ignore[arg-type]
 
 
 def _pack_nibbles(signed: Tensor) -> Tensor:

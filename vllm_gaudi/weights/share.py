@@ -66,7 +66,7 @@ def cut(name: str, layout: Format, stored: Stored, tensor: Tensor, share: Share)
             f"{name}.{stored.name} has the shape {list(tensor.shape)}, but the checkpoint's config implies "
             f"{list(shape)}. Download or quantize the model again."
         )
-    tensor = tensor.reshape(shape).cpu()
+    tensor = tensor.reshape(shape)
     tensor = tensor.T if stored.transposed else tensor
 
     columns = share.columns.uncut() if _is_read_by_group(layout, stored) else share.columns

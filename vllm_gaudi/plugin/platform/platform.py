@@ -9,6 +9,7 @@ import torch
 from vllm.platforms.interface import Platform, PlatformEnum
 
 from vllm_gaudi.config.settings import current_settings
+from vllm_gaudi.device.base import Device
 from vllm_gaudi.device.card import Card
 from vllm_gaudi.device.choose import choose_device
 from vllm_gaudi.device.cpu import Cpu
@@ -35,6 +36,7 @@ class GaudiPlatform(Platform):
     device_control_env_var = "HABANA_VISIBLE_MODULES"
     ray_noset_device_env_vars = ["RAY_EXPERIMENTAL_NOSET_HABANA_VISIBLE_MODULES"]  # noqa: RUF012
     additional_env_vars = [*environment.BRIDGE_DEFAULTS, RECIPE_CACHE]  # noqa: RUF012
+    planned_device: type[Device] | None = None  # what `vllm-gaudi plan` puts in place of this machine's
 
     def __init__(self) -> None:
         with contextlib.suppress(StartupError):  # --help must work, and --device is yet to come; raised again later
@@ -43,9 +45,9 @@ class GaudiPlatform(Platform):
     @classmethod
     def choose(cls) -> None:
         environment.prepare_bridge()
-        device = Card if choose_device(current_settings()) == "hpu" else Cpu
+        device = cls.planned_device or (Card if choose_device(current_settings()) == "hpu" else Cpu)
         cls.device_name = cls.device_type = device.type
-        cls.dispatch_key = device.type.upper()
+        cls.dispatch_key = "CPU" if device is Cpu else "HPU"
         cls.dist_backend = device.collectives
 
     @classmethod
@@ -112,7 +114,7 @@ class GaudiPlatform(Platform):
     @property
     def supported_dtypes(self) -> list[torch.dtype]:
         """What --dtype auto may pick, best first. Any dtype can still be asked for by name."""
-        return [torch.bfloat16, torch.float32] if self.device_type == "hpu" or has_bfloat16() else [torch.float32]
+        return [torch.bfloat16, torch.float32] if self.device_type != "cpu" or has_bfloat16() else [torch.float32]
 
     @classmethod
     def get_attn_backend_cls(cls, *args: Any, **kwargs: Any) -> str:

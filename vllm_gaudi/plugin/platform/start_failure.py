@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from vllm_gaudi.errors import StartupError
+from vllm_gaudi.errors import NoRoomError, StartupError
 
 _FILE = "GAUDI_START_FAILURE_FILE"  # a variable, which the engine's processes inherit
 _REFUSED = "refused\n"
@@ -19,8 +19,12 @@ def refusal_in(error: BaseException) -> str | None:
     """Its message, if that is all that an operator needs: ours, or vLLM's for bad flags or too small a cache."""
     if isinstance(error, ValidationError):  # its text would quote the whole of vLLM's config
         return "; ".join(_describe(problem) for problem in error.errors())
+    return str(error) if isinstance(error, StartupError) or lacks_room(error) else None
+
+
+def lacks_room(error: BaseException) -> bool:
     from_planner = isinstance(error, ValueError) and "KV cache" in str(error)
-    return str(error) if isinstance(error, StartupError) or from_planner else None
+    return isinstance(error, NoRoomError) or from_planner
 
 
 def _describe(problem: Any) -> str:

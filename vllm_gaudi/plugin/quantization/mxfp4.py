@@ -38,7 +38,7 @@ class Mxfp4ExpertsMethod(FusedMoEMethodBase):
             loaded_weight = loaded_weight.to(self.packing.dtype)
         elif loaded_weight.dtype != torch.uint8:
             raise StartupError(f"{self.layer_name}.{name} is of {loaded_weight.dtype}, not MXFP4. {_REPAIR}")
-        elif name.endswith("scale") and (loaded_weight == _NOT_A_NUMBER).any():
+        elif name.endswith("scale") and not (loaded_weight != _NOT_A_NUMBER).all():
             raise StartupError(f"The {name} of {self.layer_name} is not finite. {_REPAIR}")
         if not loaded_weight.numel():
             raise StartupError(
@@ -65,7 +65,8 @@ class Mxfp4ExpertsMethod(FusedMoEMethodBase):
         inner = -(-self.moe.intermediate_size_per_partition // GROUP) * GROUP
         for matrix, (rows, columns) in zip(_MATRICES, ((2 * inner, hidden), (hidden, inner)), strict=True):
             for name, width, value in (("weight", columns // 2, 0x91), ("weight_scale", columns // GROUP, 115)):
-                self._receive(f"{matrix}_{name}", None, torch.full((experts, rows, width), value, dtype=torch.uint8))
+                values = torch.full((experts, rows, width), value, dtype=torch.uint8, device=self.packing.host)
+                self._receive(f"{matrix}_{name}", None, values)
             self._receive(f"{matrix}_bias", None, torch.zeros(experts, rows))
 
     def take(self, layer: Any) -> Experts | Mxfp4Experts:

@@ -11,7 +11,7 @@ from vllm_gaudi.cache.state.layer import LayerState
 from vllm_gaudi.config.settings import Settings
 from vllm_gaudi.device.base import Device
 from vllm_gaudi.device.card import Card
-from vllm_gaudi.errors import StartupError
+from vllm_gaudi.errors import NoRoomError, StartupError
 from vllm_gaudi.log import logger
 from vllm_gaudi.plugin.compat import installed
 from vllm_gaudi.runner.progress_log import ProgressLog
@@ -66,7 +66,7 @@ def require_room_for_state(
     block = sum(layer.spec.block_bytes(config.cache_config.block_size) for layer in attention)
     rows = max(0, int(room // (state + working + block)) - 1)  # one is spare
     if rows < config.scheduler_config.max_num_seqs:
-        raise StartupError(
+        raise NoRoomError(
             f"Each sequence has {state / 2**20:.1f} MiB of state, so {rows} fit in the {room / GIB:.2f} GiB that are "
             f"left, and not {config.scheduler_config.max_num_seqs}. Set --max-num-seqs to {rows} at most, and lower to "
             "leave more for the KV cache, or raise --tensor-parallel-size."
@@ -79,8 +79,8 @@ def free_host_share(cpu: Device, config: Any) -> int:
     return cpu.memory()[0] // max(workers, 1)
 
 
-def _on_card(card: Card, runner: Runner, utilization: float, reserved: float) -> int:
-    """All of the allowed share that the weights, the state and the largest step or image leave, less the reserve."""
+def largest_step_bytes(card: Card, runner: Runner) -> int:
+    """Or the largest image's, if that takes more."""
 
     def run_largest() -> None:
         launches = tower_launches(runner)[-1:]
@@ -96,12 +96,17 @@ def _on_card(card: Card, runner: Runner, utilization: float, reserved: float) ->
 
     with out_of_memory(card, "running the largest step", STEP_FLAGS):
         upload_index_ranges(runner)
-        step = card.peak_memory(run_largest)
+        return card.peak_memory(run_largest)
+
+
+def _on_card(card: Card, runner: Runner, utilization: float, reserved: float) -> int:
+    """All of the allowed share that the weights, the state and the largest step or image leave, less the reserve."""
+    step = largest_step_bytes(card, runner)
     free, total = card.memory()
     size = int((total * utilization - (total - free) - step) * (1 - reserved))
     sizes = f"{(total - free) / GIB:.2f} GiB for weights and state, {step / GIB:.2f} GiB for the largest step"
     if size <= 0:
-        raise StartupError(
+        raise NoRoomError(
             f"No device memory is left for the KV cache: of {total * utilization / GIB:.2f} GiB allowed, {sizes}. "
             f"{STEP_FLAGS}, or raise --gpu-memory-utilization or --tensor-parallel-size."
         )
@@ -126,5 +131,5 @@ def out_of_memory(device: Device, doing: str, advice: str) -> Iterator[None]:
         raise
     except (RuntimeError, MemoryError) as error:
         if isinstance(error, MemoryError) or any(sign in str(error).lower() for sign in _OUT_OF_MEMORY):
-            raise StartupError(f"Out of device memory while {doing}. {advice}.") from error
+            raise NoRoomError(f"Out of device memory while {doing}. {advice}.") from error
         raise

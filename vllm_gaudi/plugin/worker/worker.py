@@ -60,7 +60,7 @@ class GaudiWorker(installed.worker_methods, WorkerBase):  # type: ignore[name-de
         set_random_seed(self.model_config.seed)
 
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
-        models = assemble.build_models(self.vllm_config, self.hardware, self.settings)
+        models = self._build_models()
         self.model = models.target
         self.attention_layers = models.cached_layers()
         built = assemble.build_runner(models, self.vllm_config, self.hardware, self.settings)
@@ -72,6 +72,9 @@ class GaudiWorker(installed.worker_methods, WorkerBase):  # type: ignore[name-de
         kernels = {**vars(self.hardware.kernels), **vars(self.hardware.packed_kernels)}
         fused = [name for name, used in kernels.items() if used is True]
         logger.info("Running on %s; fused kernels: %s.", self.hardware.type, ", ".join(fused) or "none")
+
+    def _build_models(self) -> assemble.Models:
+        return assemble.build_models(self.vllm_config, self.hardware, self.settings)
 
     def determine_available_memory(self) -> int:
         return memory.cache_bytes(self.runner, self.vllm_config, self.settings)

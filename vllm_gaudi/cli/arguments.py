@@ -21,12 +21,14 @@ class _Parser(FlexibleArgumentParser):
         raise StartupError((message or "").removeprefix(f"{self.prog}: error: "))
 
 
-def read_serve_flags(flags: list[str], default_model: str) -> tuple[Any, list[Any]]:
+def read_serve_flags(flags: list[str], default_model: str | None = None) -> tuple[Any, list[Any]]:
     """The engine's arguments, and the entries of `--lora-modules`."""
     add_serve_flags = importlib.import_module(installed.serve_flags_module).make_arg_parser
-    args = add_serve_flags(_Parser(prog="vllm-gaudi check")).parse_args(flags)
+    args = add_serve_flags(_Parser(prog="vllm-gaudi")).parse_args(flags)
     named = any(flag.partition("=")[0] in ("--model", "--config") for flag in flags)
     args.model = args.model_tag or (args.model if named else default_model)
+    if args.model is None:
+        raise StartupError("Name a model, as for vllm serve.")
     if args.model.startswith(("/", "./", "../")) and not Path(args.model).exists():
         raise StartupError(f"There is no model at {args.model}.")
     return AsyncEngineArgs.from_cli_args(args), args.lora_modules or []

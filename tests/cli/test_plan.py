@@ -1,0 +1,173 @@
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.public_surface.released import PLAN_FIELDS
+from tests.support.devices import needs_standin
+from tests.support.models import tiny
+from tests.support.pooling import tiny_pooler
+from tests.support.processes import Child, environment, isolated
+from tests.support.quantized import mxfp4, quantized
+from tests.support.speculation import NGRAMS, as_flag, needs_speculation
+from tests.support.vision import tiny_vision
+
+LLAMA_70B = {
+    "architectures": ["LlamaForCausalLM"],
+    "model_type": "llama",
+    "dtype": "bfloat16",
+    "vocab_size": 128256,
+    "hidden_size": 8192,
+    "intermediate_size": 28672,
+    "num_hidden_layers": 80,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 131072,
+}
+PUBLISHED_PARAMETERS = 70_553_706_496
+SMALL_CARD_GIB = 1 / 64  # so that the largest step takes a good part of it
+LIMITS = "--max-model-len 256 --max-num-seqs 16 --max-num-batched-tokens 128 --block-size 16 --dtype bfloat16"
+
+
+def run_plan(*arguments):
+    from vllm_gaudi.cli.main import main
+
+    return main(["plan", *arguments])
+
+
+def real_start(*flags):
+    from tests.support.real_start import figures_of  # only in the child, which has the device
+
+    return figures_of(*flags)
+
+
+def plan(*flags):
+    """The exit code and the output."""
+    with Child("cpu", run_plan, *map(str, flags)) as child:
+        return child.result(), child.log
+
+
+def planned(*flags):
+    code, log = plan(*flags, "--json")
+    report = json.JSONDecoder().raw_decode(log[log.index('{\n  "card"') :])[0]
+    assert code == int(not report["fits"])
+    assert set(report) >= PLAN_FIELDS
+    return report
+
+
+@pytest.fixture
+def llama_70b(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA_70B))
+    return tmp_path
+
+
+def slow(*values, marks=()):
+    return pytest.param(*values, marks=[pytest.mark.slow, *marks], id=values[0])
+
+
+MODELS = {
+    "fp8": lambda: quantized("llama", "fp8-static"),
+    "fp8 experts": lambda: quantized("mixtral", "fp8-block"),
+    "awq": lambda: quantized("llama", "awq"),
+    "mxfp4": mxfp4,
+    "images": lambda: tiny_vision("gemma3"),
+    "encoder": lambda: tiny_pooler("bert"),
+}
+
+
+@needs_standin
+@pytest.mark.parametrize(
+    ("name", "flags"),
+    [
+        ("llama", ""),
+        slow("llama", "--tensor-parallel-size 2"),
+        slow("llama", "--pipeline-parallel-size 2"),
+        slow("llama", "--quantization fp8 --kv-cache-dtype fp8 --enable-lora"),
+        slow("llama", as_flag(NGRAMS), marks=[needs_speculation]),
+        slow("mixtral", ""),
+        slow("qwen3_moe", "--tensor-parallel-size 2 --enable-expert-parallel"),
+        slow("deepseek_v3", ""),
+        slow("gemma3", ""),
+        slow("qwen3_next", ""),
+        slow("granite4", ""),
+        *(slow(name, "") for name in ("fp8", "fp8 experts", "awq", "mxfp4", "images")),
+        slow("encoder", "--max-model-len 128"),
+    ],
+)
+def test_a_plan_says_what_a_real_start_finds(name, flags, tmp_path):
+    folder = (MODELS[name]() if name in MODELS else tiny(name))[0]
+    flags = f"{LIMITS} {flags}".split()
+    card_gib = SMALL_CARD_GIB * (8 if name == "mxfp4" else 1)
+    real = isolated("hpu", real_start, folder, *flags, env={"STANDIN_MEMORY_GIB": str(card_gib)})
+
+    shutil.copytree(folder, tmp_path, dirs_exist_ok=True, ignore=shutil.ignore_patterns("*.safetensors"))
+    report = planned(tmp_path, "--card", "gaudi3", "--card-memory-gib", card_gib, *flags)
+    assert report["fits"]
+    assert (report["weights_bytes"], report["shapes"]) == (real["weights_bytes"], real["shapes"])
+    may_be_short = 0.1 if "--speculative-config" in flags else 0.05  # compiling spares the n-gram search its copies
+    assert (1 - may_be_short) * real["kv_cache_tokens"] <= report["kv_cache_tokens"] <= 1.05 * real["kv_cache_tokens"]
+
+
+def test_llama_70b_on_four_cards_where_no_bridge_is_installed(llama_70b, tmp_path):
+    command = [Path(sys.executable).with_name("vllm-gaudi"), "plan", llama_70b, "--card", "gaudi3", "--json"]
+    env = {**os.environ, **environment("cpu", tmp_path)}
+    report = json.loads(subprocess.check_output([*command, "-tp", "4", "--device", "hpu"], env=env))
+    assert report["fits"]
+    assert report["weights_bytes"] == pytest.approx(2 * PUBLISHED_PARAMETERS / 4, rel=0.002)
+    token_bytes = 80 * 2 * 2 * 128 * 2  # layers, keys and values, a card's heads, their size, and bfloat16
+    assert report["kv_cache_tokens"] * token_bytes == pytest.approx(report["kv_cache_bytes"], rel=0.001)
+
+
+def test_what_does_not_fit_is_told_the_fewest_cards_and_fp8(llama_70b):
+    code, log = plan(llama_70b, "--card", "gaudi2", "--max-model-len", 8192)
+    assert code == 1
+    assert "does not fit on 1 x gaudi2 with 96 GiB" in log
+    assert "It fits with --tensor-parallel-size 2: 2 x gaudi2" in log
+    assert "It fits with --quantization fp8: 1 x gaudi2" in log
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("flags", "reason", "advice"),
+    [
+        (
+            "--card-memory-gib 96 -tp 2",
+            "estimated maximum model length",
+            ["--tensor-parallel-size 4", "--quantization fp8"],
+        ),
+        (
+            "--card-memory-gib 16 --max-model-len 4096",
+            "The weights need",
+            ["--tensor-parallel-size 8 --pipeline-parallel-size 2"],
+        ),
+        ("--card-memory-gib 1", "The weights need", []),
+        (
+            "-tp 8 --kv-cache-memory-bytes 120G",
+            "the largest step need",
+            ["--tensor-parallel-size 8 --pipeline-parallel-size 6"],
+        ),
+    ],
+)
+def test_other_ways_not_to_fit(llama_70b, flags, reason, advice):
+    report = planned(llama_70b, "--card", "gaudi3", *flags.split())
+    assert report["served"] and not report["fits"]
+    assert reason in report["reason"]
+    assert [each["flags"] for each in report["alternatives"]] == advice
+
+
+@pytest.mark.parametrize(
+    ("flags", "reason"),
+    [
+        ("--enable-sleep-mode", "leep mode"),
+        pytest.param("-tp 3", "divisible", marks=pytest.mark.slow),
+        pytest.param("--no-such-flag", "--no-such-flag", marks=pytest.mark.slow),
+    ],
+)
+def test_a_refusal_is_that_of_the_server(llama_70b, flags, reason):
+    report = planned(llama_70b, "--card", "gaudi2", *flags.split())
+    assert not report["served"]
+    assert reason in report["reason"]

@@ -1,0 +1,110 @@
+"""The order of the checks, and their report. vLLM is imported late, since it may be what is wrong."""
+
+import dataclasses
+import importlib.util
+import json
+import multiprocessing
+import os
+import sys
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from typing import TextIO
+
+from vllm_gaudi.cli.check.results import HEADER, Result, failure
+from vllm_gaudi.errors import NO_VLLM
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def check(serve_flags: list[str], as_json: bool, report: TextIO) -> int:
+    if importlib.util.find_spec("vllm") is None:
+        print(json.dumps(_report([Result("vllm", "FAIL", NO_VLLM)])) if as_json else NO_VLLM, file=report)
+        return 1
+    table = sys.stderr if as_json else report
+    print(HEADER, file=table, flush=True)
+    results = []
+    for result in _checks(serve_flags):
+        results.append(result)
+        print(result.line(), file=table, flush=True)
+    failed = [result.name for result in results if result.status == "FAIL"]
+    print(f"\nFailed: {', '.join(failed)}." if failed else "\nAll checks passed.", file=table, flush=True)
+    if as_json:
+        print(json.dumps(_report(results), indent=2), file=report)
+    return 1 if failed else 0
+
+
+def _report(results: list[Result]) -> dict[str, object]:
+    is_ok = all(result.status != "FAIL" for result in results)
+    return {"ok": is_ok, "checks": [*map(dataclasses.asdict, results)]}
+
+
+def _checks(serve_flags: list[str]) -> Iterator[Result]:
+    stage = "versions"
+    try:
+        from vllm_gaudi.cli.check.versions import check_versions
+
+        versions = list(check_versions())
+        yield from versions
+        if any(result.name == "vllm" and result.status == "FAIL" for result in versions):
+            return
+
+        stage = "settings"
+        from vllm_gaudi.config.review import review
+        from vllm_gaudi.config.settings import current_settings
+
+        warnings = review(current_settings())
+        yield Result(stage, "warn" if warnings else "ok", " ".join(warnings) or "all are valid, and none is ignored")
+
+        stage = "flags"
+        from vllm_gaudi.cli.arguments import read_serve_flags
+
+        engine_args, adapters = read_serve_flags(serve_flags, DEFAULT_MODEL)
+
+        stage = "model"
+        engine_args.create_model_config()  # an unknown model fails here, before the kernels take their minutes
+
+        stage = "device"
+        _progress("Running the kernels")
+        # In a process of its own, which frees the card again for the engine.
+        method = os.environ.get("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
+        with ProcessPoolExecutor(1, multiprocessing.get_context(method)) as pool:
+            yield from pool.submit(_device_checks).result()
+
+        stage = "model"
+        from vllm_gaudi.cli.check.engine import start_engine
+        from vllm_gaudi.cli.check.pooling import PoolingCheck
+        from vllm_gaudi.cli.check.serving import ServingCheck
+
+        _progress(f"Loading and warming up {engine_args.model}")
+        engine = start_engine(engine_args)
+        serving = (PoolingCheck if engine.model_config.runner_type == "pooling" else ServingCheck)(engine)
+        try:
+            yield Result("model", "ok", f"{engine_args.model} in {serving.config.model_config.dtype}")
+            stage = "reference"
+            _progress("Loading the reference on the CPU")
+            serving.load_reference()
+            stage = "serving"
+            yield from serving.scenarios()
+            yield from serving.adapters(adapters)
+            yield from serving.aftermath()
+        finally:
+            serving.close()
+    except Exception as error:
+        yield failure(stage, error)
+
+
+def _device_checks() -> list[Result]:
+    from vllm_gaudi.cli.check.kernels import check_kernels
+    from vllm_gaudi.cli.check.packed_kernels import check_packed_kernels
+    from vllm_gaudi.config.settings import current_settings
+    from vllm_gaudi.device.card import Card
+    from vllm_gaudi.device.choose import open_device
+
+    device = open_device(current_settings())
+    name = device.generation if isinstance(device, Card) else "the CPU"
+    found = Result("device", "ok", f"{name}, {device.memory()[1] / 2**30:.0f} GiB")
+    return [found, *check_kernels(device), *check_packed_kernels(device)]
+
+
+def _progress(message: str) -> None:
+    print(f"... {message}", file=sys.stderr, flush=True)

@@ -1,0 +1,45 @@
+"""A card that is not there."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from torch import Tensor
+
+from vllm_gaudi.cli.plan.ledger import Ledger
+from vllm_gaudi.cli.plan.report import SOFTWARE
+from vllm_gaudi.config.settings import Settings
+from vllm_gaudi.device.base import Download
+from vllm_gaudi.device.card import Card
+
+
+class CardModel(NamedTuple):
+    generation: str
+    total_bytes: int
+
+
+class PlannedCard(Card):
+    """It never runs out of memory, so a plan can say by how much a model is too large. Use it within its `ledger`."""
+
+    type = "meta"
+    collectives = "fake"
+
+    def __init__(self, model: CardModel, settings: Settings) -> None:
+        self.total_bytes = model.total_bytes
+        self.ledger = Ledger()
+        self.step_bytes = 0  # the last answer of `peak_memory`
+        self._choose_kernels(model.generation, SOFTWARE, settings)
+
+    def download(self, tensor: Tensor) -> Download:
+        return Download(tensor.cpu())
+
+    def synchronize(self) -> None:
+        """Nothing is launched."""
+
+    def memory(self) -> tuple[int, int]:
+        return self.total_bytes - self.ledger.used, self.total_bytes
+
+    def peak_memory(self, work: Callable[[], None]) -> int:
+        self.ledger.peak = self.ledger.used
+        work()
+        self.step_bytes = self.ledger.peak - self.ledger.used
+        return self.step_bytes

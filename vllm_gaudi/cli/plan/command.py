@@ -1,0 +1,51 @@
+"""From the command line to a printed plan. torch and vLLM are imported late, once their environment is set."""
+
+import importlib.util
+import os
+from typing import TextIO
+
+from vllm_gaudi.cli.plan.report import Report
+from vllm_gaudi.errors import NO_VLLM
+
+CARD_GIB = {"gaudi2": 96, "gaudi3": 128}
+
+
+def plan(serve_flags: list[str], card: str, memory_gib: float | None, as_json: bool, output: TextIO) -> int:
+    os.environ["VLLM_GAUDI_DEVICE"] = "cpu"  # so that this plugin has the platform, and no card is looked for
+    report = Report(card, int((memory_gib or CARD_GIB[card]) * 2**30))
+    if importlib.util.find_spec("vllm") is None:
+        report.reason = NO_VLLM
+    else:
+        _fill(report, serve_flags)
+    print(report.as_json() if as_json else report.as_text(), file=output)
+    return 0 if report.fits else 1
+
+
+def _fill(report: Report, serve_flags: list[str]) -> None:
+    from vllm_gaudi.cli.arguments import read_serve_flags
+    from vllm_gaudi.cli.plan.alternatives import alternatives
+    from vllm_gaudi.cli.plan.card import CardModel
+    from vllm_gaudi.cli.plan.start import leave_this_machines_device, plan_start
+    from vllm_gaudi.plugin.platform.start_failure import refusal_in
+
+    card = CardModel(report.card, report.card_bytes)
+    try:
+        leave_this_machines_device()
+        engine_args, _ = read_serve_flags(serve_flags)
+        start = plan_start(engine_args, card)
+    except Exception as error:
+        report.reason = " ".join((refusal_in(error) or f"{type(error).__name__}: {error}").split())
+        return
+    report.served = True
+    report.fits = start.lack is None
+    report.reason = start.lack or ""
+    report.cards = start.config.parallel_config.world_size
+    report.max_model_len = start.config.model_config.max_model_len
+    report.weights_bytes = start.weights_bytes
+    if report.fits:
+        report.step_bytes = start.step_bytes
+        report.kv_cache_bytes = start.kv_cache_bytes
+        report.kv_cache_tokens = start.kv_cache_tokens
+        report.shapes = start.shapes
+    else:
+        report.alternatives = alternatives(engine_args, start, card)

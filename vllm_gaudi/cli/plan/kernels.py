@@ -1,0 +1,82 @@
+"""The bridge's fused kernels, as far as a plan needs them: each makes room for its result, and takes no other."""
+
+import inspect
+import sys
+from collections.abc import Callable
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def replace_the_bridges_kernels() -> None:
+    """For the rest of this process, whether or not the bridge is installed."""
+    modules: Any = sys.modules
+    modules["habana_frameworks.torch.hpex.normalization"] = SimpleNamespace(
+        FusedRMSNorm=SimpleNamespace(apply=_like_input)
+    )
+    modules["habana_frameworks.torch.hpex.kernels"] = SimpleNamespace(
+        FusedSDPA=SimpleNamespace(apply=_attention),
+        RotaryPosEmbeddingMode=SimpleNamespace(BLOCKWISE=0, PAIRWISE=1),
+        apply_rotary_pos_emb=_like_input,
+    )
+    forms = ("fused_weights", "bias_fused_weights", "bias_mxfp4_fused_weights")
+    fp8_forms = ("fp8_fused_weights", "fp8_fused_weights_dynamic")
+    torch.ops.hpu = SimpleNamespace(  # type: ignore[attr-defined]
+        mixture_of_experts=SimpleNamespace(**dict.fromkeys((*forms, *fp8_forms), _experts)),
+        sdpa_recomp_fwd=_op(_attention_with_sums),
+        cast_to_fp8_v2=_op(_cast),
+        fp8_gemm_v2=_op(_product),
+        convert_from_uint4=_op(_widen),
+    )
+
+
+def _op(kernel: Callable[..., Any]) -> Any:
+    """As in `torch.ops`, where its schema says what this release of the bridge offers."""
+    op: Any = partial(kernel)
+    op.default = op
+    op._schema = SimpleNamespace(arguments=list(inspect.signature(kernel).parameters.values()))
+    return op
+
+
+def _like_input(x: Tensor, *others: Any) -> Tensor:
+    return x.new_empty(x.shape)
+
+
+def _attention(query: Tensor, keys: Tensor, values: Tensor, *others: Any) -> Tensor:
+    return query.new_empty(*query.shape[:-1], values.shape[-1])
+
+
+def _attention_with_sums(
+    query: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    mask: Tensor | None,
+    dropout: float,
+    scale: float,
+    is_causal: bool,
+    requires_backward: bool,
+    softmax_mode: str,
+    valid_seq_len: None,
+    seq_padding_type: str,
+) -> tuple[Tensor, Tensor, Tensor, None]:
+    peaks = query.new_empty(*query.shape[:-1], 1)
+    return _attention(query, keys, values), peaks, torch.empty_like(peaks, dtype=torch.float32), None
+
+
+def _experts(x: Tensor, ids: Tensor, weights: Tensor, *others: Any, **named_others: Any) -> Tensor:
+    return weights.new_empty(x.shape)
+
+
+def _cast(x: Tensor, scale: Tensor, stochastic: bool, with_peak: bool, dtype: torch.dtype) -> tuple[Tensor, None]:
+    return x.new_empty(x.shape, dtype=dtype), None
+
+
+def _product(x: Tensor, _: bool, weight: Tensor, __: bool, addend: None, dtype: torch.dtype, *others: Any) -> Tensor:
+    return x.new_empty(len(x), len(weight), dtype=dtype)
+
+
+def _widen(codes: Tensor, scales: Tensor, zeros: Tensor, dtype: torch.dtype, group_index: Any = None) -> Tensor:
+    return codes.new_empty(len(codes), 8 * codes.shape[1], dtype=dtype)

@@ -1,0 +1,106 @@
+"""Runs ops on meta tensors, and counts the memory that they would take on a card."""
+
+import weakref
+from collections.abc import Callable
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+_aten = torch.ops.aten
+
+
+class _Layout(NamedTuple):
+    size: torch.Size
+    stride: tuple[int, ...]
+    dtype: torch.dtype
+
+
+# Most of torch's rules for shapes are slow Python, and every layer asks them the same.
+_known_layouts: dict[tuple[Any, ...], _Layout] = {}
+_known_writes: set[tuple[Any, ...]] = set()
+
+
+class Ledger(TorchDispatchMode):
+    """There are no values. What the host reads is all zeros, and every test that it makes of a value passes."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.used = 0
+        self.peak = 0
+        self._live: dict[int, weakref.ref[Any]] = {}
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if op in _READS and args[0].is_meta and (answer := _READS[op](*args, **kwargs)) is not None:
+            return answer
+        if _is_composite(op):  # its parts take memory too
+            with self:
+                return op.decompose(*args, **kwargs)
+        result = op(*args, **kwargs) if op.is_view else _remembered(op, args, kwargs)
+        for tensor in result if isinstance(result, (tuple, list)) else (result,):
+            self.count(tensor)
+        return result
+
+    def count(self, tensor: object) -> None:
+        """Once, and until it is freed."""
+        if not (isinstance(tensor, Tensor) and tensor.is_meta):
+            return
+        storage = tensor.untyped_storage()
+        key = id(storage)
+        if key in self._live:
+            return
+        size = storage.nbytes()
+
+        def give_back(_: object) -> None:
+            del self._live[key]
+            self.used -= size
+
+        self._live[key] = weakref.ref(storage, give_back)
+        self.used += size
+        self.peak = max(self.peak, self.used)
+
+
+@cache
+def _is_composite(op: Any) -> bool:
+    """Whether it is made of other ops. Ours may even take their time from the step, as the opaque op does."""
+    return op.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd)
+
+
+def _remembered(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    key = (op, _describe(args), *kwargs, _describe(tuple(kwargs.values())))
+    if layout := _known_layouts.get(key):
+        return torch.empty_strided(layout.size, layout.stride, dtype=layout.dtype, device="meta")
+    if key in _known_writes:
+        return args[0]
+    result = op(*args, **kwargs)
+    if op.namespace == "aten" and isinstance(result, Tensor) and result.is_meta:
+        if not op._schema.is_mutable and op is not _aten._unsafe_view.default:
+            _known_layouts[key] = _Layout(result.shape, result.stride(), result.dtype)
+        elif result is args[0] and torch.Tag.inplace_view not in op.tags:
+            _known_writes.add(key)
+    return result
+
+
+def _describe(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value.shape, value.stride(), value.dtype, value.is_meta
+    if isinstance(value, (tuple, list)):
+        return tuple(map(_describe, value))
+    return type(value), value
+
+
+def _copy_to_host(tensor: Tensor, *, device: Any = None, dtype: Any = None, **others: Any) -> Tensor | None:
+    if device is None or device.type != "cpu":
+        return None
+    return torch.zeros((), dtype=dtype or tensor.dtype, device="cpu").expand(tensor.shape)
+
+
+_READS: dict[Any, Callable[..., Any]] = {
+    _aten._local_scalar_dense.default: lambda tensor: tensor.dtype == torch.bool or 0,
+    _aten.equal.default: lambda *tensors: True,
+    _aten._to_copy.default: _copy_to_host,
+    _aten.nonzero.default: lambda tensor: tensor.new_empty((0, tensor.dim()), dtype=torch.int64),
+}

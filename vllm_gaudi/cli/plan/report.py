@@ -1,0 +1,73 @@
+"""What a plan says, as text or JSON."""
+
+import json
+from dataclasses import asdict, dataclass, field
+
+SOFTWARE = "1.24"
+ASSUMPTIONS = (
+    f"Gaudi software {SOFTWARE} or later, with each fused kernel that no variable turns off.",
+    "All of the card's memory is free, and recipes and the kernels' workspace fit in the reserve.",
+    "The checkpoint holds what its config says, and quantizes each layer that the config does not exempt.",
+    "The zero-residual wrapper stays. Where it steps back, each shape compiles the layer twice.",
+)
+
+
+@dataclass(frozen=True)
+class Alternative:
+    flags: str  # to add
+    cards: int
+    kv_cache_tokens: int
+
+
+@dataclass
+class Report:
+    """Its fields are those of the JSON. Bytes are those of the fullest card."""
+
+    card: str
+    card_bytes: int
+    served: bool = False
+    fits: bool = False
+    reason: str = ""  # why not
+    cards: int = 0  # of one replica
+    max_model_len: int = 0
+    weights_bytes: int = 0
+    step_bytes: int = 0
+    kv_cache_bytes: int = 0
+    kv_cache_tokens: int = 0
+    shapes: int = 0
+    alternatives: list[Alternative] = field(default_factory=list)
+
+    def as_json(self) -> str:
+        return json.dumps({**asdict(self), "assumptions": ASSUMPTIONS}, indent=2)
+
+    def as_text(self) -> str:
+        if not self.served:
+            return f"It would not start. {self.reason}"
+        cards = f"{self.cards} x {self.card} with {self.card_bytes / 2**30:g} GiB"
+        lines = self._of_fit(cards) if self.fits else self._of_misfit(cards)
+        return "\n".join((*lines, "", "Assumed:", *(f"- {assumption}" for assumption in ASSUMPTIONS)))
+
+    def _of_fit(self, cards: str) -> list[str]:
+        requests = f"{self.kv_cache_tokens / self.max_model_len:.1f} requests of {self.max_model_len:,}"
+        cache = f"{_size(self.kv_cache_bytes)}: {self.kv_cache_tokens:,} tokens, or {requests}"
+        return [
+            f"It is served, and fits on {cards}. On the fullest card:",
+            f"  Weights       {_size(self.weights_bytes)}",
+            f"  Largest step  {_size(self.step_bytes)}",
+            f"  KV cache      {cache if self.kv_cache_tokens else 'none is needed'}",
+            f"  Warm-up       {self.shapes:,} shapes",
+        ]
+
+    def _of_misfit(self, cards: str) -> list[str]:
+        lines = [
+            f"It is served, but does not fit on {cards}. {self.reason}",
+            f"The weights take {_size(self.weights_bytes)} of the fullest card.",
+        ]
+        for option in self.alternatives:
+            room = f"{option.kv_cache_tokens:,} tokens of cache"
+            lines.append(f"It fits with {option.flags}: {option.cards} x {self.card}, {room}.")
+        return lines if self.alternatives else [*lines, "Neither more cards nor FP8 alone would make it fit."]
+
+
+def _size(size: int) -> str:
+    return f"{size / 2**30:.2f} GiB ({size / 1e9:.2f} GB)"

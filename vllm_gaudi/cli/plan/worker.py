@@ -1,0 +1,96 @@
+"""The worker and the executor of a planned start."""
+
+import contextlib
+import copy
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+from vllm.config import set_current_vllm_config
+from vllm.model_executor.layers import rotary_embedding
+from vllm.v1.executor.abstract import Executor
+from vllm.v1.worker.worker_base import CompilationTimes
+
+from vllm_gaudi.cli.plan.card import CardModel, PlannedCard
+from vllm_gaudi.cli.plan.ranks import as_rank
+from vllm_gaudi.config.settings import current_settings
+from vllm_gaudi.errors import NoRoomError
+from vllm_gaudi.plugin.worker import assemble, memory
+from vllm_gaudi.plugin.worker.worker import GaudiWorker
+from vllm_gaudi.runner.warmup import count_steps, every_shape
+
+
+class PlannedWorker(GaudiWorker):
+    hardware: PlannedCard
+    weights_bytes = 0
+    cache_bytes = 0
+    shapes = 0
+
+    def __init__(self, config: Any, rank: int, card: CardModel) -> None:
+        super().__init__(config, local_rank=rank, rank=rank, distributed_init_method="")
+        self.settings = current_settings()
+        self.hardware = PlannedCard(card, self.settings)
+
+    @contextlib.contextmanager
+    def at_work(self) -> Iterator[None]:
+        with set_current_vllm_config(self.vllm_config), as_rank(self.rank, self.parallel_config), self.hardware.ledger:
+            yield
+
+    def _build_models(self) -> assemble.Models:
+        rotary_embedding._ROPE_DICT.clear()  # or this worker would share the tables of the one before
+        # vLLM keeps a meta tensor for each weight. Here that would be the weight itself, which could then never go.
+        with mock.patch("vllm.model_executor.model_loader.utils.record_metadata_for_reloading"):
+            models = super()._build_models()
+        for module in models.target.modules():  # `torch.tensor` makes a meta tensor without any op
+            for value in (*module.parameters(recurse=False), *module.buffers(recurse=False), *vars(module).values()):
+                self.hardware.ledger.count(value)
+        self.weights_bytes = self.hardware.ledger.used
+        self._require_room("The weights", 0, memory.WEIGHT_FLAGS)
+        return models
+
+    def initialize_from_config(self, kv_cache_config: Any) -> None:
+        before = self.hardware.ledger.used
+        super().initialize_from_config(kv_cache_config[self.rank])
+        self.cache_bytes = self.hardware.ledger.used - before
+
+    def compile_or_warm_up_model(self) -> CompilationTimes:
+        step_bytes = self.hardware.step_bytes or memory.largest_step_bytes(self.hardware, self.runner)
+        self._require_room("The weights, the KV cache and the largest step", step_bytes, memory.CACHE_FLAGS)
+        self.shapes = count_steps(self.runner, every_shape(self.runner))
+        return CompilationTimes(language_model=0.0, encoder=0.0)
+
+    def _require_room(self, what: str, further_bytes: int, advice: str) -> None:
+        """Where a real card would run out of memory."""
+        free, total = self.hardware.memory()
+        if further_bytes > free:
+            needed = (total - free + further_bytes) / memory.GIB
+            raise NoRoomError(f"{what} need {needed:.2f} GiB of a card's {total / memory.GIB:.2f}. {advice}.")
+
+
+class PlannedExecutor(Executor):
+    """It has one worker for each stage of the pipeline: the first rank, which no other exceeds in size."""
+
+    def __init__(self, config: Any, card: CardModel) -> None:
+        super().__init__(config)
+        parallel = config.parallel_config
+        first_ranks = range(0, parallel.world_size, parallel.tensor_parallel_size)
+        self.workers = [PlannedWorker(copy.deepcopy(config), rank, card) for rank in first_ranks]
+
+    def collective_rpc(self, method: Any, timeout: Any = None, args: Any = (), kwargs: Any = None, **_: Any) -> Any:
+        answers = []
+        lacks = []
+        for worker in self.workers:
+            try:
+                with worker.at_work():
+                    answers.append(getattr(worker, method)(*args, **(kwargs or {})))
+            except NoRoomError as lack:  # a later stage may be fuller still
+                lacks.append(lack)
+        if lacks:
+            raise lacks[0]
+        return [answer for answer in answers for _ in range(self.parallel_config.tensor_parallel_size)]
+
+    def _init_executor(self) -> None:
+        """No process is started."""
+
+    def check_health(self) -> None:
+        """No process can be lost."""
