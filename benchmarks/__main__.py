@@ -68,6 +68,8 @@ BENCHMARKS = {
     "drafts-135M": ("drafting.race('135M')", ON_CPU),
     "embedding": ("embedding.race()", ON_CPU),
     "cold-start": ("clock.cold_start()", ON_CPU),
+    **{f"plan-{cards}": (f"commands.plan({cards})", ON_CPU) for cards in (1, 4)},
+    **{f"reference-{layers}": (f"commands.reference({layers})", ON_CPU) for layers in (2, 8)},
 }
 
 
