@@ -1,4 +1,4 @@
-"""The metrics are held by end_to_end/served/test_monitoring.py, and the JSON of `check` by cli/test_check.py."""
+"""The metrics are held by end_to_end/served/test_monitoring.py, and the JSON of `plan` and `check` by tests/cli."""
 
 import inspect
 import pkgutil
