@@ -83,12 +83,13 @@ def test_every_route_reports_a_bad_grammar(server, stream):
 
 
 def test_the_token_route_streams_choices_that_start_in_different_steps(server):
-    options = {"n": 12, "max_tokens": 3, "ignore_eos": True}  # more than run at once
-    body = {"token_ids": [1, 2, 3], "sampling_params": options, "stream": True}
+    options = {"n": 8, "max_tokens": 3, "ignore_eos": True}
+    prompt = list(range(1, 15))  # eight of it do not fit in one step
+    body = {"token_ids": prompt, "sampling_params": options, "stream": True}
     status, text = send(server, "/inference/v1/generate", body)
     assert status == 200, text
     choices = [json.loads(line[6:])["choices"][0] for line in text.splitlines() if line.startswith("data: {")]
-    assert sorted(choice["index"] for choice in choices for _ in choice["token_ids"]) == sorted([*range(12)] * 3)
+    assert sorted(choice["index"] for choice in choices for _ in choice["token_ids"]) == sorted([*range(8)] * 3)
 
 
 def test_a_message_without_a_role_is_refused(server):
