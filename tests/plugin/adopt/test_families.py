@@ -144,7 +144,7 @@ def test_too_many_rows_of_state_are_refused_with_the_number_that_fits():
     options["env"] = {"STANDIN_MEMORY_GIB": "0.04", "VLLM_SKIP_WARMUP": "1"}
     with Child("hpu", open_llm, folder, max_num_seqs=512, **options) as child:
         child.process.join(200)
-        advice = re.search(r"StartupError: Each sequence has .* Set --max-num-seqs to (\d+)", child.log)
+        advice = re.search(r"NoRoomError: Each sequence has .* Set --max-num-seqs to (\d+)", child.log)
         assert advice, child.failure
     assert 100 < int(advice[1]) < 512
     assert isolated("hpu", answers_on_one_prefix, folder, max_num_seqs=int(advice[1]), **options)[0]

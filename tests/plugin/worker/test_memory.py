@@ -45,7 +45,7 @@ def test_running_out_of_memory_names_a_flag(gib, text, options, flag):
     env = {"STANDIN_MEMORY_GIB": gib, **({"STANDIN_OUT_OF_MEMORY": text} if text else {})}
     with Child("hpu", open_llm, tiny("llama")[0], enforce_eager=True, env=env, **options) as child:
         child.process.join(200)
-        assert re.search(f"StartupError: .*memory.*{flag}", child.log), child.failure
+        assert re.search(f"NoRoomError: .*memory.*{flag}", child.log), child.failure
 
 
 def longest_answer(folder):
