@@ -165,6 +165,13 @@ def test_an_unknown_model_fails_before_the_kernels_run(tmp_path):
     assert "device" not in [each["name"] for each in checks]
 
 
+def test_made_up_weights_are_refused_before_the_kernels_run():
+    code, log = check(DEVICES[0], "--json", "--load-format=dummy")
+    last = report_in(log)["checks"][-1]
+    assert (code, last["name"], last["status"]) == (1, "flags", "FAIL")
+    assert "--load-format dummy" in last["detail"]
+
+
 @pytest.mark.slow
 def test_an_engine_that_does_not_start_gives_its_own_cause():
     _, log = check(DEVICES[0], "--json", "--enforce-eager", "--kv-cache-memory-bytes=20000")

@@ -9,6 +9,7 @@ import pytest
 
 from tests.public_surface.released import PLAN_FIELDS
 from tests.support.devices import needs_standin
+from tests.support.heads import head
 from tests.support.models import tiny
 from tests.support.pooling import tiny_pooler
 from tests.support.processes import Child, environment, isolated
@@ -100,8 +101,29 @@ MODELS = {
 )
 def test_a_plan_says_what_a_real_start_finds(name, flags, tmp_path):
     folder = (MODELS[name]() if name in MODELS else tiny(name))[0]
+    assert_like_a_real_start(folder, flags, tmp_path, SMALL_CARD_GIB * (8 if name == "mxfp4" else 1))
+
+
+@needs_standin
+@needs_speculation
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["eagle", "eagle3"])
+def test_a_plan_counts_a_drafters_head(method, tmp_path):
+    drafter = head(method)
+    assert_like_a_real_start(drafter.folder, as_flag(drafter.asked), tmp_path, SMALL_CARD_GIB)
+
+
+@needs_speculation
+@pytest.mark.slow
+def test_a_drafters_weights_are_not_needed_whatever_its_loader(tmp_path):
+    drafter = head("eagle")
+    shutil.copy(Path(drafter.own_folder, "config.json"), tmp_path)
+    asked = {**drafter.asked, "model": str(tmp_path), "draft_load_config": {"load_format": "safetensors"}}
+    assert planned(drafter.folder, "--card", "gaudi3", *f"{LIMITS} {as_flag(asked)}".split())["fits"]
+
+
+def assert_like_a_real_start(folder, flags, tmp_path, card_gib):
     flags = f"{LIMITS} {flags}".split()
-    card_gib = SMALL_CARD_GIB * (8 if name == "mxfp4" else 1)
     real = isolated("hpu", real_start, folder, *flags, env={"STANDIN_MEMORY_GIB": str(card_gib)})
 
     shutil.copytree(folder, tmp_path, dirs_exist_ok=True, ignore=shutil.ignore_patterns("*.safetensors"))
@@ -137,7 +159,7 @@ def test_what_does_not_fit_is_told_the_fewest_cards_and_fp8(llama_70b):
         (
             "--card-memory-gib 96 -tp 2",
             "estimated maximum model length",
-            ["--tensor-parallel-size 4", "--quantization fp8"],
+            ["--tensor-parallel-size 1 --pipeline-parallel-size 3", "--kv-cache-dtype fp8"],
         ),
         (
             "--card-memory-gib 16 --max-model-len 4096",
@@ -159,11 +181,39 @@ def test_other_ways_not_to_fit(llama_70b, flags, reason, advice):
     assert [each["flags"] for each in report["alternatives"]] == advice
 
 
+@pytest.mark.slow
+def test_a_width_that_the_model_refuses_does_not_end_the_search(tmp_path):
+    """Seven divides its heads, but not its key heads."""
+    shape = {"hidden_size": 3584, "intermediate_size": 18944, "num_attention_heads": 28, "num_key_value_heads": 4}
+    (tmp_path / "config.json").write_text(json.dumps({**LLAMA_70B, **shape, "num_hidden_layers": 28}))
+    report = planned(tmp_path, "--card", "gaudi2", "--card-memory-gib", 2.2, *LIMITS.split())
+    assert report["alternatives"][0]["flags"] == "--tensor-parallel-size 4 --pipeline-parallel-size 2"
+
+
+@pytest.mark.slow
+def test_experts_that_cannot_be_split_are_kept_whole(tmp_path):
+    """Half of an expert would end inside a block of its scales."""
+    experts = {"architectures": ["MixtralForCausalLM"], "model_type": "mixtral", "num_local_experts": 64}
+    shape = {"num_hidden_layers": 4, "intermediate_size": 1408, "vocab_size": 1024}
+    blocks = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+    (tmp_path / "config.json").write_text(json.dumps({**LLAMA_70B, **experts, **shape, "quantization_config": blocks}))
+    report = planned(tmp_path, "--card", "gaudi3", "--card-memory-gib", 8, *LIMITS.split())
+    assert report["alternatives"][0]["flags"] == "--tensor-parallel-size 2 --enable-expert-parallel"
+
+
+@pytest.mark.slow
+def test_replicas_are_counted():
+    code, log = plan(tiny("llama")[0], "--card", "gaudi3", "--data-parallel-size", 3, *LIMITS.split())
+    assert code == 0
+    assert "The 3 take 3 times the cards" in log
+
+
 @pytest.mark.parametrize(
     ("flags", "reason"),
     [
         ("--enable-sleep-mode", "leep mode"),
         pytest.param("-tp 3", "divisible", marks=pytest.mark.slow),
+        pytest.param("--enable-auto-tool-choice", "requires --tool-call-parser", marks=pytest.mark.slow),
         pytest.param("--no-such-flag", "--no-such-flag", marks=pytest.mark.slow),
     ],
 )

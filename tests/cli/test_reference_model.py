@@ -1,6 +1,7 @@
 """The reference that `check` reads from disk as it goes, against transformers loaded whole."""
 
 import weakref
+from functools import partial
 from types import SimpleNamespace
 from unittest import mock
 
@@ -9,7 +10,7 @@ import torch
 from safetensors.torch import load_file
 
 from tests.support.families import FAMILIES
-from tests.support.models import DENSE, MOE, tiny
+from tests.support.models import DENSE, MOE, Judge, tiny
 from tests.support.processes import isolated
 from tests.support.quantized import mxfp4, quantized, rewritten
 from tests.support.server import prompt
@@ -19,15 +20,15 @@ TOKENS = prompt(40)
 
 def plain_config(folder):
     """All that the reference reads of an engine's config, which takes seconds to make."""
-    model = SimpleNamespace(model=folder, revision=None, trust_remote_code=False)
+    model = SimpleNamespace(model=folder, revision=None, trust_remote_code=False, hf_config_path=None, hf_overrides={})
     model.model_arch_config = SimpleNamespace(quantization_config=None)
     return SimpleNamespace(model_config=model, load_config=SimpleNamespace(download_dir=None))
 
 
-def engine_config(folder):
+def engine_config(folder, **options):
     from vllm import EngineArgs
 
-    return EngineArgs(folder, dtype="float32", max_model_len=128).create_engine_config()
+    return EngineArgs(folder, dtype="float32", max_model_len=128, **options).create_engine_config()
 
 
 def logits_and_peak(folder, make_config=plain_config):
@@ -73,6 +74,49 @@ def test_each_family_gives_the_logits_of_the_whole_model(names):
 @pytest.mark.slow
 def test_a_quantized_checkpoint_gives_the_logits_of_its_twin():
     assert_like_their_judges([quantized("mixtral", "fp8-block"), quantized("llama", "awq"), mxfp4()], engine_config)
+
+
+def stack_experts(tensors):
+    """From Mixtral's tensor for each expert to one for all, under the names that Qwen3-VL has."""
+    parts = {name: tensors.pop(name) for name in list(tensors) if ".experts." in name}
+    for block in {name.partition(".experts.")[0] for name in parts}:
+        experts = range(len(tensors[f"{block}.gate.weight"]))
+        for stacked, matrices in (("gate_up_proj", ("w1", "w3")), ("down_proj", ("w2",))):
+            for suffix in ("", "_scale_inv"):
+                each = [
+                    torch.cat([parts[f"{block}.experts.{expert}.{matrix}.weight{suffix}"] for matrix in matrices])
+                    for expert in experts
+                ]
+                tensors[f"{block}.experts.{stacked}{suffix}"] = torch.stack(each)
+
+
+@pytest.mark.slow
+def test_quantized_experts_that_are_stacked_in_one_tensor():
+    source, twin = quantized("mixtral", "fp8-block")
+    assert_like_their_judges([(rewritten(source, stack_experts), twin)], engine_config)
+
+
+@pytest.mark.slow
+def test_codes_without_their_scales_are_not_taken_for_weights():
+    source, _ = quantized("mixtral", "fp8-block")
+    folder = rewritten(source, lambda tensors: tensors.pop("model.layers.0.self_attn.o_proj.weight_scale_inv"))
+    with pytest.raises(AssertionError, match=r"no scales that it can apply to .*0\.self_attn\.o_proj"):
+        isolated("cpu", logits_and_peak, folder, engine_config)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("option", ["hf_overrides", "hf_config_path"])
+def test_the_config_is_the_one_that_the_flags_give(option):
+    from transformers import AutoModelForCausalLM
+
+    folder, unchanged = tiny("llama")
+    rope = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32, "rope_theta": 500.0}
+    changes = {"rope_parameters": rope, "rms_norm_eps": 0.1}
+    changed = rewritten(folder, **changes)
+    judge = Judge(AutoModelForCausalLM.from_pretrained(changed, dtype=torch.float32).eval())
+    assert (judge.logits(TOKENS) - unchanged.logits(TOKENS)).abs().max() > 0.1
+    value = changes if option == "hf_overrides" else changed
+    assert_like_their_judges([(folder, judge)], partial(engine_config, **{option: value}))
 
 
 def test_a_checkpoint_in_torchs_own_format(tmp_path):

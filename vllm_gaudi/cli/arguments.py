@@ -23,8 +23,12 @@ class _Parser(FlexibleArgumentParser):
 
 def read_serve_flags(flags: list[str], default_model: str | None = None) -> tuple[Any, list[Any]]:
     """The engine's arguments, and the entries of `--lora-modules`."""
-    add_serve_flags = importlib.import_module(installed.serve_flags_module).make_arg_parser
-    args = add_serve_flags(_Parser(prog="vllm-gaudi")).parse_args(flags)
+    serve_flags = importlib.import_module(installed.serve_flags_module)
+    args = serve_flags.make_arg_parser(_Parser(prog="vllm-gaudi")).parse_args(flags)
+    try:
+        serve_flags.validate_parsed_serve_args(args)
+    except (TypeError, ValueError) as error:
+        raise StartupError(str(error).removeprefix("Error: ")) from error
     named = any(flag.partition("=")[0] in ("--model", "--config") for flag in flags)
     args.model = args.model_tag or (args.model if named else default_model)
     if args.model is None:

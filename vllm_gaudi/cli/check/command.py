@@ -11,7 +11,7 @@ from concurrent.futures import ProcessPoolExecutor
 from typing import TextIO
 
 from vllm_gaudi.cli.check.results import HEADER, Result, failure
-from vllm_gaudi.errors import NO_VLLM
+from vllm_gaudi.errors import NO_VLLM, StartupError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -59,6 +59,8 @@ def _checks(serve_flags: list[str]) -> Iterator[Result]:
         from vllm_gaudi.cli.arguments import read_serve_flags
 
         engine_args, adapters = read_serve_flags(serve_flags, DEFAULT_MODEL)
+        if engine_args.load_format == "dummy":
+            raise StartupError("A check compares with the checkpoint, so it cannot take --load-format dummy.")
 
         stage = "model"
         engine_args.create_model_config()  # an unknown model fails here, before the kernels take their minutes

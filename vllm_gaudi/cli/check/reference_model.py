@@ -1,23 +1,18 @@
-"""Builds transformers' model in float32. We widen a quantized checkpoint, for which it would need other libraries."""
+"""Builds transformers' model in float32."""
 
-from collections import defaultdict
 from typing import Any
 
 import torch
 import transformers
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedConfig
-from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 from vllm.config import LoadConfig
 from vllm.model_executor.layers.rotary_embedding.deepseek_scaling_rope import yarn_get_mscale
 from vllm.model_executor.model_loader import DefaultModelLoader
 
-from vllm_gaudi.cli.check.on_disk import OnDisk, read_on_demand, tensors_in
-from vllm_gaudi.weights.formats import Format
-from vllm_gaudi.weights.incoming import IncomingMatrix, Projection
-from vllm_gaudi.weights.packing import Packing
-from vllm_gaudi.weights.share import Share, Span
+from vllm_gaudi.cli.check.dequantized import dequantized
+from vllm_gaudi.cli.check.on_disk import read_on_demand, tensors_in
 
 
 def load_reference_model(config: Any, builder: Any = None) -> tuple[Any, bool]:
@@ -26,8 +21,10 @@ def load_reference_model(config: Any, builder: Any = None) -> tuple[Any, bool]:
     weights = _checkpoint(config)
     fp8_inputs = False
     own_config = _transformers_config(model)
+    if model.hf_overrides:
+        model._apply_dict_overrides(own_config, model.hf_overrides)
     if model.model_arch_config.quantization_config:
-        weights, fp8_inputs = _dequantized(weights, config.quant_config)
+        weights, fp8_inputs = dequantized(weights, config.quant_config)
         vars(own_config).pop("quantization_config", None)
     with torch.device("meta"):
         outline = (builder or _builder(own_config)).from_config(own_config, trust_remote_code=model.trust_remote_code)
@@ -54,27 +51,6 @@ def _checkpoint(config: Any) -> dict[str, Tensor]:
     return {name: tensor for path in paths for name, tensor in tensors_in(path).items()}
 
 
-def _dequantized(checkpoint: dict[str, Tensor], quant_config: Any) -> tuple[dict[str, Tensor], bool]:
-    by_layer: dict[str, dict[str, Tensor]] = defaultdict(dict)
-    for name, tensor in checkpoint.items():
-        layer, _, own_name = name.rpartition(".")
-        by_layer[layer][own_name] = tensor
-
-    weights = {}
-    fp8_inputs = False
-    linear = nn.Linear(1, 1, device="meta")
-    for layer, tensors in by_layer.items():
-        layout = quant_config.format_of(linear, layer)
-        if layout and layout.scales and layout.scales.name in tensors:
-            fp8_inputs |= layout.fp8_inputs
-            biases = {name: tensor for name, tensor in tensors.items() if name == "bias"}
-            tensors = {"weight": _widened(layer, layout, tensors), **biases}
-        for name in [name.removesuffix("_blocks") for name in tensors if name.endswith("_blocks")]:
-            tensors[name] = _widened_mxfp4(tensors.pop(f"{name}_blocks"), tensors.pop(f"{name}_scales"))
-        weights.update({f"{layer}.{name}": tensor for name, tensor in tensors.items()})
-    return weights, fp8_inputs
-
-
 def _mended(reference: Any) -> Any:
     """Under YaRN, latent attention's scale grows with `mscale_all_dim`. transformers' DeepSeek-V2 leaves that out."""
     rope = getattr(reference.config.get_text_config(), "rope_parameters", None) or {}
@@ -88,35 +64,12 @@ def _mended(reference: Any) -> Any:
 
 def _transformers_config(model: Any) -> Any:
     """AutoConfig would give vLLM's class for some of transformers' own models, which it cannot build."""
-    saved, _ = PreTrainedConfig.get_config_dict(model.model, revision=model.revision)
+    source = model.hf_config_path or model.model
+    saved, _ = PreTrainedConfig.get_config_dict(source, revision=model.revision)
     if saved.get("model_type") not in CONFIG_MAPPING_NAMES:
-        return AutoConfig.from_pretrained(
-            model.model, revision=model.revision, trust_remote_code=model.trust_remote_code
-        )
+        return AutoConfig.from_pretrained(source, revision=model.revision, trust_remote_code=model.trust_remote_code)
     return getattr(transformers, CONFIG_MAPPING_NAMES[saved["model_type"]]).from_dict(saved)
 
 
 def _builder(config: Any) -> Any:
     return AutoModelForImageTextToText if getattr(config, "vision_config", None) else AutoModelForCausalLM
-
-
-def _widened(name: str, layout: Format, tensors: dict[str, Any]) -> OnDisk:
-    stored = layout.codes
-    codes = tensors[stored.name].T if stored.transposed else tensors[stored.name]
-    rows = codes.shape[0] * (stored.rows or 1)
-    columns = codes.shape[1] * (stored.columns or 1)
-    whole = Share(Span(0, rows, rows), Span(0, columns, columns))
-
-    def read() -> Any:
-        incoming = IncomingMatrix(layout, [Projection(name, whole)], Packing("cpu", torch.float32))
-        for own_name, tensor in tensors.items():
-            incoming.add(0, own_name, tensor.read())
-        return incoming.take()
-
-    return OnDisk(torch.empty(rows, columns, dtype=torch.float32, device="meta"), read)
-
-
-def _widened_mxfp4(blocks: Any, scales: Any) -> OnDisk:
-    experts, outputs, groups, pairs = blocks.shape
-    like = torch.empty(experts, groups * pairs * 2, outputs, dtype=torch.float32, device="meta")
-    return OnDisk(like, lambda: convert_moe_packed_tensors(blocks.read(), scales.read(), dtype=torch.float32))

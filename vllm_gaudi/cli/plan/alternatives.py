@@ -12,7 +12,12 @@ from vllm_gaudi.plugin.platform.quantized import FP8_CACHES
 
 _CARDS_IN_A_MACHINE = 8
 _MOST_STAGES = 8
+_CARD_COUNTS = (
+    *range(2, _CARDS_IN_A_MACHINE),
+    *(machines * _CARDS_IN_A_MACHINE for machines in range(1, _MOST_STAGES + 1)),
+)
 Changes = dict[str, Any]  # to the engine's arguments
+Ways = Iterable[Changes]  # to spend the same cards or precision. Only the first that is served is judged.
 
 
 def alternatives(engine_args: Any, start: Start, card: CardModel) -> list[Alternative]:
@@ -21,45 +26,59 @@ def alternatives(engine_args: Any, start: Start, card: CardModel) -> list[Altern
     return list(filter(None, (_first_that_fits(engine_args, search, card) for search in searches)))
 
 
-def _more_cards(start: Start, allowed_bytes: float) -> Iterator[Changes]:
-    """Tensor parallel within a machine, and then pipelines of such groups."""
-    parallel = start.config.parallel_config
-    heads = start.config.model_config.model_arch_config.total_num_attention_heads
-    widest = parallel.tensor_parallel_size
-
-    def could_hold_weights(width: int, stages: int) -> bool:
-        return start.weights_bytes * parallel.world_size / (width * stages) < allowed_bytes
-
-    for width in range(widest + 1, _CARDS_IN_A_MACHINE + 1):
-        if heads % width == 0:
-            widest = width
-            if could_hold_weights(width, parallel.pipeline_parallel_size):
-                yield {"tensor_parallel_size": width}
-    for stages in range(parallel.pipeline_parallel_size + 1, _MOST_STAGES + 1):
-        if could_hold_weights(widest, stages):
-            yield {"tensor_parallel_size": widest, "pipeline_parallel_size": stages}
+def _more_cards(start: Start, allowed_bytes: float) -> Iterator[Ways]:
+    present = start.config.parallel_config.world_size
+    for cards in _CARD_COUNTS:
+        if cards > present and start.weights_bytes * present / cards < allowed_bytes:
+            yield _layouts(start.config, cards)
 
 
-def _fp8(start: Start, allowed_bytes: float) -> Iterator[Changes]:
+def _layouts(config: Any, cards: int) -> Iterator[Changes]:
+    """The widest tensor parallel comes first, and a pipeline takes the rest."""
+    parallel = config.parallel_config
+    heads = config.model_config.model_arch_config.total_num_attention_heads
+    for width in range(_CARDS_IN_A_MACHINE, 0, -1):
+        if cards % width or heads % width or cards // width > _MOST_STAGES:
+            continue
+        sizes = {"tensor_parallel_size": width, "pipeline_parallel_size": cards // width}
+        layout = {name: size for name, size in sizes.items() if size > 1 or getattr(parallel, name) > 1}
+        yield layout
+        if config.model_config.is_moe and width > 1 and not parallel.enable_expert_parallel:
+            yield {**layout, "enable_expert_parallel": True}
+
+
+def _fp8(start: Start, allowed_bytes: float) -> Iterator[Ways]:
     model = start.config.model_config
-    weights = {} if model.quantization else {"quantization": "fp8"}
-    if start.weights_bytes / (model.dtype.itemsize if weights else 1) >= allowed_bytes:
-        return
-    if weights:
-        yield weights
-    if start.config.cache_config.cache_dtype not in FP8_CACHES:
-        yield {**weights, "kv_cache_dtype": "fp8"}
+    cache = {} if start.config.cache_config.cache_dtype in FP8_CACHES else {"kv_cache_dtype": "fp8"}
+    if cache and start.weights_bytes < allowed_bytes:
+        yield [cache]
+    if not model.quantization and start.weights_bytes / model.dtype.itemsize < allowed_bytes:
+        yield [{"quantization": "fp8"}]
+        if cache:
+            yield [{"quantization": "fp8", **cache}]
 
 
-def _first_that_fits(engine_args: Any, search: Iterable[Changes], card: CardModel) -> Alternative | None:
-    for changes in search:
+def _first_that_fits(engine_args: Any, search: Iterable[Ways], card: CardModel) -> Alternative | None:
+    for ways in search:
+        for changes, start in _served(engine_args, ways, card):
+            if start.lack:
+                break
+            flags = " ".join(_flag(name, value) for name, value in changes.items())
+            return Alternative(flags, start.config.parallel_config.world_size, start.kv_cache_tokens)
+    return None
+
+
+def _served(engine_args: Any, ways: Ways, card: CardModel) -> Iterator[tuple[Changes, Start]]:
+    for changes in ways:
         changed = copy.copy(engine_args)
         vars(changed).update(changes)
         try:
             start = plan_start(changed, card)
         except Exception:  # a model's own code refuses some layouts with a bare assert
             continue
-        if start.lack is None:
-            flags = " ".join(f"--{name.replace('_', '-')} {value}" for name, value in changes.items())
-            return Alternative(flags, start.config.parallel_config.world_size, start.kv_cache_tokens)
-    return None
+        yield changes, start
+
+
+def _flag(name: str, value: Any) -> str:
+    flag = f"--{name.replace('_', '-')}"
+    return flag if value is True else f"{flag} {value}"

@@ -39,6 +39,7 @@ def _fill(report: Report, serve_flags: list[str]) -> None:
     report.served = True
     report.fits = start.lack is None
     report.reason = start.lack or ""
+    report.replicas = engine_args.data_parallel_size
     report.cards = start.config.parallel_config.world_size
     report.max_model_len = start.config.model_config.max_model_len
     report.weights_bytes = start.weights_bytes

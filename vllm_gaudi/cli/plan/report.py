@@ -8,6 +8,8 @@ ASSUMPTIONS = (
     f"Gaudi software {SOFTWARE} or later, with each fused kernel that no variable turns off.",
     "All of the card's memory is free, and recipes and the kernels' workspace fit in the reserve.",
     "The checkpoint holds what its config says, and quantizes each layer that the config does not exempt.",
+    "A drafter's head shares the target's embeddings and output layer, where their shapes agree.",
+    "The tokenizer, adapters and parsers that the flags name are sound. They are not opened.",
     "The zero-residual wrapper stays. Where it steps back, each shape compiles the layer twice.",
 )
 
@@ -28,6 +30,7 @@ class Report:
     served: bool = False
     fits: bool = False
     reason: str = ""  # why not
+    replicas: int = 1
     cards: int = 0  # of one replica
     max_model_len: int = 0
     weights_bytes: int = 0
@@ -45,6 +48,8 @@ class Report:
             return f"It would not start. {self.reason}"
         cards = f"{self.cards} x {self.card} with {self.card_bytes / 2**30:g} GiB"
         lines = self._of_fit(cards) if self.fits else self._of_misfit(cards)
+        if self.replicas > 1:
+            lines.append(f"That is for one replica. The {self.replicas} take {self.replicas} times the cards.")
         return "\n".join((*lines, "", "Assumed:", *(f"- {assumption}" for assumption in ASSUMPTIONS)))
 
     def _of_fit(self, cards: str) -> list[str]:

@@ -72,5 +72,7 @@ def _config_without_weights(engine_args: Any) -> Any:
     config.parallel_config.nnodes = 1
     config.load_config.load_format = "dummy"
     config.load_config.model_loader_extra_config = {}
+    if config.speculative_config:
+        config.speculative_config.draft_load_config = None  # so that the drafter is loaded as its target is
     config.model_config.enforce_eager = True
     return config

@@ -24,7 +24,7 @@ class Version(ABC):
 
     number: ClassVar[str]
     required_environment: ClassVar[Mapping[str, str]] = {}
-    serve_flags_module: ClassVar[str]  # has `make_arg_parser`
+    serve_flags_module: ClassVar[str]  # has `make_arg_parser` and `validate_parsed_serve_args`
     own_rotary_types: ClassVar[tuple[str, ...]] = ()  # see `adopt.norm_and_rotary`
     types_with_attention_apart: ClassVar[tuple[str, ...]] = ()  # see `adopt.transformers_backend`
 

@@ -4,7 +4,6 @@ import copy
 import inspect
 from typing import Any
 
-from torch import nn
 from vllm.config import VllmConfig
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
 from vllm.model_executor.models.interfaces import supports_eagle3
@@ -48,22 +47,24 @@ def connect_head(head: Any, target: Any, config: Any) -> None:
     tables = [layer for layer in target.modules() if isinstance(layer, VocabParallelEmbedding)]
     embeddings = next(layer for layer in tables if not isinstance(layer, ParallelLMHead))
     output_layer = next((layer for layer in tables if isinstance(layer, ParallelLMHead)), embeddings)
+    has_checkpoint = (config.speculative_config.draft_load_config or config.load_config).load_format != "dummy"
     for name, own in list(head.named_modules()):
         is_output = isinstance(own, ParallelLMHead)
         is_own = getattr(head, "has_own_lm_head" if is_output else "has_own_embed_tokens", False)
-        if isinstance(own, VocabParallelEmbedding) and not is_own:
-            _lend(head, name, output_layer if is_output else embeddings)
+        if not isinstance(own, VocabParallelEmbedding) or is_own:
+            continue
+        lent = output_layer if is_output else embeddings
+        if own.weight.shape == lent.weight.shape:
+            head.set_submodule(name, lent)
+        elif has_checkpoint:
+            needed = list(own.weight.shape)
+            raise StartupError(
+                f"The drafter has no weights for {name}, and the target's do not have its shape, {needed}."
+            )
     if not any(layer is output_layer or isinstance(layer, ParallelLMHead) for layer in head.modules()):
         head.lm_head = output_layer
     if config.speculative_config.method == "eagle3" and getattr(head.model, "use_aux_hidden_state", True):
         _keep_inner_states(target, head)
-
-
-def _lend(head: nn.Module, name: str, layer: Any) -> None:
-    needed = list(head.get_parameter(f"{name}.weight").shape)
-    if needed != list(layer.weight.shape):
-        raise StartupError(f"The drafter has no weights for {name}, and the target's do not have its shape, {needed}.")
-    head.set_submodule(name, layer)
 
 
 def _keep_inner_states(target: Any, head: Any) -> None:
