@@ -1,6 +1,7 @@
 """From vLLM's config to a runner. A model is loaded, adopted, compiled by regions, and wrapped, in that order."""
 
 import copy
+import gc
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -74,6 +75,7 @@ def build_models(config: Any, device: Device, settings: Settings) -> Models:
     drafter = _build_model(config_for_drafter(plain), asked.draft_model_config, device, settings)
     if asked.method in HEADS:
         connect_head(drafter, _language_model(target), config)
+        gc.collect()  # the tables that it gave up refer to themselves, and would take their memory from the cache
     return Models(target, drafter)
 
 
