@@ -173,6 +173,7 @@ def eagle_with(method="eagle", change=None, **config):
         (lambda: eagle_with(hidden_size=64), "hidden size of 64"),
         (lambda: eagle_with(vocab_size=320), "vocabulary of 320"),
         (lambda: eagle_with(change=lambda tensors: tensors.pop("fc.weight")), "fc.weight"),
+        (lambda: eagle_with("eagle3", change=lambda tensors: tensors.pop("lm_head.weight")), "no weights for lm_head"),
         (lambda: eagle_with("eagle3", eagle_config={"eagle_aux_hidden_state_layer_ids": [2, 16, 29]}), "has 4"),
     ],
 )
