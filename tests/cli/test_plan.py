@@ -31,6 +31,7 @@ LLAMA_70B = {
 }
 PUBLISHED_PARAMETERS = 70_553_706_496
 SMALL_CARD_GIB = 1 / 64  # so that the largest step takes a good part of it
+STRAY_BYTES = 96  # two small tensors that a real start of Llama holds beside the model on vLLM 0.35
 LIMITS = "--max-model-len 256 --max-num-seqs 16 --max-num-batched-tokens 128 --block-size 16 --dtype bfloat16"
 
 
@@ -129,7 +130,8 @@ def assert_like_a_real_start(folder, flags, tmp_path, card_gib):
     shutil.copytree(folder, tmp_path, dirs_exist_ok=True, ignore=shutil.ignore_patterns("*.safetensors"))
     report = planned(tmp_path, "--card", "gaudi3", "--card-memory-gib", card_gib, *flags)
     assert report["fits"]
-    assert (report["weights_bytes"], report["shapes"]) == (real["weights_bytes"], real["shapes"])
+    assert report["shapes"] == real["shapes"]
+    assert report["weights_bytes"] == pytest.approx(real["weights_bytes"], abs=STRAY_BYTES)
     may_be_short = 0.1 if "--speculative-config" in flags else 0.05  # compiling spares the n-gram search its copies
     assert (1 - may_be_short) * real["kv_cache_tokens"] <= report["kv_cache_tokens"] <= 1.05 * real["kv_cache_tokens"]
 

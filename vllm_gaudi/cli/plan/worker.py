@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 from unittest import mock
 
+from torch import nn
 from vllm.config import set_current_vllm_config
 from vllm.model_executor.layers import rotary_embedding
 from vllm.v1.executor.abstract import Executor
@@ -41,6 +42,7 @@ class PlannedWorker(GaudiWorker):
         # vLLM keeps a meta tensor for each weight. Here that would be the weight itself, which could then never go.
         with mock.patch("vllm.model_executor.model_loader.utils.record_metadata_for_reloading"):
             models = super()._build_models()
+        _drop_placeholders(models.target)
         for module in models.target.modules():  # `torch.tensor` makes a meta tensor without any op
             for value in (*module.parameters(recurse=False), *module.buffers(recurse=False), *vars(module).values()):
                 self.hardware.ledger.count(value)
@@ -65,6 +67,13 @@ class PlannedWorker(GaudiWorker):
         if further_bytes > free:
             needed = (total - free + further_bytes) / memory.GIB
             raise NoRoomError(f"{what} need {needed:.2f} GiB of a card's {total / memory.GIB:.2f}. {advice}.")
+
+
+def _drop_placeholders(model: nn.Module) -> None:
+    """vLLM's transformers backend may keep the table that it has replaced, which never was on the card."""
+    for module in model.modules():
+        if tables := getattr(module, "_input_embeddings", None):
+            tables.intersection_update(module.modules())
 
 
 class PlannedExecutor(Executor):
