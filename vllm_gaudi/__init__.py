@@ -5,7 +5,12 @@ def register_platform() -> str | None:
     """Name the platform class, or None to leave the machine to vLLM's own accelerator."""
     from vllm_gaudi.plugin.platform.detect import should_serve
 
-    return "vllm_gaudi.plugin.platform.platform.GaudiPlatform" if should_serve() else None
+    if not should_serve():
+        return None
+    from vllm_gaudi.plugin.patches import torchcodec_warning
+
+    torchcodec_warning.apply()
+    return "vllm_gaudi.plugin.platform.platform.GaudiPlatform"
 
 
 def register_layers() -> None:

@@ -24,7 +24,7 @@ def log_of(flags, env=(), model="gpt2"):
     [
         pytest.param("--enable-prompt-embeds", {}, "does not support prompt embeddings", id="ours, in the front end"),
         pytest.param("--max-num-seqs 1000", {}, "max_num_seqs (1000)", id="vLLM's, in the front end"),
-        pytest.param("--kv-cache-memory-bytes 20000", {}, "KV cache", id="vLLM's, in the engine"),
+        pytest.param("--kv-cache-memory-bytes 20000", {}, "cache", id="vLLM's, in the engine"),
         pytest.param("--max-model-len 5000 -tp 2", TOO_LONG, "ends at 4096", id="ours, in two workers"),
         pytest.param(
             "--max-model-len 5000", {**TOO_LONG, "VLLM_WORKER_MULTIPROC_METHOD": "spawn"}, "ends at 4096", marks=slow

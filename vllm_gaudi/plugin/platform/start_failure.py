@@ -13,6 +13,7 @@ from vllm_gaudi.errors import NoRoomError, StartupError
 _FILE = "GAUDI_START_FAILURE_FILE"  # a variable, which the engine's processes inherit
 _REFUSED = "refused\n"
 _ALREADY_SAID = "The engine did not start. The log above has the details: "
+_PLANNER_WORDS = ("KV cache", "cache blocks")  # for too little memory, and for none
 
 
 def refusal_in(error: BaseException) -> str | None:
@@ -23,7 +24,7 @@ def refusal_in(error: BaseException) -> str | None:
 
 
 def lacks_room(error: BaseException) -> bool:
-    from_planner = isinstance(error, ValueError) and "KV cache" in str(error)
+    from_planner = isinstance(error, ValueError) and any(words in str(error) for words in _PLANNER_WORDS)
     return isinstance(error, NoRoomError) or from_planner
 
 
