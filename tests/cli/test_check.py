@@ -33,6 +33,11 @@ def report_in(log):
     return json.JSONDecoder().raw_decode(log[log.index('{\n  "ok"') :])[0]
 
 
+def failures_in(report):
+    """Without that of torch, which the stand-in does not fit on every vLLM, once this process has loaded it."""
+    return [each for each in report["checks"] if each["status"] == "FAIL" and each["name"] != "torch"]
+
+
 @pytest.mark.parametrize("mode", ["--enforce-eager", pytest.param("--no-enforce-eager", marks=pytest.mark.slow)])
 def test_a_sound_device_passes(device_type, mode):
     code, log = check(device_type, "--json", mode, env={"VLLM_GAUDI_QUICK_WARMUP": "1", "STANDIN_BREAK": "log1p"})
@@ -56,7 +61,7 @@ def test_each_adapter_has_a_line_and_speculation_passes(tmp_path, speculates):
     flags = ("--json", "--enforce-eager", "--enable-lora", *as_flag(NGRAMS).split() * speculates)
     _, log = check(DEVICES[0], *flags, "--lora-modules", *modules)
     statuses = {each["name"]: each["status"] for each in report_in(log)["checks"]}
-    assert [name for name, status in statuses.items() if status == "FAIL"] == ["adapter bad"], log
+    assert [each["name"] for each in failures_in(report_in(log))] == ["adapter bad"], log
     assert statuses["adapter good"] == statuses["preemption"] == statuses["sampling options"] == "ok"
 
 
@@ -153,7 +158,9 @@ def test_pooling_models_and_images_are_judged(name, line, broken):
         code = child.result()
         report = report_in(child.log)
     statuses = {each["name"]: each["status"] for each in report["checks"]}
-    assert (code, statuses.get(line)) == ((1, "FAIL") if broken else (0, "ok")), report
+    assert statuses.get(line) == ("FAIL" if broken else "ok"), report
+    assert bool(failures_in(report)) == bool(broken), report
+    assert code == int("FAIL" in statuses.values())
 
 
 def test_an_unknown_model_fails_before_the_kernels_run(tmp_path):
@@ -211,8 +218,7 @@ def test_the_preemption_check_fails_for_its_own_reasons_in_16_bits(fault, detail
     flags = (tiny("llama")[0], "--dtype=bfloat16", "--max-model-len=400", "--enforce-eager", "--json")
     with Child(DEVICES[0], check_with_a_fault, fault, *flags, env={"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}) as child:
         child.result()
-        failures = [each for each in report_in(child.log)["checks"] if each["status"] == "FAIL"]
-    (failed,) = (each for each in failures if each["name"] != "torch")  # the stand-in's, if this process has loaded it
+        (failed,) = failures_in(report_in(child.log))
     assert failed["name"] == "preemption"
     assert detail in failed["detail"]
 

@@ -11,10 +11,13 @@ from tests.support.devices import DEVICES
 from tests.support.offline import EAGER
 from tests.support.server import Server
 from tests.support.vision import as_png, openai_message, picture, tiny_vision
+from vllm_gaudi.plugin.compat import VERSION
 
 IMAGE = picture(64, 40)
 PNG = as_png(IMAGE)
 FLAGS = "--enforce-eager --limit-mm-per-prompt.image=2"
+if VERSION != "0.26.0":  # later versions refuse a request's own options by default, before we see them
+    FLAGS += " --trust-request-mm-kwargs"
 
 
 def claiming(width, height):
