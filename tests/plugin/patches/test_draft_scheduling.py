@@ -6,7 +6,7 @@ from tests.support.models import tiny
 from tests.support.offline import EAGER, SMALL, open_llm
 from tests.support.processes import isolated
 from tests.support.server import prompt
-from tests.support.speculation import NGRAMS, needs_speculation
+from tests.support.speculation import DRAFTS, NGRAMS, needs_speculation
 
 pytestmark = needs_speculation
 LIMIT = SMALL["max_model_len"]
@@ -52,5 +52,6 @@ def test_a_request_with_one_token_left_gets_no_drafts():
 
 def test_a_request_that_waits_at_the_length_limit_keeps_its_slot():
     (first, of_first), (second, of_second) = mixed_adapters(tiny("llama")[1])[:2]
-    jobs = [(prompt(LIMIT - 8), 8, first), (prompt(5), 6, second)]
+    left = DRAFTS + 2  # its first drafts reach the limit, so it waits to learn that they were rejected
+    jobs = [(prompt(LIMIT - left), left, first), (prompt(5), 6, second)]
     check([of_first, of_second], jobs, enable_lora=True, max_loras=1)
