@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from msgspec.structs import asdict
 from vllm.exceptions import VLLMValidationError
 from vllm.lora.request import LoRARequest
+from vllm.utils.cache import LRUCache
 
 REFUSED = "The LoRA adapter"
 
@@ -39,7 +40,7 @@ class Adapters:
         self.lock = asyncio.Lock()  # from making an update until its replies are noted
         self.by_id = weakref.WeakValueDictionary[int, Loaded]()  # the caller's
         self._config = lora_config
-        self._recent: dict[int, Loaded] = {}  # the least recently used first
+        self._recent = LRUCache[int, Loaded](lora_config.max_cpu_loras if lora_config else 0)
         self._pinned: dict[int, Loaded] = {}
         self._given_out: list[tuple[int, weakref.ref[Loaded]]] = []
 
@@ -94,10 +95,7 @@ class Adapters:
         return self._use(asked.lora_int_id, loaded)
 
     def _use(self, lora_id: int, loaded: Loaded) -> Loaded:
-        self._recent.pop(lora_id, None)
         self._recent[lora_id] = loaded
-        if len(self._recent) > self._config.max_cpu_loras:
-            del self._recent[next(iter(self._recent))]
         return loaded
 
 
