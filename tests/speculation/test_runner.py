@@ -14,7 +14,7 @@ from tests.support.toy import LIMITS, RULE, VOCABULARY, Toy, plan, request, toy_
 from tests.support.toy_drafters import ByHead, ByModel, ByNgrams, ByOracle, ToyHead
 from vllm_gaudi.compile.compiler import count_traces
 from vllm_gaudi.runner.quick_warmup import QuickWarmup
-from vllm_gaudi.runner.warmup import every_shape, warm_up
+from vllm_gaudi.runner.warmup import every_shape, own_recipe, warm_up
 from vllm_gaudi.step.buckets import cdiv
 
 BLOCKS = 60
@@ -222,6 +222,16 @@ DRAFTERS = {
 def test_each_drafter_under_the_delay(device, name):
     """Here a drafter's block list is sometimes cut short."""
     assert_same(serve(speculating(device, DRAFTERS[name]()), seed=0), seed=0)
+
+
+@pytest.mark.parametrize("name", ["model", "head"])
+def test_a_draft_pass_is_warmed_up_beside_a_sampler_of_the_coarse_set(device, name):
+    """It runs only some of the sampler's graphs, and a quick warm-up pads to any size that has run."""
+    runner = speculating(device, DRAFTERS[name]())
+    whole = {own_recipe(shape) for family in QuickWarmup(runner).coarse for shape in family}
+    passes = [shape for family in every_shape(runner) for shape in family if shape.drafting]
+    assert passes
+    assert {own_recipe(replace(shape, drafting=())) for shape in passes} <= whole
 
 
 @pytest.mark.slow

@@ -112,7 +112,8 @@ class PagedCache(Cache):
         for pieces in self.state.pieces() if self.state else ():
             families.append([replace(smallest, state_pieces=(piece,)) for piece in pieces])
         if self.buckets.limits.drafts_by_model:
-            sampling = replace(smallest, samples=self.buckets.rows[0])
+            # These run only part of the sampler, so they take the size of it that even a quick warm-up compiles whole.
+            sampling = replace(smallest, samples=self.buckets.rows[-1])
             families.append([replace(sampling, drafting=sizes) for sizes in self._decode_sizes()])
         return families
 
