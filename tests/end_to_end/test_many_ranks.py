@@ -92,6 +92,8 @@ def test_a_rank_that_dies_ends_the_server():
         victim.kill()
         until(lambda: not server.child.family(), 120)
         assert "died unexpectedly" in server.child.log
+        server.child.process.join()
+        assert server.child.process.exitcode == 1
 
 
 def test_dense_data_parallel():

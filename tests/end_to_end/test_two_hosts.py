@@ -100,5 +100,6 @@ def test_two_hosts_answer_and_the_loss_of_one_ends_the_server(hosts):
     other.power_off()
     in_flight = head.start("-c", ASK.replace("until(client.healthy, 800)", ""), json.dumps(jobs))
     until(lambda: server.poll() is not None, 240)
+    assert server.returncode == 1
     assert in_flight.wait() != 0
     assert "died unexpectedly" in head.log.read_text()

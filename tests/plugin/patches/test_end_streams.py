@@ -16,7 +16,7 @@ def scenario():
 
     async def serve():
         outputs = SimpleNamespace(propagate_error=errors.append)
-        engine = SimpleNamespace(output_handler=asyncio.current_task(), output_processor=outputs)
+        engine = SimpleNamespace(output_handler=asyncio.current_task(), output_processor=outputs, errored=False)
         await asyncio.to_thread(AsyncLLM.shutdown, engine)
 
     asyncio.run(serve())

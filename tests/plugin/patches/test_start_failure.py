@@ -1,5 +1,7 @@
 """What `vllm serve` prints when it cannot start."""
 
+import socket
+
 import pytest
 
 from tests.support.devices import DEVICES
@@ -19,12 +21,18 @@ def log_of(flags, env=(), model="gpt2"):
         return [line for line in server.child.log.splitlines() if not line.endswith("SystemExit: 1")]
 
 
+def assert_short(log, cause):
+    assert cause in log[-1]
+    assert not [line for line in log if "Traceback" in line]
+
+
 @pytest.mark.parametrize(
     ("flags", "env", "cause"),
     [
         pytest.param("--enable-prompt-embeds", {}, "does not support prompt embeddings", id="ours, in the front end"),
         pytest.param("--max-num-seqs 1000", {}, "max_num_seqs (1000)", id="vLLM's, in the front end"),
-        pytest.param("--kv-cache-memory-bytes 20000", {}, "cache", id="vLLM's, in the engine"),
+        pytest.param("--enable-auto-tool-choice", {}, "--tool-call-parser", id="vLLM's, in the parser"),
+        pytest.param("--kv-cache-memory-bytes 20000", {}, "raise that flag", id="vLLM's, in the engine"),
         pytest.param("--max-model-len 5000 -tp 2", TOO_LONG, "ends at 4096", id="ours, in two workers"),
         pytest.param(
             "--max-model-len 5000", {**TOO_LONG, "VLLM_WORKER_MULTIPROC_METHOD": "spawn"}, "ends at 4096", marks=slow
@@ -32,9 +40,28 @@ def log_of(flags, env=(), model="gpt2"):
     ],
 )
 def test_a_refusal_is_the_last_line_and_has_no_traceback(flags, env, cause):
-    log = log_of(flags, env)
-    assert cause in log[-1]
-    assert not [line for line in log if "Traceback" in line]
+    assert_short(log_of(flags, env), cause)
+
+
+def test_a_port_in_use_is_named():
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        assert_short(log_of(f"--port {port}"), f"Port {port} is in use")
+
+
+def test_a_mistyped_folder_is_named(tmp_path):
+    folder = str(tmp_path / "absent")
+    assert_short(log_of("", model=(folder, None)), f"{folder}, or something else that the flags name, is neither")
+
+
+def test_a_refusal_that_comes_through_ray_loses_the_workers_traceback():
+    from ray.exceptions import RayTaskError
+
+    from vllm_gaudi.errors import StartupError
+    from vllm_gaudi.plugin.platform.start_failure import refusal_in
+
+    wrapped = RayTaskError("load_model", "Traceback (most recent call last):", StartupError("No."))
+    assert refusal_in(wrapped.as_instanceof_cause()) == "No."
 
 
 def test_any_other_error_keeps_its_traceback_and_is_named_last():

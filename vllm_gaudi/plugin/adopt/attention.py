@@ -15,7 +15,7 @@ from vllm_gaudi.cache.fp8_scales import Fp8Scales
 from vllm_gaudi.cache.layer import LayerAttention
 from vllm_gaudi.cache.spec import AttentionSpec
 from vllm_gaudi.device.base import Device
-from vllm_gaudi.errors import refuse_any, unsupported
+from vllm_gaudi.errors import StartupError, refuse_any, unsupported
 from vllm_gaudi.ops import AttentionRule
 from vllm_gaudi.plugin.adopt.adopter import Adopter, type_name
 from vllm_gaudi.plugin.adopt.attention_backend import AttentionArguments
@@ -104,10 +104,8 @@ def adopted_attention(model: nn.Module) -> dict[str, nn.Module]:
     paged: list[Any] = [layer for layer in model.modules() if isinstance(getattr(layer, "paged", None), LayerAttention)]
     layers = {layer.layer_name: layer for layer in paged if layer.paged.writes}
     is_encoder = bool(encoder_layers(model))
-    refuse_any(
-        {
-            "models, or stages of a pipeline, without attention layers of vLLM's": not (layers or is_encoder),
-            "models with both causal and two-way attention layers": layers and is_encoder,
-        }
-    )
+    if not (layers or is_encoder):
+        refusal = unsupported("models, or stages of a pipeline, without attention layers of vLLM's")
+        raise StartupError(f"{refusal} In a pipeline, lower --pipeline-parallel-size.")
+    refuse_any({"models with both causal and two-way attention layers": layers and is_encoder})
     return layers

@@ -1,7 +1,7 @@
 """Makes a refusal at start-up a few lines, whichever process it comes from, and lets Ctrl-C leave no traceback.
 
 Target: `CoreEngineProcManager.__init__` and `wait_for_engine_startup` in the front end, `Executor.__init__` and
-    `EngineCore._initialize_kv_caches` in the engine, the workers' logger, and `ServeSubcommand.cmd`.
+    `EngineCore._initialize_kv_caches` in the engine, the workers' logger, and `ServeSubcommand`'s `validate` and `cmd`.
 Reason: each process on the way prints a traceback, and the last of them says only that the cause is above.
 Versions: 0.26.0, 0.35.0.
 Remove when: vLLM passes an engine's error on to its front end.
@@ -14,7 +14,7 @@ import multiprocessing
 import signal
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from vllm.v1.engine import utils
@@ -22,7 +22,7 @@ from vllm.v1.engine.core import EngineCore
 from vllm.v1.executor import Executor
 
 from vllm_gaudi.log import logger
-from vllm_gaudi.plugin.platform.start_failure import expect_failure, refusal_in, report, reported
+from vllm_gaudi.plugin.platform.start_failure import expect_failure, mistake_in, refusal_in, report, reported
 
 
 def apply() -> None:
@@ -43,7 +43,8 @@ def apply() -> None:
     EngineCore._initialize_kv_caches = _ending_the_engine()(vars(EngineCore)["_initialize_kv_caches"])
     logging.getLogger("vllm.v1.executor.multiproc_executor").addFilter(_shorten_refusal)
     if serve := sys.modules.get("vllm.entrypoints.cli.serve"):
-        serve.ServeSubcommand.cmd = staticmethod(_ending_the_command()(serve.ServeSubcommand.cmd))
+        serve.ServeSubcommand.validate = _refusing_flags()(serve.ServeSubcommand.validate)
+        serve.ServeSubcommand.cmd = staticmethod(_ending_the_command(serve.ServeSubcommand.cmd))
 
 
 @contextlib.contextmanager
@@ -89,13 +90,28 @@ def _raising_the_cause() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _ending_the_command() -> Iterator[None]:
+def _refusing_flags() -> Iterator[None]:
     try:
         yield
-    except KeyboardInterrupt:
-        raise SystemExit("Stopped during start-up.") from None
-    except Exception as error:
-        if not (refusal := refusal_in(error)):
-            raise
-        logger.error("%s", refusal)
+    except (TypeError, ValueError) as error:
+        logger.error("%s", error)
         raise SystemExit(1) from None
+
+
+def _ending_the_command(command: Callable[[Any], None]) -> Callable[[Any], None]:
+    @functools.wraps(command)
+    def run(args: Any) -> None:
+        if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+            # asyncio would replace that one with its own, which waits until start-up has let the loop run again.
+            signal.signal(signal.SIGINT, functools.partial(signal.default_int_handler))
+        try:
+            command(args)
+        except KeyboardInterrupt:
+            raise SystemExit("Stopped during start-up.") from None
+        except Exception as error:
+            if not (refusal := refusal_in(error) or mistake_in(error, args)):
+                raise
+            logger.error("%s", refusal)
+            raise SystemExit(1) from None
+
+    return run

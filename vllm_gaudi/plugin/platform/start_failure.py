@@ -1,11 +1,13 @@
 """Carries the cause of a failed start from the engine's processes to the one that the user watches."""
 
+import errno
 import os
 import tempfile
 import weakref
 from pathlib import Path
 from typing import Any
 
+from huggingface_hub.errors import HfHubHTTPError, HFValidationError, LocalEntryNotFoundError
 from pydantic import ValidationError
 
 from vllm_gaudi.errors import NoRoomError, StartupError
@@ -14,13 +16,30 @@ _FILE = "GAUDI_START_FAILURE_FILE"  # a variable, which the engine's processes i
 _REFUSED = "refused\n"
 _ALREADY_SAID = "The engine did not start. The log above has the details: "
 _PLANNER_WORDS = ("KV cache", "cache blocks")  # for too little memory, and for none
+_PLANNER_ADVICE = "On the CPU, or if --kv-cache-memory-bytes is set, raise that flag: the utilization is then not read."
 
 
 def refusal_in(error: BaseException) -> str | None:
     """Its message, if that is all that an operator needs: ours, or vLLM's for bad flags or too small a cache."""
+    error = getattr(error, "cause", None) or error  # Ray's wrapper has the worker's traceback in its text
     if isinstance(error, ValidationError):  # its text would quote the whole of vLLM's config
         return "; ".join(_describe(problem) for problem in error.errors())
-    return str(error) if isinstance(error, StartupError) or lacks_room(error) else None
+    if isinstance(error, StartupError):
+        return str(error)
+    return f"{error} {_PLANNER_ADVICE}" if lacks_room(error) else None
+
+
+def mistake_in(error: BaseException, args: Any) -> str | None:
+    """The same for a port or a name among the arguments of `vllm serve` that cannot be had."""
+    if isinstance(error, OSError) and error.errno == errno.EADDRINUSE:
+        return f"{args.uds or f'Port {args.port}'} is in use. Stop what listens there, or pass another --port or --uds."
+    causes = (error, error.__cause__)  # transformers wraps the hub's errors
+    if any(isinstance(cause, HfHubHTTPError | HFValidationError | LocalEntryNotFoundError) for cause in causes):
+        return (
+            f"{args.model}, or something else that the flags name, is neither a folder here nor readable on the hub. "
+            f"Check its spelling, and HF_TOKEN if it is gated. The hub's client says: {' '.join(str(error).split())}"
+        )
+    return None
 
 
 def lacks_room(error: BaseException) -> bool:

@@ -22,6 +22,7 @@ from vllm_gaudi.plugin.platform.speculation import say_how_to_keep_the_delay
 from vllm_gaudi.plugin.worker import assemble, memory
 from vllm_gaudi.plugin.worker.cache_groups import require_same_groups
 from vllm_gaudi.plugin.worker.pipeline import ending_on_error
+from vllm_gaudi.plugin.worker.signals import let_the_engine_stop_first
 from vllm_gaudi.plugin.worker.translate import DelayedOutput, PlanReader, to_output
 from vllm_gaudi.runner.quick_warmup import QuickWarmup
 from vllm_gaudi.runner.warmup import every_shape, warm_up
@@ -104,6 +105,7 @@ class GaudiWorker(installed.worker_methods, WorkerBase):  # type: ignore[name-de
             self.__dict__.update(
                 execute_model=ending_on_error(self.execute_model), sample_tokens=ending_on_error(self.sample_tokens)
             )
+        let_the_engine_stop_first(self.vllm_config.shutdown_timeout)
         self.warmup_seconds = time.perf_counter() - started
         return CompilationTimes(language_model=self.warmup_seconds, encoder=0.0)
 
