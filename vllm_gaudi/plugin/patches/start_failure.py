@@ -33,7 +33,7 @@ def apply() -> None:
     @functools.wraps(original_start)
     def start_engines(self: Any, *args: Any, **kwargs: Any) -> None:
         expect_failure(self)
-        with _ctrl_c_ignored():  # they inherit that until they are ready, and the front end stops them
+        with _handling(signal.SIGINT, signal.SIG_IGN):  # they inherit that, and the front end stops them
             original_start(self, *args, **kwargs)
 
     start_engines.gaudi_patch = True  # type: ignore[attr-defined]
@@ -48,10 +48,10 @@ def apply() -> None:
 
 
 @contextlib.contextmanager
-def _ctrl_c_ignored() -> Iterator[None]:
+def _handling(number: int, handler: signal.Handlers) -> Iterator[None]:
     with contextlib.ExitStack() as afterwards:
         if threading.current_thread() is threading.main_thread():
-            afterwards.callback(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, signal.SIG_IGN))
+            afterwards.callback(signal.signal, number, signal.signal(number, handler))
         yield
 
 
@@ -68,13 +68,14 @@ def _shorten_refusal(record: logging.LogRecord) -> bool:
 
 @contextlib.contextmanager
 def _ending_the_engine() -> Iterator[None]:
-    has_own_process = multiprocessing.current_process().name.startswith("EngineCore")
-    if has_own_process:  # a forked one has the front end's handler, which raises KeyboardInterrupt
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    try:
+    if not multiprocessing.current_process().name.startswith("EngineCore"):  # it has no process of its own
         yield
+        return
+    try:
+        with _handling(signal.SIGTERM, signal.SIG_DFL):  # vLLM's handlers raise KeyboardInterrupt, or wait for the end
+            yield
     except Exception as error:
-        if has_own_process and report(error):
+        if report(error):
             raise SystemExit(1) from None
         raise
 
