@@ -53,12 +53,23 @@ def make_serve(device_type, model, scratch, limits=f"{LIMITS} --num-gpu-blocks-o
         process.wait()
 
 
+def downloaded(model):
+    """The folder of the very files that the reference reads."""
+    from transformers import AutoTokenizer
+    from transformers.utils import cached_file
+
+    pretrained(model)
+    AutoTokenizer.from_pretrained(model)
+    return str(Path(cached_file(model, "config.json")).parent)
+
+
 @pytest.mark.parametrize("model", [SMOL, pytest.param(GRANITE, marks=pytest.mark.slow)])
 def test_a_streamed_chat_has_transformers_greedy_tokens(device_type, model, tmp_path):
-    with make_serve(device_type, model, tmp_path) as server:
+    folder = downloaded(model)
+    with make_serve(device_type, folder, tmp_path) as server:
         before = server.ask_workers("compiled")
         stream = openai.OpenAI(base_url=f"{server.url}/v1", api_key="none").chat.completions.create(
-            model=model,
+            model=folder,
             messages=[{"role": "user", "content": "What is the capital of France?"}],
             temperature=0,
             max_tokens=16,
