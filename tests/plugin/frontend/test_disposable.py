@@ -1,5 +1,6 @@
 import ctypes
 import os
+import threading
 
 import pytest
 
@@ -32,3 +33,17 @@ def test_a_failure_ends_only_the_child(task, seconds, words):
 def test_the_child_holds_none_of_the_parents_files(tmp_path):
     with open(tmp_path / "file", "w") as file, pytest.raises(TaskFailed, match="Bad file descriptor"):
         run_disposably(lambda: os.fstat(file.fileno()), 60, MEMORY)
+
+
+def test_a_child_that_inherits_a_held_lock_is_replaced(monkeypatch):
+    lock = threading.Lock()
+    lock.acquire()
+    fork = os.fork
+
+    def fork_and_release():
+        if (child := fork()) and lock.locked():
+            lock.release()
+        return child
+
+    monkeypatch.setattr(os, "fork", fork_and_release)
+    assert run_disposably(lock.acquire, 2, MEMORY)

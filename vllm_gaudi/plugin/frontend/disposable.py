@@ -19,6 +19,7 @@ import psutil
 
 Result = TypeVar("Result")
 _STACK_BYTES = 4 * 2**20  # half of a usual thread's, so that what passes here has room to spare elsewhere
+_IDLE_SHARE = 0.1
 
 
 class TaskFailed(Exception):
@@ -27,6 +28,22 @@ class TaskFailed(Exception):
 
 def run_disposably(task: Callable[[], Result], seconds: float, memory: int) -> Result:
     """`memory` is in bytes, beyond what the parent holds."""
+    code, answer, busy_seconds = _run_in_child(task, seconds, memory)
+    if code == -signal.SIGALRM and busy_seconds < seconds * _IDLE_SHARE:
+        # It did not run away but waited, as for a library's lock that another thread held at the fork.
+        code, answer, _ = _run_in_child(task, seconds, memory)
+    if code == -signal.SIGALRM:
+        raise TaskFailed(f"it took more than {seconds:g} seconds")
+    if code != 0:
+        raise TaskFailed(f"it crashed the library that reads it, or needed more than {memory // 2**20} MiB")
+    result, problem = pickle.loads(answer)
+    if problem is not None:
+        raise TaskFailed(problem)
+    return result
+
+
+def _run_in_child(task: Callable[[], Any], seconds: float, memory: int) -> tuple[int, bytes, float]:
+    """Its exit code, its answer and its processor time."""
     reading, writing = os.pipe()
     with open(reading, "rb") as pipe:
         try:
@@ -36,16 +53,8 @@ def run_disposably(task: Callable[[], Result], seconds: float, memory: int) -> R
         finally:
             os.close(writing)
         answer = pipe.read()
-    _, status = os.waitpid(child, 0)
-    code = os.waitstatus_to_exitcode(status)
-    if code == -signal.SIGALRM:
-        raise TaskFailed(f"it took more than {seconds:g} seconds")
-    if code != 0:
-        raise TaskFailed(f"it crashed the library that reads it, or needed more than {memory // 2**20} MiB")
-    result, problem = pickle.loads(answer)
-    if problem is not None:
-        raise TaskFailed(problem)
-    return result
+    _, status, usage = os.wait4(child, 0)
+    return os.waitstatus_to_exitcode(status), answer, usage.ru_utime + usage.ru_stime
 
 
 def _live_as_child(task: Callable[[], Any], writing: int, seconds: float, memory: int) -> NoReturn:
