@@ -87,13 +87,9 @@ def test_two_compiled_ranks_serve_during_a_quick_warm_up_and_finish_it_in_step()
 def test_a_rank_that_dies_ends_the_server():
     with Server(DEVICES[0], "--tensor-parallel-size 2 --enforce-eager") as server:
         server.assert_well()
-        pid = int(re.search(r"Worker_TP1 pid=(\d+)", server.child.log)[1])
-        (victim,) = (process for process in server.child.family() if process.pid == pid)
-        victim.kill()
-        until(lambda: not server.child.family(), 120)
+        server.process_named("Worker_TP1").kill()
+        assert server.exit_status(120) == 1
         assert "died unexpectedly" in server.child.log
-        server.child.process.join()
-        assert server.child.process.exitcode == 1
 
 
 def test_dense_data_parallel():

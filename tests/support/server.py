@@ -3,6 +3,7 @@
 import contextlib
 import json
 import random
+import re
 import socket
 import sys
 import time
@@ -141,6 +142,18 @@ class Server(Client):
                 self.ask_workers("compiled")  # for the stand-in's findings
         finally:
             self.child.__exit__()
+
+    def process_named(self, pattern):
+        """The one of its processes that has this name in the log."""
+        pid = int(re.search(rf"{pattern} pid=(\d+)", self.child.log)[1])
+        (process,) = (process for process in self.child.family() if process.pid == pid)
+        return process
+
+    def exit_status(self, seconds=60):
+        """Waits until every one of its processes has ended."""
+        until(lambda: not self.child.family(), seconds)
+        self.child.process.join()
+        return self.child.process.exitcode
 
     def assert_nothing_compiled(self):
         assert self.ask_workers("compiled") == self.compiled_at_ready

@@ -183,8 +183,6 @@ def test_a_signal_leaves_no_process_behind(sign, loaded):
         else:
             until(lambda: re.search("Measuring memory|Warming up", server.child.log))
         (os.killpg if sign == signal.SIGINT else os.kill)(server.child.process.pid, sign)  # Ctrl-C reaches the group
-        until(lambda: not server.child.family(), 60)
+        assert server.exit_status() == (0 if loaded else 1)
         assert "Traceback" not in server.child.log
         assert "Warm-up done" not in server.child.log
-        server.child.process.join()
-        assert server.child.process.exitcode == (0 if loaded else 1)

@@ -1,7 +1,6 @@
 """Signals that reach the ranks of a server."""
 
 import os
-import re
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
@@ -22,9 +21,7 @@ def test_the_ranks_finish_what_is_open(sign, layout):
         until(lambda: server.metric("vllm:num_requests_running"), 60)
         os.killpg(server.child.process.pid, sign)
         server.judge.assert_greedy(prompt(5), answer.result(), 300)
-        until(lambda: not server.child.family(), 60)
-        server.child.process.join()
-        assert server.child.process.exitcode == 0
+        assert server.exit_status() == 0
         assert "Traceback" not in server.child.log
 
 
@@ -43,9 +40,5 @@ def test_ctrl_c_with_no_time_to_drain_leaves_no_traceback():
 def test_a_rank_that_alone_is_told_to_stop_does():
     env = {**EAGER["env"], "VLLM_WORKER_MULTIPROC_METHOD": "spawn"}  # a forked one's signal wakes the front end too
     with Server(DEVICES[0], "--enforce-eager -tp 2", env=env) as server:
-        pid = int(re.search(r"Worker_TP1 pid=(\d+)", server.child.log)[1])
-        (rank,) = (process for process in server.child.family() if process.pid == pid)
-        rank.terminate()
-        until(lambda: not server.child.family(), 60)
-        server.child.process.join()
-        assert server.child.process.exitcode == 1
+        server.process_named("Worker_TP1").terminate()
+        assert server.exit_status() == 1
