@@ -20,18 +20,20 @@ def apply() -> None:
     if serve is None or getattr(original_shutdown, "notes_a_death", False):
         return
     original_command = serve.ServeSubcommand.cmd
-    was_dead: list[bool] = []  # at each shutdown
+    was_dead: bool | None = None  # at the first shutdown; any later one finds it dead
 
     @functools.wraps(original_shutdown)
     def shutdown(self: Any, *args: Any, **kwargs: Any) -> None:
-        is_asked_for = threading.current_thread() is not threading.main_thread()  # as after a signal
-        was_dead.append(not is_asked_for and hasattr(self, "output_handler") and self.errored)
+        nonlocal was_dead
+        if was_dead is None:
+            is_asked_for = threading.current_thread() is not threading.main_thread()  # as after a signal
+            was_dead = not is_asked_for and hasattr(self, "output_handler") and self.errored
         original_shutdown(self, *args, **kwargs)
 
     @functools.wraps(original_command)
     def command(args: Any) -> None:
         original_command(args)
-        if was_dead and was_dead[0]:
+        if was_dead:
             raise SystemExit("The server has stopped because its engine died. The first error above is the cause.")
 
     shutdown.notes_a_death = True  # type: ignore[attr-defined]
