@@ -1,16 +1,14 @@
-"""Changes to vLLM itself. Each module here is one patch that stands alone, so adding or dropping one touches no list.
-
-A patch's docstring states its target, reason, vLLM versions and removal condition. Its `apply` may run twice, and
-raises if the target has moved. Its test is tests/plugin/patches/test_<module>.py.
-"""
+"""Changes to vLLM itself. A module's docstring says what vLLM does without it, and which versions need it."""
 
 import importlib
 import pkgutil
 
 from vllm_gaudi.plugin import compat
+from vllm_gaudi.plugin.patches.patch import install
 
 
 def apply_patches() -> None:
     compat.require_tested_version()
-    for module in pkgutil.iter_modules(__path__):
-        importlib.import_module(f"{__name__}.{module.name}").apply()
+    for found in pkgutil.iter_modules(__path__):
+        module = importlib.import_module(f"{__name__}.{found.name}")
+        module.apply() if hasattr(module, "apply") else install(module)

@@ -1,0 +1,62 @@
+"""The one way in which the plugin changes a function of vLLM's."""
+
+import functools
+import importlib
+import inspect
+import pkgutil
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any
+
+from vllm_gaudi.plugin.compat import VERSION
+
+
+@dataclass
+class Patch:
+    """A replacement for one function. It gets the function that it replaces, and then that function's arguments."""
+
+    target: str
+    versions: Collection[str] | None
+    replacement: Callable[..., Any]
+    is_installed: bool = False
+
+    def install(self) -> None:
+        """Patches of one target nest, and the one that is installed last runs first."""
+        if self.is_installed or (self.versions is not None and VERSION not in self.versions):
+            return
+        module_name, _, path = self.target.partition(":")
+        owner_path, _, name = path.rpartition(".")
+        owner = pkgutil.resolve_name(f"{module_name}:{owner_path}")
+        if name not in vars(owner):
+            raise AttributeError(f"vLLM {VERSION} has no {self.target}, which {self.replacement.__module__} patches.")
+        setattr(owner, name, self._around(vars(owner)[name]))
+        self.is_installed = True
+
+    def _around(self, original: Any) -> Any:
+        if isinstance(original, property):
+            return property(self._around(original.fget))
+        if isinstance(original, staticmethod | classmethod):
+            return type(original)(self._around(original.__func__))
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            return self.replacement(original, *args, **kwargs)
+
+        async def call_and_await(*args: Any, **kwargs: Any) -> Any:
+            return await self.replacement(original, *args, **kwargs)
+
+        return functools.wraps(original)(call_and_await if inspect.iscoroutinefunction(original) else call)
+
+
+def patch(target: str, versions: Collection[str] | None = None) -> Callable[[Callable[..., Any]], Patch]:
+    """Declare a patch of `module:function` or `module:Class.method`, for these vLLM versions or else for all."""
+    return functools.partial(Patch, target, versions)
+
+
+def install(module: ModuleType) -> None:
+    """Install a module's patches from the top down, or those of each module that a package lists in `MODULES`."""
+    for name in getattr(module, "MODULES", ()):
+        install(importlib.import_module(f"{module.__name__}.{name}"))
+    for member in vars(module).values():
+        if isinstance(member, Patch):
+            member.install()
