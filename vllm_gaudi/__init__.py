@@ -7,9 +7,9 @@ def register_platform() -> str | None:
 
     if not should_serve():
         return None
-    from vllm_gaudi.plugin.patches import torchcodec_warning
+    from vllm_gaudi.plugin.patches.log_filters import drop_untrue_lines
 
-    torchcodec_warning.apply()
+    drop_untrue_lines()
     return "vllm_gaudi.plugin.platform.platform.GaudiPlatform"
 
 
@@ -18,8 +18,10 @@ def register_layers() -> None:
     from vllm_gaudi.plugin.platform.detect import is_serving
 
     if is_serving():
-        from vllm_gaudi.plugin.patches import apply_patches
+        from vllm_gaudi.plugin import compat, patches
+        from vllm_gaudi.plugin.patches.patch import install
         from vllm_gaudi.plugin.quantization.names import register_intel_names
 
-        apply_patches()
+        compat.require_tested_version()
+        install(patches)
         register_intel_names()

@@ -9,6 +9,21 @@ NO_VLLM = (
 UNQUANTIZED_CACHE = "For an unquantized cache, pass --dtype bfloat16 --kv-cache-dtype bfloat16."
 
 
+_OUT_OF_MEMORY = (
+    "out of memory",
+    "allocation failed",
+    "workspace allocation",
+    "failed to allocate",
+    "can't allocate memory",
+)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """torch and the bridge raise a plain RuntimeError, so for them this goes by the message."""
+    has_the_words = isinstance(error, RuntimeError) and any(sign in str(error).lower() for sign in _OUT_OF_MEMORY)
+    return has_the_words or isinstance(error, MemoryError)
+
+
 class StartupError(RuntimeError):
     """The server cannot start as asked. The message says what to change."""
 

@@ -45,7 +45,7 @@ class Probe:
 
     def hide_adapters_from_later_replicas(self):
         if self.vllm_config.parallel_config.data_parallel_index:
-            self.adapters.load = lambda path: "its files are on another machine"
+            self.adapters.read = lambda path: "its files are on another machine"
 
     def break_the_first_stage(self):
         if self.runner.link.is_first:

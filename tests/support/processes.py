@@ -111,3 +111,11 @@ def end(processes):
 def isolated(device_type, function, *args, **kwargs):
     with Child(device_type, function, *args, **kwargs) as child:
         return child.result()
+
+
+def patched(function, *args):
+    """For `isolated`: runs the function with all our patches to vLLM installed."""
+    from vllm.plugins import load_general_plugins
+
+    load_general_plugins()
+    return function(*args)

@@ -4,6 +4,7 @@ import contextlib
 import json
 import random
 import re
+import runpy
 import socket
 import sys
 import time
@@ -47,6 +48,11 @@ def run_vllm(*arguments):
 
     sys.argv = ["vllm", *arguments]
     main()
+
+
+def run_api_server_module(subcommand, folder, *flags):
+    sys.argv = ["api_server", "--model", folder, *flags]
+    runpy.run_module("vllm.entrypoints.openai.api_server", run_name="__main__")
 
 
 class Client:
@@ -116,13 +122,13 @@ class Client:
 class Server(Client):
     """Serves a tiny model. Later flags override BASE_FLAGS."""
 
-    def __init__(self, device_type, flags="", model="llama", env=None, wait=True):
+    def __init__(self, device_type, flags="", model="llama", env=None, wait=True, command=run_vllm):
         """`model` is a tiny model's name, or a folder and its judge."""
         folder, judge = tiny(model) if isinstance(model, str) else model
         super().__init__(port := free_port(), judge)
         own = f"--host 127.0.0.1 --port {port} --device {device_type} --worker-extension-cls {PROBE}"
         env = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_GAUDI_DEVICE": "auto", **(env or {})}
-        self.child = Child(device_type, run_vllm, "serve", folder, *f"{own} {BASE_FLAGS} {flags}".split(), env=env)
+        self.child = Child(device_type, command, "serve", folder, *f"{own} {BASE_FLAGS} {flags}".split(), env=env)
         self._wait = wait
 
     def __enter__(self):

@@ -50,7 +50,7 @@ def vllms_distribution(logits, prompt, output, options):
 def compare_samplers(device_type):
     from vllm_gaudi.plugin import compat
 
-    if not compat.installed.compiled_rank_count_modules:  # that sampler is gone; its successor needs Triton
+    if compat.VERSION != "0.26.0":  # that sampler is gone; its successor needs Triton
         return None
     rng, compared = random.Random(0), 0
     torch.manual_seed(0)

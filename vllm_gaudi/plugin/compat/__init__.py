@@ -1,4 +1,4 @@
-"""Picks the module for the installed vLLM. No other module looks at the version."""
+"""Picks the module for the installed vLLM. Elsewhere, only patches and scheduler rules look at the version."""
 
 from importlib import metadata
 

@@ -38,15 +38,10 @@ class V0_26(Version):
     # It has two formats for the scheduler's output and picks one by model. The newer one needs Triton.
     required_environment: ClassVar[Mapping[str, str]] = {"VLLM_USE_V2_MODEL_RUNNER": "0"}
     serve_flags_module = "vllm.entrypoints.openai.cli_args"
-    compiled_rank_count_modules = ("vllm.v1.sample.ops.logprobs", "vllm.v1.sample.sampler")
-    image_cache_chooser = "vllm.multimodal.registry:MultiModalRegistry"
-    serves_speculation = True
-    staggers_decodes = False
+    image_cache_chooser = "vllm.multimodal.registry:MultiModalRegistry._get_cache_type"
+    key_middleware = "vllm.entrypoints.serve.utils.server_utils"
     admission_limit = "max_num_running_reqs"
-    has_one_grammar_backend = True
-    counts_tokens_to_discard = True
-    messages_route_hides_refusals = True
-    token_route_miscounts_choices = True
+    serves_speculation = True
     own_rotary_types = (
         "vllm.model_executor.layers.rotary_embedding.telechat3_scaling_rope.TeleChat3RoPEScaledRotaryEmbedding",
     )

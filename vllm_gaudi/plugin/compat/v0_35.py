@@ -27,7 +27,8 @@ def _arrivals(output: Any) -> Iterator[Arrival]:
 class V0_35(Version):
     number = "0.35.0"
     serve_flags_module = "vllm.entrypoints.common.cli_args"
-    image_cache_chooser = "vllm.multimodal.cache.factories"
+    image_cache_chooser = "vllm.multimodal.cache.factories:_get_cache_type"
+    key_middleware = "vllm.entrypoints.serve.middleware.authenticate"
     admission_limit = "max_num_active_reqs"
     front_end_fields = ("stream_interval",)
     refused_fields = ("watermarking", "prompt_logprob_token_ids", "prompt_logprob_start", "trace_decode_token_ids")

@@ -30,15 +30,10 @@ class Version(ABC):
 
     serves_speculation: ClassVar[bool] = False  # it rests on how far the scheduler runs ahead, and on its patches
 
-    # What patches ask.
-    image_cache_chooser: ClassVar[str]  # `image_resending`: what has `_get_cache_type`
-    compiled_rank_count_modules: ClassVar[tuple[str, ...]] = ()  # `rank_count`
-    staggers_decodes: ClassVar[bool] = True  # `pipeline_stagger`, `pipeline_resume`
-    admission_limit: ClassVar[str]  # `pooling_scheduling`: the scheduler's bound on running requests
-    has_one_grammar_backend: ClassVar[bool] = False  # `grammar_backends`
-    counts_tokens_to_discard: ClassVar[bool] = False  # `cache_reset`
-    messages_route_hides_refusals: ClassVar[bool] = False  # `messages_errors`
-    token_route_miscounts_choices: ClassVar[bool] = False  # `token_stream_choices`
+    # Where the targets of patches and rules are.
+    image_cache_chooser: ClassVar[str]
+    key_middleware: ClassVar[str]  # the module of `AuthenticationMiddleware`
+    admission_limit: ClassVar[str]  # the scheduler's bound on running requests
 
     # Fields of SamplingParams that not every version has; see `frontend.request_options`.
     front_end_fields: ClassVar[tuple[str, ...]] = ()

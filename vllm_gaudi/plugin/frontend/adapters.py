@@ -6,12 +6,15 @@ scheduler and the prefix cache. A request keeps the weights that it was admitted
 
 import asyncio
 import weakref
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from msgspec.structs import asdict
 from vllm.exceptions import VLLMValidationError
 from vllm.lora.request import LoRARequest
 from vllm.utils.cache import LRUCache
+
+from vllm_gaudi.plugin.frontend.limits import check_name
 
 REFUSED = "The LoRA adapter"
 
@@ -81,7 +84,7 @@ class Adapters:
         return Update(asked and asked.lora_path, sorted(unused))
 
     def note(self, asked: LoRARequest, replies: list[Any]) -> Loaded:
-        """`replies` are the ranks' answers to an update."""
+        """`replies` say what the ranks have read since an update."""
         for reply in replies:
             if isinstance(reply, str):
                 raise _refusal(asked, reply)
@@ -97,6 +100,12 @@ class Adapters:
     def _use(self, lora_id: int, loaded: Loaded) -> Loaded:
         self._recent[lora_id] = loaded
         return loaded
+
+
+def require_fit_name(name: str, base_names: Collection[str]) -> None:
+    check_name("lora_name", name)
+    if name in base_names:
+        raise VLLMValidationError(f"{REFUSED} {name!r} has the base model's name, and would answer all its requests.")
 
 
 def adapters_of(engine: Any) -> Adapters:

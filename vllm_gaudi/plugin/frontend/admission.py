@@ -11,9 +11,10 @@ from vllm.sampling_params import SamplingParams
 from vllm.v1.engine import EngineCoreRequest
 from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
 
+from vllm_gaudi.plugin.frontend import limits
 from vllm_gaudi.plugin.frontend.grammar_trial import trials_of
 from vllm_gaudi.plugin.frontend.pooling_options import validate_pooling
-from vllm_gaudi.plugin.frontend.prompt import key_images_by_size, validate_prompt
+from vllm_gaudi.plugin.frontend.prompt import separate_images, validate_prompt
 from vllm_gaudi.plugin.frontend.refusal import refusal
 from vllm_gaudi.plugin.frontend.request_options import validate, validate_text
 
@@ -34,6 +35,8 @@ def admit(processor: Any, params: SamplingParams, process: Callable[[SamplingPar
 
     final = request.sampling_params
     final.structured_outputs = grammar
+    if final.n > 1 and final.n * len(request.prompt_token_ids) > limits.MAX_COPIED_TOKENS:
+        raise refusal("n", f"times the prompt's tokens may be at most {limits.MAX_COPIED_TOKENS}")
     model = processor.model_config
     validate(final, model.get_vocab_size())
     # vLLM 0.26.0 never ends a request that is short of its min_tokens, even when the context is full.
@@ -57,7 +60,7 @@ def _processed(processor: Any, params: Any, process: Callable[[Any], Any]) -> En
     except _MALFORMED as error:
         raise VLLMValidationError(str(error)) from error
     validate_prompt(request, processor.model_config.get_vocab_size())
-    key_images_by_size(request)
+    separate_images(request)
     return request
 
 

@@ -1,8 +1,9 @@
 """Holds the JSON body of a request on any route to the limits, before vLLM reads it."""
 
+import asyncio
+import json
 import traceback
 from http import HTTPStatus
-from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 from starlette.requests import ClientDisconnect, Request
@@ -13,7 +14,19 @@ from vllm.exceptions import VLLMValidationError
 from vllm_gaudi.plugin.frontend import limits
 from vllm_gaudi.plugin.frontend.refusal import refusal
 
+PARSED_BODY = "vllm_gaudi.parsed_body"  # in the request's scope
+
+_QUICK_BYTES = 2**16  # a larger body is checked on a thread
 _INTEGER = TypeAdapter(int)
+_NAMES = ("model", "request_id", "lora_name", "lora_path", "previous_response_id")
+# The fields that may hold several prompts, and the types of an entry that is a whole prompt.
+_PROMPTS: dict[str, tuple[type, ...]] = {
+    "prompt": (str, list),
+    "messages": (list,),
+    "input": (str, list),
+    **dict.fromkeys(("query", "queries", "documents", "items", "texts", "inputs", "images"), (str, dict)),
+    **dict.fromkeys(("text_1", "text_2", "data_1", "data_2"), (str, dict)),
+}
 # The functions of FastAPI and vLLM that do nothing but read a body. They trust more of its form than was checked.
 _READERS = {"request_body_to_args", "construct_input_messages", "parse_chat_messages_async", "parse_chat_messages"}
 
@@ -30,7 +43,7 @@ class BodyCheck:
             return
         try:
             body = await _read(Request(scope, receive))
-            _check(body)
+            scope[PARSED_BODY] = _check(body) if len(body) < _QUICK_BYTES else await asyncio.to_thread(_check, body)
         except ClientDisconnect:
             return
         except VLLMValidationError as error:
@@ -46,7 +59,8 @@ class BodyCheck:
         except (AssertionError, AttributeError, LookupError, RecursionError) as error:
             if not _raised_while_reading(error):
                 raise
-            await _bad_request(refusal("body", f"has a field of the wrong form: {error!r}"))(scope, receive, send)
+            problem = f"has a field of the wrong form: {repr(error)[:300]}"
+            await _bad_request(refusal("body", problem))(scope, receive, send)
 
 
 def _raised_while_reading(error: Exception) -> bool:
@@ -62,25 +76,59 @@ async def _read(request: Request) -> bytes:
     return bytes(body)
 
 
-def _check(body: bytes) -> None:
-    fields = limits.check_json_text("body", body)
-    if isinstance(fields, dict):
-        limits.check_lists(fields)
-        if _count_sequences(fields) > limits.MAX_SEQUENCES:
-            raise refusal("n", f"times the number of prompts may be at most {limits.MAX_SEQUENCES}")
-
-
-def _count_sequences(fields: dict[str, Any]) -> int:
+def _check(body: bytes) -> object:
+    """Returns the body's value, or None if it is not JSON."""
     try:
-        choices = _INTEGER.validate_python(fields.get("n"))  # as vLLM reads it, so "8" counts as 8
+        text = body.decode(json.detect_encoding(body), "surrogatepass")
+    except UnicodeDecodeError:
+        return None
+    parsed = limits.check_json_text("body", text)
+    if isinstance(parsed, dict):
+        inner = parsed.get("sampling_params")  # the token route has its options there
+        fields = {**parsed, **inner} if isinstance(inner, dict) else parsed
+        for name in _NAMES:
+            limits.check_name(name, parsed.get(name))
+        limits.check_lists(fields)
+        _check_copies(fields)
+    return parsed
+
+
+def _check_copies(fields: dict[str, object]) -> None:
+    choices = _count_choices(fields)
+    if choices > limits.MAX_CHOICES:
+        raise refusal("n", f"may be at most {limits.MAX_CHOICES}")
+    sequences = choices * _count_prompts(fields)
+    if sequences > limits.MAX_SEQUENCES:
+        raise refusal("n", f"times the number of prompts or inputs may be at most {limits.MAX_SEQUENCES}")
+    if sequences < 2:
+        return
+    options = {name: value for name, value in fields.items() if name not in (*_PROMPTS, "token_ids", "sampling_params")}
+    copied = sequences * _size(options)
+    if choices > 1:
+        copied += choices * _size(fields.get("prompt"))
+    if copied > limits.MAX_COPIED_BYTES:
+        problem = f"may take at most {limits.MAX_COPIED_BYTES} bytes if written out for each prompt and choice"
+        raise refusal("body", problem)
+
+
+def _count_choices(fields: dict[str, object]) -> int:
+    try:
+        return _INTEGER.validate_python(fields.get("n"))  # as vLLM reads it, so "8" counts as 8
     except ValidationError:
-        choices = 1
+        return 1
+
+
+def _count_prompts(fields: dict[str, object]) -> int:
     prompts = 1
-    for name, one_prompt in (("prompt", (str, list)), ("messages", (list,))):
+    for name, one_prompt in _PROMPTS.items():
         batch = fields.get(name)
         if isinstance(batch, list) and batch and isinstance(batch[0], one_prompt):
             prompts = max(prompts, len(batch))
-    return prompts * choices
+    return prompts
+
+
+def _size(value: object) -> int:
+    return len(json.dumps(value, ensure_ascii=False, separators=(",", ":")))
 
 
 def _bad_request(error: VLLMValidationError) -> JSONResponse:

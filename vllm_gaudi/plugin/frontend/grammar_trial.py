@@ -51,8 +51,8 @@ class GrammarTrials:
         self._threads = ThreadPoolExecutor(AT_ONCE, "grammar-trial")
         self._loading = threading.Lock()
         # Verdicts expire, because a busy machine can be the reason for a timeout.
-        verdicts: cachetools.TTLCache[Any, Future] = cachetools.TTLCache(maxsize=256, ttl=600)
-        self._start = cachetools.cached(verdicts, lock=threading.Lock())(self._submit)
+        self._verdicts: cachetools.TTLCache[bytes, Future] = cachetools.TTLCache(maxsize=256, ttl=600)
+        self._starting = threading.Lock()
         self._passed: weakref.WeakValueDictionary[int, StructuredOutputsParams] = weakref.WeakValueDictionary()
 
     def check(self, grammar: StructuredOutputsParams) -> StructuredOutputsParams:
@@ -65,8 +65,13 @@ class GrammarTrials:
         trial = asyncio.wrap_future(self._start(_pack(grammar)))
         return _outcome(await asyncio.shield(trial))  # other requests may be waiting for the same trial
 
-    def _submit(self, packed: bytes) -> Future:
-        return self._threads.submit(self._judge, packed)
+    def _start(self, packed: bytes) -> Future:
+        """A trial that could not be run, as when a fork fails, says nothing of its grammar, and is run again."""
+        with self._starting:
+            trial = self._verdicts.get(packed)
+            if trial is None or (trial.done() and trial.exception()):
+                trial = self._verdicts[packed] = self._threads.submit(self._judge, packed)
+            return trial
 
     def _judge(self, packed: bytes) -> StructuredOutputsParams | str:
         """The validated parameters, or what is wrong with them."""
@@ -145,7 +150,7 @@ def _pack(grammar: StructuredOutputsParams) -> bytes:
     fields = vars(grammar)
     for name, value in fields.items():
         limits.check_content(name, value)
-    given = [value for value in fields.values() if isinstance(value, str | list | dict)]
+    given: list[object] = [value for value in fields.values() if isinstance(value, str | list | dict)]
     texts = (value if isinstance(value, str) else json.dumps(value, ensure_ascii=False) for value in given)
     if sum(len(text.encode()) for text in texts) > limits.MAX_GRAMMAR_BYTES:
         raise _refuse(f"it may take at most {limits.MAX_GRAMMAR_BYTES} bytes")

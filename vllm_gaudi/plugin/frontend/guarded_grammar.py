@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import numpy as np
@@ -24,9 +24,18 @@ class GuardedGrammar:
         self.fault: str | None = None
         self._vocabulary = vocabulary
         self._mask: torch.Tensor | None = None
+        self._end_token = 0
+        self._other_end_tokens: frozenset[int] = frozenset()
         self._ahead: int | None = None  # while it looks ahead: how many drafts the library has taken
         self._fault_before_drafts: str | None = None
         self._fault_ahead: str | None = None
+
+    def end_with_any_of(self, tokens: Collection[int], own_end_token: int | None) -> None:
+        """A library knows only the tokenizer's end token. A model that ends with another would run on for ever."""
+        if own_end_token is not None and own_end_token < self._vocabulary:
+            self._end_token = own_end_token
+            self._other_end_tokens = frozenset(token for token in tokens if 0 <= token < self._vocabulary)
+            self._other_end_tokens -= {own_end_token}
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.grammar, name)
@@ -69,7 +78,7 @@ class GuardedGrammar:
         if self._ahead is not None:
             self._take_draft(request_id, tokens)
             return True
-        if self._attempt(lambda: self.grammar.accept_tokens(request_id, tokens)):
+        if self._attempt(lambda: self._accept(request_id, tokens)):
             return True
         self.fault = self.fault or self._fault_ahead
         # A token that the mask had ruled out is the sampler's fault, and stays a server error.
@@ -83,10 +92,16 @@ class GuardedGrammar:
         assert self._ahead is not None
         if not self._ahead:  # one that comes before any draft is real
             self._fault_before_drafts = self.fault
-        if self._attempt(lambda: self.grammar.accept_tokens(request_id, tokens)):
+        if self._attempt(lambda: self._accept(request_id, tokens)):
             self._ahead += len(tokens)
         elif self.fault is None:
             self.fault = "it rejected a token that it had offered"
+
+    def _accept(self, request_id: str, tokens: list[int]) -> bool:
+        """Another end token stands for the library's own, unless the grammar takes it as text."""
+        if tokens and tokens[-1] in self._other_end_tokens and self.grammar.validate_tokens(tokens) != tokens:
+            tokens = [*tokens[:-1], self._end_token]
+        return self.grammar.accept_tokens(request_id, tokens)
 
     def allowed(self) -> np.ndarray:
         """For each token, whether the last mask allowed it."""
@@ -103,6 +118,7 @@ class GuardedGrammar:
             tokens = getattr(sized, "vocab_size", self._vocabulary)
             self._mask = torch.from_numpy(np.zeros((1, (tokens + 31) // 32), np.int32))
         self.grammar.fill_bitmask(self._mask, 0)
+        self._allow_other_end_tokens()
         whole_words = self._words()[: self._vocabulary // 32]
         if not whole_words.any() and not self.allowed().any():
             self.fault = DEAD_END
@@ -110,6 +126,12 @@ class GuardedGrammar:
         matcher = getattr(self.grammar, "ll_matcher", None)
         if matcher is not None and matcher.is_error():
             self.fault = matcher.get_error().partition("\n")[0]
+
+    def _allow_other_end_tokens(self) -> None:
+        words = self._words().view(np.uint32)
+        if self._other_end_tokens and words[self._end_token // 32] >> (self._end_token % 32) & 1:
+            tokens = np.fromiter(self._other_end_tokens, np.uint32)
+            np.bitwise_or.at(words, tokens // 32, np.uint32(1) << (tokens % 32))
 
     def _attempt(self, step: Callable[[], Any]) -> Any:
         if self.fault:

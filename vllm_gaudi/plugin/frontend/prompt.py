@@ -1,13 +1,15 @@
 """Checks on a processed prompt and its images."""
 
-from typing import Any
+from itertools import pairwise
 
 from vllm.exceptions import VLLMValidationError
+from vllm.multimodal.inputs import PlaceholderRange
+from vllm.v1.engine import EngineCoreRequest
 
 from vllm_gaudi.plugin.frontend.refusal import refusal
 
 
-def validate_prompt(request: Any, vocabulary: int) -> None:
+def validate_prompt(request: EngineCoreRequest, vocabulary: int) -> None:
     if request.resumable:
         raise VLLMValidationError("Streaming input is not supported by vllm_gaudi.")
     if request.prompt_token_ids is None:
@@ -22,7 +24,16 @@ def validate_prompt(request: Any, vocabulary: int) -> None:
         raise refusal("prompt", f"holds a token id outside the model's vocabulary, 0 to {vocabulary - 1}")
 
 
-def key_images_by_size(request: Any) -> None:
-    """A caller may give two images one uuid. The encoder cache must still tell their sizes apart."""
-    for feature in request.mm_features or ():
-        feature.identifier += f":{feature.mm_position.get_num_embeds()}"
+def separate_images(request: EngineCoreRequest) -> None:
+    """Neighbouring images may share a token of text, as Gemma 3's do. It is given to the later one.
+
+    Otherwise a request would hold one image while it waits for room for the next, and several would wait for ever.
+    """
+    for earlier, later in pairwise(request.mm_features or ()):
+        place = earlier.mm_position
+        length = later.mm_position.offset - place.offset
+        if length >= place.length:
+            continue
+        if place.is_embed is None or place.is_embed[length:].any():
+            raise refusal("prompt", "has two images in one place")
+        earlier.mm_position = PlaceholderRange(place.offset, length, place.is_embed[:length])

@@ -4,12 +4,15 @@ import functools
 import importlib
 import inspect
 import pkgutil
+import sys
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
 from vllm_gaudi.plugin.compat import VERSION
+
+Original = Callable[..., Any]
 
 
 @dataclass
@@ -18,6 +21,7 @@ class Patch:
 
     target: str
     versions: Collection[str] | None
+    if_imported: bool
     replacement: Callable[..., Any]
     is_installed: bool = False
 
@@ -26,6 +30,8 @@ class Patch:
         if self.is_installed or (self.versions is not None and VERSION not in self.versions):
             return
         module_name, _, path = self.target.partition(":")
+        if self.if_imported and module_name not in sys.modules:
+            return
         owner_path, _, name = path.rpartition(".")
         owner = pkgutil.resolve_name(f"{module_name}:{owner_path}")
         if name not in vars(owner):
@@ -48,9 +54,14 @@ class Patch:
         return functools.wraps(original)(call_and_await if inspect.iscoroutinefunction(original) else call)
 
 
-def patch(target: str, versions: Collection[str] | None = None) -> Callable[[Callable[..., Any]], Patch]:
-    """Declare a patch of `module:function` or `module:Class.method`, for these vLLM versions or else for all."""
-    return functools.partial(Patch, target, versions)
+def patch(
+    target: str, versions: Collection[str] | None = None, if_imported: bool = False
+) -> Callable[[Callable[..., Any]], Patch]:
+    """Declare a patch of `module:function` or `module:Class.method`, for these vLLM versions or else for all.
+
+    With `if_imported`, a process that has not imported the module is left without it.
+    """
+    return functools.partial(Patch, target, versions, if_imported)
 
 
 def install(module: ModuleType) -> None:

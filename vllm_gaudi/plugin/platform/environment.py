@@ -15,13 +15,19 @@ from vllm_gaudi.errors import StartupError
 from vllm_gaudi.log import logger
 
 if TYPE_CHECKING:
-    from vllm.config import VllmConfig
+    from vllm.config import ParallelConfig, VllmConfig
 
 BRIDGE_DEFAULTS = {
     "PT_HPU_LAZY_MODE": "0",
     "PT_HPU_WEIGHT_SHARING": "0",
     "PT_HPU_ENABLE_SYNAPSE_INPUT_REUSE": "0",  # see `compile_options`; this also reaches software before 1.24
     "FUSER_ENABLE_MULTI_THREADED_INVOCATIONS": "1",  # as Intel's plugin does, to compile sooner
+}
+
+
+VLLM_DEFAULTS = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_ENGINE_READY_TIMEOUT_S": str(24 * 3600),  # several front ends would give up on a warm-up of ten minutes
 }
 
 
@@ -38,6 +44,8 @@ def prepare_vllm(device: str) -> None:
 
     os.environ.update(installed.required_environment)
     os.environ["VLLM_DISABLE_SHARED_EXPERTS_STREAM"] = "1"
+    for name, value in VLLM_DEFAULTS.items():
+        os.environ.setdefault(name, value)
     if device == "hpu" or not make_fork_safe():  # on a card, forked workers can hang at exit
         os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
     for name in (*Settings.variables(), *IGNORED):  # or vLLM would call them unknown
@@ -54,6 +62,21 @@ def prepare_vllm(device: str) -> None:
         logger.warning(
             "vllm_gaudi serves on the CPU, because Intel's bridge is not installed. --device cpu accepts that."
         )
+
+
+def allow_for_late_compiles(config: "VllmConfig") -> None:
+    """On several cards, a compile while serving can pass vLLM's limit of five minutes a step, which ends the engine."""
+    settings = current_settings()
+    media = config.model_config.multimodal_config
+    takes_images = media is not None and media.get_limit_per_prompt("image")
+    if settings.skip_warmup or settings.quick_warmup or takes_images:
+        os.environ.setdefault("VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS", "1800")
+
+
+def keep_ranks_on_loopback(parallel: "ParallelConfig") -> None:
+    """Where they are all on this machine. Gloo would listen on the address of the host's name, and asks for no key."""
+    if parallel.nnodes_within_dp == 1 and parallel.distributed_executor_backend in ("uni", "mp"):
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 
 
 def assign_card(config: "VllmConfig", local_rank: int) -> None:

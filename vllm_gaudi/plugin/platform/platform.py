@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
 BLOCK_SIZE = 128
+SHUTDOWN_SECONDS = 120  # for open requests to finish
 
 
 class GaudiPlatform(Platform):
@@ -55,6 +56,7 @@ class GaudiPlatform(Platform):
         """Called with a parser while flags are declared, and without one just before the config is built."""
         if parser is not None:
             add_device_flag(parser)
+            parser.set_defaults(shutdown_timeout=SHUTDOWN_SECONDS)
             return
         from vllm_gaudi.plugin import compat
 
@@ -86,6 +88,7 @@ class GaudiPlatform(Platform):
             if vllm_config.speculative_config:
                 require_fitting_head(vllm_config)
             settle_quantization(vllm_config)
+            environment.allow_for_late_compiles(vllm_config)
             if cls.device_type == "hpu":
                 enable_recipe_cache(vllm_config)
 

@@ -1,6 +1,8 @@
 """The adapters that a worker has read. A request names one by its fingerprint; see `frontend.adapters`."""
 
+import threading
 from collections.abc import Iterable
+from concurrent.futures import Future
 from pathlib import Path
 
 from vllm.lora.utils import get_adapter_absolute_path
@@ -10,21 +12,36 @@ from vllm_gaudi.lora.peft_files import AdapterError, read_saved
 
 
 class AdapterLibrary:
+    _reading: Future[Adapter | str]
+
     def __init__(self, fit: Fitter) -> None:
         self._fit = fit
         self.loaded: dict[int, Adapter] = {}
         self._held: dict[str, Adapter] = {}  # by unfinished request
 
-    def load(self, path: str) -> int | str:
-        """The fingerprint, or what is wrong. Raising would leave the other ranks' answers unread."""
+    def start_reading(self, path: str) -> None:
+        """It reads on a thread, since a download or a large file would hold up every step."""
+        reading = self._reading = Future[Adapter | str]()
+        threading.Thread(target=lambda: reading.set_result(self.read(path)), name="adapter", daemon=True).start()
+
+    def collect(self, wait: bool) -> int | str | None:
+        """The fingerprint of what was read, or what is wrong with it. None while it is still being read."""
+        if not (wait or self._reading.done()):
+            return None
+        adapter = self._reading.result()
+        if isinstance(adapter, str):
+            return adapter
+        self.loaded.setdefault(adapter.fingerprint, adapter)
+        return adapter.fingerprint
+
+    def read(self, path: str) -> Adapter | str:
+        """It returns what is wrong, since raising would leave the other ranks' answers unread."""
         try:
-            adapter = self._fit(read_saved(Path(get_adapter_absolute_path(path))))
+            return self._fit(read_saved(Path(get_adapter_absolute_path(path))))
         except AdapterError as error:
             return str(error)
         except Exception as error:
             return f"reading it raised {type(error).__name__}: {error}"
-        self.loaded.setdefault(adapter.fingerprint, adapter)
-        return adapter.fingerprint
 
     def drop(self, fingerprints: Iterable[int]) -> None:
         for fingerprint in fingerprints:

@@ -11,7 +11,7 @@ from vllm_gaudi.cache.state.layer import LayerState
 from vllm_gaudi.config.settings import Settings
 from vllm_gaudi.device.base import Device
 from vllm_gaudi.device.card import Card
-from vllm_gaudi.errors import NoRoomError, StartupError
+from vllm_gaudi.errors import NoRoomError, StartupError, is_out_of_memory
 from vllm_gaudi.log import logger
 from vllm_gaudi.plugin.compat import installed
 from vllm_gaudi.runner.progress_log import ProgressLog
@@ -29,13 +29,6 @@ IMAGE_FLAGS = "Allow smaller images, with --mm-processor-kwargs, or pass --langu
 ADAPTER_FLAGS = "Lower --max-loras or --max-lora-rank, or name fewer --lora-target-modules"
 CACHE_FLAGS = "Lower --gpu-memory-utilization, or --kv-cache-memory-bytes or --num-gpu-blocks-override if set"
 _STATE_COPIES = 6  # in float32
-_OUT_OF_MEMORY = (
-    "out of memory",
-    "allocation failed",
-    "workspace allocation",
-    "failed to allocate",
-    "can't allocate memory",
-)
 
 
 def gather_blocks(device: Device, layers: list[LayerAttention], block_size: int, width: int) -> int:
@@ -123,13 +116,12 @@ def _on_cpu(free: int, limits: Limits, groups: Sequence[CacheGroup]) -> int:
 
 @contextlib.contextmanager
 def out_of_memory(device: Device, doing: str, advice: str) -> Iterator[None]:
-    """The bridge raises a plain RuntimeError when its pool is full, so this goes by the message."""
     try:
         yield
         device.synchronize()  # work is queued, so its error could otherwise come at a later op
     except StartupError:
         raise
     except (RuntimeError, MemoryError) as error:
-        if isinstance(error, MemoryError) or any(sign in str(error).lower() for sign in _OUT_OF_MEMORY):
+        if is_out_of_memory(error):
             raise NoRoomError(f"Out of device memory while {doing}. {advice}.") from error
         raise

@@ -1,7 +1,5 @@
 """Makes a worker's model one stage of a pipeline."""
 
-import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,7 +9,6 @@ from vllm.sequence import IntermediateTensors
 
 from vllm_gaudi.device.base import Device
 from vllm_gaudi.errors import refuse_any
-from vllm_gaudi.log import logger
 from vllm_gaudi.model.regions import CompiledModel
 from vllm_gaudi.model.stage import CompiledStage
 from vllm_gaudi.runner.link import Link
@@ -35,20 +32,6 @@ def as_stage(compiled: CompiledModel, link: Link, dtype: torch.dtype, device: De
         is_first=link.is_first,
         is_last=link.is_last,
     )
-
-
-def ending_on_error(stage: Callable[..., Any]) -> Callable[..., Any]:
-    """vLLM hears only of the last stage's errors. Another would go on, and its next states be taken for this step's."""
-
-    @functools.wraps(stage)
-    def run(*args: Any) -> Any:
-        try:
-            return stage(*args)
-        except Exception:
-            logger.exception("A stage of the pipeline has failed.")
-            raise SystemExit(1) from None
-
-    return run
 
 
 def all_states(hidden: Hidden) -> Tensor:

@@ -85,7 +85,7 @@ def to_output(result: StepResult, stats: Any = None) -> ModelRunnerOutput:
         **installed.output_fields(result.request_ids),
     )
     if result.missing_drafts:
-        output.missing_drafts = result.missing_drafts  # for the patch `draft_metrics`
+        output.missing_drafts = result.missing_drafts  # for the scheduler's rule `Drafts`
     return output
 
 

@@ -21,7 +21,7 @@ from vllm_gaudi.plugin.platform import environment
 from vllm_gaudi.plugin.platform.speculation import say_how_to_keep_the_delay
 from vllm_gaudi.plugin.worker import assemble, memory
 from vllm_gaudi.plugin.worker.cache_groups import require_same_groups
-from vllm_gaudi.plugin.worker.pipeline import ending_on_error
+from vllm_gaudi.plugin.worker.failures import ending_on_error, ending_soon_on_error
 from vllm_gaudi.plugin.worker.signals import let_the_engine_stop_first
 from vllm_gaudi.plugin.worker.translate import DelayedOutput, PlanReader, to_output
 from vllm_gaudi.runner.quick_warmup import QuickWarmup
@@ -48,6 +48,7 @@ class GaudiWorker(installed.worker_methods, WorkerBase):  # type: ignore[name-de
         self.hardware = open_device(self.settings)
         self.device = torch.device(self.hardware.type)
         parallel = self.parallel_config
+        environment.keep_ranks_on_loopback(parallel)
         timeout = parallel.distributed_timeout_seconds and timedelta(seconds=parallel.distributed_timeout_seconds)
         init_distributed_environment(
             parallel.world_size,
@@ -78,7 +79,8 @@ class GaudiWorker(installed.worker_methods, WorkerBase):  # type: ignore[name-de
         return assemble.build_models(self.vllm_config, self.hardware, self.settings)
 
     def determine_available_memory(self) -> int:
-        return memory.cache_bytes(self.runner, self.vllm_config, self.settings)
+        with ending_soon_on_error(self.rank):
+            return memory.cache_bytes(self.runner, self.vllm_config, self.settings)
 
     def update_max_model_len(self, max_model_len: int) -> None:
         """`--max-model-len auto` has found how much fits, so longer contexts need no warm-up."""
@@ -99,12 +101,12 @@ class GaudiWorker(installed.worker_methods, WorkerBase):  # type: ignore[name-de
         if self.settings.skip_warmup:
             logger.warning("VLLM_SKIP_WARMUP is set, so requests will wait for compiles.")
         else:
-            self._warm_up()
+            with ending_soon_on_error(self.rank):
+                self._warm_up()
         self.runner.monitor.start(strict=self.settings.full_warmup)
-        if self.runner.link and not self.runner.link.is_last:
-            self.__dict__.update(
-                execute_model=ending_on_error(self.execute_model), sample_tokens=ending_on_error(self.sample_tokens)
-            )
+        if self.parallel_config.world_size > 1:
+            for name in ("execute_model", "sample_tokens", "take_draft_token_ids", "continue_warm_up"):
+                setattr(self, name, ending_on_error(getattr(self, name)))
         let_the_engine_stop_first(self.vllm_config.shutdown_timeout)
         self.warmup_seconds = time.perf_counter() - started
         return CompilationTimes(language_model=self.warmup_seconds, encoder=0.0)
@@ -120,6 +122,11 @@ class GaudiWorker(installed.worker_methods, WorkerBase):  # type: ignore[name-de
 
     def get_supported_tasks(self) -> tuple[str, ...]:
         return self.pooler.tasks if self.pooler else ("generate",)
+
+    def may_take_long_steps(self) -> bool:
+        """Whether a sound step can take minutes, as one does that compiles or runs on the CPU."""
+        has_unpadded_tower = self.runner.images is not None and not self.runner.images.tower.has_known_sizes
+        return self.settings.skip_warmup or has_unpadded_tower or self.hardware.type == "cpu"
 
     def execute_model(self, scheduler_output: Any) -> ModelRunnerOutput | DelayedOutput | None:
         if self.profiler:
@@ -144,11 +151,16 @@ class GaudiWorker(installed.worker_methods, WorkerBase):  # type: ignore[name-de
         drafts = self.runner.drafts()
         return DraftTokenIds(list(drafts), list(drafts.values()))
 
-    def update_adapters(self, path: str | None, unused: list[int]) -> int | str | None:
+    def update_adapters(self, path: str | None, unused: list[int]) -> None:
         """See `frontend.adapters`."""
         assert self.adapters, "LoRA is off"
         self.adapters.drop(unused)
-        return path and self.adapters.load(path)
+        if path:
+            self.adapters.start_reading(path)
+
+    def collect_adapter(self, wait: bool = False) -> int | str | None:
+        assert self.adapters, "LoRA is off"
+        return self.adapters.collect(wait)
 
     def continue_warm_up(self) -> tuple[bool, Any]:
         """Compile one shape that a quick warm-up has left. Says whether that was all; see the patch `idle_warmup`."""

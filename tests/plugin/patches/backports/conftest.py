@@ -1,0 +1,3 @@
+from vllm_gaudi.plugin.patches import backports
+
+collect_ignore_glob = [] if backports.MODULES else ["test_*.py"]

@@ -1,0 +1,15 @@
+"""Mends in vLLM 0.26.0 what 0.35.0 no longer does. This package goes when that version does."""
+
+from vllm_gaudi.plugin.compat import VERSION
+
+_MODULES = (
+    "grammar_backends",
+    "local_store",
+    "messages_errors",
+    "messages_stop_reason",
+    "rank_count",
+    "steps_in_flight",
+    "token_stream_choices",
+    "tokens_after_a_stop",
+)
+MODULES = _MODULES if VERSION == "0.26.0" else ()

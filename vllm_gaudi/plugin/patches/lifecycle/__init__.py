@@ -1,0 +1,12 @@
+"""Patches to how a server starts and stops."""
+
+MODULES = (
+    "device_flag",
+    "pooling_defaults",
+    "sparse_refusal",
+    "start_failure",
+    "lost_host",
+    "second_signal",
+    "exit_status",
+    "shutdown_cache",
+)

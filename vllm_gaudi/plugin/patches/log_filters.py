@@ -1,0 +1,29 @@
+"""Drops lines of vLLM's log that are not true here. This module is light, since it is needed while vLLM is imported."""
+
+import logging
+
+
+def _blames_the_user_for_inductor(record: logging.LogRecord) -> bool:
+    """The platform turns vLLM's compiling off, since the runner compiles."""
+    return str(record.msg).startswith("Inductor compilation was disabled")
+
+
+def _misses_torchcodec(record: logging.LogRecord) -> bool:
+    """0.35.0 says that this optional package "was found but failed to import" where none is installed."""
+    error = record.exc_info[1] if record.exc_info else None
+    return isinstance(error, ModuleNotFoundError) and error.name == "torchcodec"
+
+
+_UNTRUE = {
+    "vllm.config.vllm": _blames_the_user_for_inductor,
+    "vllm.utils.import_utils": _misses_torchcodec,
+}
+
+
+def _is_true(record: logging.LogRecord) -> bool:
+    return not _UNTRUE[record.name](record)
+
+
+def drop_untrue_lines() -> None:
+    for name in _UNTRUE:
+        logging.getLogger(name).addFilter(_is_true)

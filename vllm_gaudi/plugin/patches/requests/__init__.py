@@ -1,0 +1,25 @@
+"""Patches to the front end, which takes requests and gives their answers."""
+
+MODULES = (
+    "http_app",
+    "api_key",
+    "body_errors",
+    "long_texts",
+    "forced_tools",
+    "harmony_headers",
+    "media_urls",
+    "deep_images",
+    "image_errors",
+    "image_keys",
+    "image_resending",
+    "bad_words",
+    "admission_turns",
+    "adapter_loading",
+    "request_check",
+    "beam_check",
+    "grammar_wait",
+    "repeated_prompt",
+    "merged_prompt_logprobs",
+    "responses_errors",
+    "step_metrics",
+)

@@ -1,0 +1,55 @@
+"""Keeps a request's URL from reaching the server's own network, and answers a URL that fails with a 400.
+
+Both versions fetch from any address unless --allowed-media-domains is set, and then still follow any redirect.
+"""
+
+import asyncio
+import contextlib
+from collections.abc import Iterator
+
+import aiohttp
+from vllm.exceptions import VLLMUnprocessableEntityError, VLLMValidationError
+from vllm.multimodal.media import MediaConnector
+
+from vllm_gaudi.plugin.frontend.fetching import PublicConnection
+from vllm_gaudi.plugin.frontend.refusal import refusal
+from vllm_gaudi.plugin.patches.patch import Original, patch
+
+_CONNECTOR = "vllm.multimodal.media.connector:MediaConnector"
+
+
+@patch(f"{_CONNECTOR}.__init__")
+def create(original: Original, connector: MediaConnector, *args: object, **kwargs: object) -> None:
+    original(connector, *args, **kwargs)
+    connector.connection = PublicConnection(connector.allowed_media_domains)
+
+
+@patch(f"{_CONNECTOR}.load_from_url")
+def load(original: Original, *args: object, **kwargs: object) -> object:
+    with _as_the_clients_error():
+        return original(*args, **kwargs)
+
+
+@patch(f"{_CONNECTOR}.load_from_url_async")
+async def load_async(original: Original, *args: object, **kwargs: object) -> object:
+    with _as_the_clients_error():
+        return await original(*args, **kwargs)
+
+
+@patch(f"{_CONNECTOR}._load_file_url", versions=["0.26.0"])
+def load_file(original: Original, connector: MediaConnector, *args: object) -> object:
+    if connector.allowed_local_media_path is None:
+        raise refusal("url", "names a local file, which needs --allowed-local-media-path")
+    return original(connector, *args)
+
+
+@contextlib.contextmanager
+def _as_the_clients_error() -> Iterator[None]:
+    try:
+        yield
+    except VLLMUnprocessableEntityError as error:
+        if isinstance(error.__cause__, VLLMValidationError):  # 0.26.0 would call it an invalid URL
+            raise error.__cause__ from None
+        raise
+    except (aiohttp.ClientError, asyncio.TimeoutError, OSError, NotImplementedError) as error:
+        raise refusal("url", f"cannot be read ({type(error).__name__}: {str(error)[:300]})") from error

@@ -1,0 +1,43 @@
+"""Keeps the prompt out of the answer's text, where it ends in U+FFFD or within a character.
+
+In both versions the tokenizer's stream takes such a prompt for unfinished, and gives all of it with the first new text.
+"""
+
+import copy
+import os
+
+from vllm.tokenizers import TokenizerLike
+from vllm.v1.engine import EngineCoreRequest
+from vllm.v1.engine.detokenizer import FastIncrementalDetokenizer
+
+from vllm_gaudi.plugin.patches.patch import Original, patch
+
+_CONTEXT_TOKENS = 16  # decoding a token depends only on those just before it
+
+
+@patch("vllm.v1.engine.detokenizer:FastIncrementalDetokenizer.__init__")
+def create(
+    original: Original, detokenizer: FastIncrementalDetokenizer, tokenizer: TokenizerLike, request: EngineCoreRequest
+) -> None:
+    skips_special_tokens = request.sampling_params.skip_special_tokens
+    for context in (request.prompt_token_ids[-_CONTEXT_TOKENS:], request.prompt_token_ids):
+        if text := tokenizer._tokenizer.decode(context, skips_special_tokens):
+            break
+    shortened = copy.copy(request)
+    shortened.prompt_token_ids = context
+    original(detokenizer, tokenizer, shortened)
+    if text.endswith("\ufffd"):
+        _leave_out_of_the_first_text(detokenizer, text)
+
+
+def _leave_out_of_the_first_text(detokenizer: FastIncrementalDetokenizer, prompt_text: str) -> None:
+    step = detokenizer._protected_step
+
+    def first_step(token: int) -> str | None:
+        text = step(token)
+        if not text:
+            return text
+        del detokenizer._protected_step
+        return text.removeprefix(os.path.commonprefix([text, prompt_text]))  # noqa: RUF071
+
+    detokenizer._protected_step = first_step
