@@ -67,6 +67,8 @@ BENCHMARKS = {
     "drafts-ngram": ("drafting.race('ngram')", ON_CPU),
     "drafts-135M": ("drafting.race('135M')", ON_CPU),
     "embedding": ("embedding.race()", ON_CPU),
+    "large-requests": ("limits.generating()", ON_CPU),
+    "large-embeddings": ("limits.pooling()", ON_CPU),
     "cold-start": ("clock.cold_start()", ON_CPU),
     **{f"plan-{cards}": (f"commands.plan({cards})", ON_CPU) for cards in (1, 4)},
     **{f"reference-{layers}": (f"commands.reference({layers})", ON_CPU) for layers in (2, 8)},

@@ -12,5 +12,9 @@ ENV VLLM_GAUDI_DEVICE=hpu
 # Compiled recipes and downloaded models. Mount a volume here to keep them between starts.
 ENV VLLM_CACHE_ROOT=/cache/vllm
 ENV HF_HOME=/cache/huggingface
+ENV HABANA_LOGS=/tmp/habana_logs
+
+RUN useradd --uid 10001 --user-group --create-home vllm && install -d -o vllm -g vllm /cache
+USER 10001:10001
 EXPOSE 8000
 ENTRYPOINT ["vllm", "serve"]

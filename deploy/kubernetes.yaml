@@ -1,4 +1,5 @@
-# One replica on one card. It needs Intel's Gaudi device plugin, and an image built from deploy/Dockerfile.
+# One replica on one card. It needs Intel's Gaudi device plugin and container runtime, huge pages on the node, an image
+# built from deploy/Dockerfile, and the Secret that docs/production.md makes.
 apiVersion: v1
 kind: PersistentVolumeClaim
 metadata:
@@ -29,6 +30,14 @@ spec:
         prometheus.io/scrape: "true"
         prometheus.io/port: "8000"
     spec:
+      runtimeClassName: habana # leave it out where Intel's runtime is the node's default
+      hostIPC: true # as in Intel's examples, for the cards' collectives
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 10001
+        runAsGroup: 10001
+        fsGroup: 10001 # so that the volume can be written
+        fsGroupChangePolicy: OnRootMismatch
       enableServiceLinks: false # they would set VLLM_GAUDI_* variables, after the service's name
       terminationGracePeriodSeconds: 150 # the pause, --shutdown-timeout, and time to exit
       containers:
@@ -40,13 +49,25 @@ spec:
             - --port=8000
             - --tensor-parallel-size=1 # as many as the cards below
             - --shutdown-timeout=120
+          env:
+            - name: VLLM_API_KEY
+              valueFrom:
+                secretKeyRef: {name: vllm-gaudi, key: api-key}
+            - name: HF_TOKEN # for a gated model
+              valueFrom:
+                secretKeyRef: {name: vllm-gaudi, key: hf-token, optional: true}
           ports:
             - name: http
               containerPort: 8000
-          resources:
+          resources: # each for one card
+            requests:
+              cpu: 8
+              memory: 64Gi
             limits:
               habana.ai/gaudi: 1
+              hugepages-2Mi: 4400Mi
           securityContext:
+            allowPrivilegeEscalation: false
             capabilities:
               add: [SYS_NICE]
           startupProbe: # an hour, for the download and a first warm-up

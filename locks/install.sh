@@ -9,8 +9,7 @@ if [ ! -f "$lock" ]; then
   exit 2
 fi
 
-[ -x "$venv/bin/python" ] || "$python" -m venv "$venv"
-[ -x "$venv/bin/uv" ] || "$venv/bin/python" -m pip install --quiet uv==0.13.15
+locks/environment.sh "$venv" "$python"
 install() { "$venv/bin/uv" pip install --quiet --python "$venv/bin/python" --no-deps "$@"; }
 site=$("$venv/bin/python" -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
 

@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+import sysconfig
 from pathlib import Path
 
 import pytest
@@ -53,6 +54,44 @@ def test_the_pods_flags_are_vllms_and_agree_with_its_port_cards_and_grace():
     )
 
 
+def test_the_pod_has_a_key_from_a_secret_and_the_images_user_who_is_not_root():
+    (container,) = POD["containers"]
+    secrets = {variable["name"]: variable["valueFrom"]["secretKeyRef"] for variable in container["env"]}
+    assert not secrets["VLLM_API_KEY"].get("optional")
+    assert secrets["HF_TOKEN"]["optional"]
+    manual = (ROOT / "docs" / "production.md").read_text()
+    assert "secret generic {name} --from-literal={key}=".format(**secrets["VLLM_API_KEY"]) in manual
+
+    owner = POD["securityContext"]
+    assert owner["runAsUser"] > 0
+    assert f"\nUSER {owner['runAsUser']}:{owner['fsGroup']}\n" in (ROOT / "deploy" / "Dockerfile").read_text()
+
+
+def test_the_pod_asks_for_what_a_card_needs():
+    resources = POD["containers"][0]["resources"]
+    assert (POD["hostIPC"], POD["runtimeClassName"]) == (True, "habana")
+    assert "hugepages-2Mi" in resources["limits"]
+    assert "memory" in resources["requests"]
+
+
+@pytest.mark.slow
+def test_an_environment_is_made_by_a_python_without_ensurepip_even_after_a_failure(tmp_path):
+    python = tmp_path / "python" / "bin" / "python3"
+    python.parent.mkdir(parents=True)
+    shutil.copy(Path(sys.executable).resolve(), python)
+    library = Path(sysconfig.get_path("stdlib"))
+    own_library = python.parents[1] / "lib" / library.name
+    own_library.mkdir(parents=True)
+    for entry in library.iterdir():
+        if entry.name != "ensurepip":
+            (own_library / entry.name).symlink_to(entry)
+
+    venv = tmp_path / "venv"
+    assert subprocess.run([python, "-m", "venv", venv], capture_output=True).returncode == 1
+    subprocess.run([ROOT / "locks" / "environment.sh", venv, python], check=True)
+    assert subprocess.run([venv / "bin" / "uv", "--version"]).returncode == 0
+
+
 def test_a_missing_vllm_is_one_line_that_says_what_to_do():
     script = "import sys; sys.modules['vllm'] = None; from vllm_gaudi.cli.main import main; sys.exit(main(['check']))"
     done = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True)
@@ -84,7 +123,9 @@ def test_the_extra_gives_a_server_in_an_empty_environment(tmp_path):
     """It installs the last commit."""
     venv = tmp_path / "venv"
     subprocess.run([UV, "venv", "--python", sys.executable, venv], check=True)
-    subprocess.run([UV, "pip", "install", "--python", venv, f"vllm-gaudi[vllm] @ git+file://{ROOT}"], check=True)
+    subprocess.run(
+        [UV, "pip", "install", "--python", venv, f"vllm-gaudi[vllm] @ git+file://localhost{ROOT}"], check=True
+    )
     assert_serves(venv / "bin" / "vllm", tmp_path)
 
 

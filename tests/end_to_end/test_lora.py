@@ -1,6 +1,7 @@
 """Adapters that come and go on one compiled server, which has two slots. It also serves thinking budgets."""
 
 import json
+import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -114,6 +115,29 @@ def test_a_beam_search_keeps_its_weights(server, adapters, tmp_path):
         assert not found.done()
     assert found.result() == expected
     adapters[1][1].assert_greedy(prompt(9), server.tokens(prompt(9), 8, model="beams"), 8)
+
+
+def test_a_name_is_neither_the_base_models_nor_more_than_a_line(server, adapters):
+    base = server.http.get("/v1/models").json()["data"][0]["id"]
+    for name, words in ((base, "base model's name"), ("a\nERROR forged", "no line break")):
+        response = load(server, name, adapters[0][0])
+        assert (response.status_code, words in response.text) == (400, True)
+    assert "forged" not in server.child.log
+
+
+def test_requests_are_served_while_an_adapter_is_slow_to_come(server, adapters, tmp_path):
+    folder, judge = adapters[1]
+    config = shutil.copytree(folder, tmp_path / "slow") / "adapter_config.json"
+    text = config.read_text()
+    config.unlink()
+    os.mkfifo(config)
+    with ThreadPoolExecutor(2) as pool:
+        loading = pool.submit(load, server, "slow", config.parent)
+        with config.open("w") as pipe:  # which returns once the worker has begun to read
+            pool.submit(server.assert_well).result(timeout=60)
+            pipe.write(text)
+        loading.result().raise_for_status()
+    judge.assert_greedy(prompt(9), server.tokens(prompt(9), 8, model="slow"), 8)
 
 
 def changed(config=None, tensors=None):

@@ -52,7 +52,7 @@ def test_more_block_references_than_blocks_at_block_size_128(device_type):
 
 
 def test_the_longest_context_that_fits_is_found_and_served(device_type):
-    flags = f"--enforce-eager --max-model-len auto --kv-cache-memory-bytes {20 * 16 * 1024}"  # 20 blocks
+    flags = f"--max-model-len auto --kv-cache-memory-bytes {20 * 16 * 1024}"  # 20 blocks
     with Server(device_type, flags) as server:
         length = server.http.get("/v1/models").json()["data"][0]["max_model_len"]
         assert 19 * 16 <= length <= 20 * 16
@@ -61,7 +61,7 @@ def test_the_longest_context_that_fits_is_found_and_served(device_type):
         server.assert_nothing_compiled()
 
 
-ALWAYS = {(64, 1, True), (129, 3, True)}
+ALWAYS = {(64, 1, True), (129, 3, False)}
 
 
 @pytest.mark.parametrize(
@@ -77,4 +77,5 @@ def test_small_limits(device_type, length, rows, eager):
     flags = f"--block-size 128 --max-model-len {length} --max-num-seqs {rows} {'--enforce-eager' * eager}"
     with Server(device_type, flags) as server:
         server.assert_right([(prompt(length - 4, seed), 4) for seed in range(3)])
-        server.assert_nothing_compiled()
+        if not eager:
+            server.assert_nothing_compiled()

@@ -7,7 +7,8 @@ import re
 
 import httpx
 
-from tests.support.hostile_bodies import Bodies, declared_fields
+from tests.support.hostile_bodies import Bodies
+from tests.support.schema_bodies import SchemaBodies
 from tests.support.server import together
 
 # A stream has sent its 200 before it can fail. Quotes in generated text are escaped, so that cannot match.
@@ -30,18 +31,31 @@ def send(client, route, body):
 
 def bombard(client, requests, seed, huge=False):
     """Returns how often each route gave each status, and the requests that got neither an answer nor a refusal."""
-    declared = declared_fields(client)
+    model = client.http.get("/v1/models").json()["data"][0]["id"]
+    bodies = (Bodies(random.Random(f"{seed}-{number}"), huge, model) for number in range(requests))
+    return _send_all(client, [each.request() for each in bodies])
 
-    def attempt(number):
-        route, body = Bodies(random.Random(f"{seed}-{number}"), huge, declared).request()
+
+def try_every_field(client, seed):
+    """The same, with a request for each field of each route that the server describes."""
+    bodies = SchemaBodies(client)
+    rng = random.Random(seed)
+    requests = [(route, bodies.with_field(rng, *field)) for route in bodies.routes for field in bodies.fields_of(route)]
+    requests += [(route, {"prompt": "Hi", "max_tokens": 2}) for route in bodies.routes]  # some describe no body
+    return _send_all(client, requests)
+
+
+def _send_all(client, requests):
+    def attempt(request):
+        route, body = request
         try:
             status, answer = send(client, route, body)
         except httpx.TransportError as error:
             status, answer = None, repr(error)
         fault = None
         if status != 200 and status not in range(400, 500):
-            fault = f"{seed}-{number} {route} {json.dumps(body)[:700]} -> {status} {answer[-300:]}"
+            fault = f"{route} {json.dumps(body)[:700]} -> {status} {answer[-300:]}"
         return (route, status), fault
 
-    outcomes = together(attempt, range(requests), workers=6)
+    outcomes = together(attempt, requests, workers=6)
     return collections.Counter(kind for kind, _ in outcomes), [fault for _, fault in outcomes if fault]

@@ -1,9 +1,7 @@
 """Random bodies for every route that serves text: a good request, with grammars and awkward values planted in it."""
 
-import json
-
 from tests.support.hostile_grammars import Grammars
-from tests.support.hostile_values import spoil, value
+from tests.support.hostile_values import spoil
 from tests.support.models import EOS
 
 SAMPLING = {
@@ -59,10 +57,9 @@ TOKENS = 12
 
 
 class Bodies:
-    def __init__(self, rng, huge, declared):
-        """`declared` names the fields of each route, so that those without an example here are tried too."""
+    def __init__(self, rng, huge, model):
         self.rng = rng
-        self.declared = declared
+        self.model = model
         self.grammars = Grammars(rng, huge)
 
     def request(self):
@@ -81,8 +78,6 @@ class Bodies:
         body = routes[route][1]()
         for _ in range(self.rng.choice([0, 0, 1, 1, 2])):
             body = spoil(self.rng, body)
-        if self.declared.get(route) and self.chance(0.25):
-            body[self.rng.choice(self.declared[route])] = value(self.rng)
         return route, body
 
     def chance(self, share):
@@ -159,7 +154,7 @@ class Bodies:
             {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "1", "content": "1"}]},
             {"role": "user", "content": "Hi"},
         ]
-        body = {"model": self.declared["model"], "messages": messages[self.rng.randrange(3) :], "max_tokens": TOKENS}
+        body = {"model": self.model, "messages": messages[self.rng.randrange(3) :], "max_tokens": TOKENS}
         if self.chance(0.5):
             body["tools"] = [{"name": "f", "input_schema": self.grammars.schema()}]
             body["tool_choice"] = self.rng.choice([{"type": "any"}, {"type": "tool", "name": "f"}])
@@ -170,14 +165,3 @@ class Bodies:
         if self.chance(0.3):
             params["structured_outputs"] = self.grammars.structured_outputs()
         return {"token_ids": [1, 2, 3], "sampling_params": params, "stream": self.chance(0.3)}
-
-
-def declared_fields(client):
-    """The fields of each route by the server's own description, and under "model" the model's name."""
-    description = client.http.get("/openapi.json").json()
-    fields = {"model": client.http.get("/v1/models").json()["data"][0]["id"]}
-    for route, methods in description["paths"].items():
-        body = json.dumps(methods.get("post", {}).get("requestBody", {}))
-        schemas = [schema for name, schema in description["components"]["schemas"].items() if f'/{name}"' in body]
-        fields[route] = sorted({field for schema in schemas for field in schema.get("properties", ())})
-    return fields

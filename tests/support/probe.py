@@ -1,6 +1,7 @@
 """Mixed into the worker, to report from inside it."""
 
 import gc
+import threading
 
 import psutil
 
@@ -51,6 +52,13 @@ class Probe:
         if self.runner.link.is_first:
             self.runner.forward = None
 
+    def break_the_second_rank(self):
+        if self.rank == 1:
+            self.runner.forward = None
+
+    def hang_in_the_next_step(self):
+        self.runner.forward = lambda batch: threading.Event().wait()
+
     def memory_in_use(self):
         gc.collect()
         device = 0 if self.hardware.type == "cpu" else self.hardware.hpu.memory_allocated()
@@ -59,3 +67,12 @@ class Probe:
             "host": psutil.Process().memory_info().rss,
             "requests": len(self.runner.rows.requests),
         }
+
+
+class BrokenSecondRank:
+    """In place of `Probe`. The second rank fails in warm-up, while the first waits for it in a collective."""
+
+    def __setattr__(self, name, value):
+        if name == "read_plan" and self.rank == 1:
+            self.runner.forward = lambda batch: {}["the second rank is broken"]
+        object.__setattr__(self, name, value)

@@ -47,7 +47,7 @@ def _main(function, args, kwargs, env, log, pipe):
     except BaseException as error:
         traceback.print_exception(error, limit=0 if isinstance(error, SystemExit) else None)  # as Python would, nearly
         pipe.send((False, None))
-        raise SystemExit(1) from None
+        raise SystemExit(0 if isinstance(error, SystemExit) and not error.code else 1) from None
     finally:
         atexit._run_exitfuncs()  # as a real process would; vLLM stops its engine there
 

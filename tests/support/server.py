@@ -162,5 +162,6 @@ class Server(Client):
         return self.child.process.exitcode
 
     def assert_nothing_compiled(self):
+        assert self.compiled_at_ready[0]["graphs"] > 0, "an eager server never compiles"
         assert self.ask_workers("compiled") == self.compiled_at_ready
         assert self.metric("vllm_gaudi:compiles_after_warmup_total") == 0

@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from tests.support.hostile import bombard, send
+from tests.support.hostile import bombard, send, try_every_field
 from tests.support.hostile_values import nested
 from tests.support.models import EOS
 from tests.support.server import together
@@ -25,6 +25,13 @@ def test_random_requests_get_an_answer_or_a_refusal(server):
     for route in ("/v1/completions", "/v1/chat/completions", "/v1/responses", "/v1/messages", "/tokenize"):
         assert statuses[route, 200] > 0
         assert statuses[route, 400] > 0
+
+
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 6))])
+def test_no_field_of_any_route_gets_a_500(server, seed):
+    statuses, faults = try_every_field(server, seed)
+    assert faults == [], "\n".join(faults)
+    assert statuses["/inference/v1/generate", 200] > 0
 
 
 @pytest.mark.slow
@@ -54,6 +61,14 @@ REFUSED = {
     "many stop strings": ({"stop": ["a"] * (limits.MAX_ENTRIES["stop"] + 1)}, "stop may hold"),
     "a long word": ({"bad_words": ["a" * (limits.MAX_CHARACTERS["bad_words"] + 1)]}, "characters"),
     "many sequences": ({"prompt": ["a"] * 200, "n": "200", "max_tokens": 10**6}, "number of prompts"),
+    "many choices": ({"n": limits.MAX_CHOICES + 1}, "n may be at most"),
+    "many allowed ids": ({"allowed_token_ids": [1] * 300_001}, "allowed_token_ids may hold"),
+    "a long list for many choices": ({"allowed_token_ids": [1] * 200_000, "n": 100}, "for each prompt and choice"),
+    "a long prompt for many choices": ({"prompt": "a" * 2**20, "n": 100}, "for each prompt and choice"),
+    "many values": ({"unknown": [0] * limits.MAX_VALUES}, "values"),
+    "many strings": ({"unknown": ["\\"] * limits.MAX_STRINGS}, "strings"),
+    "many lists": ({"unknown": [[]] * limits.MAX_CONTAINERS}, "lists and objects"),
+    "a line break in a name": ({"request_id": "a\nERROR b"}, "no line break"),
     "a huge length penalty": ({"use_beam_search": True, "length_penalty": -1e308}, "length_penalty"),
     "a beam search that scores its prompt": ({"use_beam_search": True, "echo": True, "logprobs": 1}, "echo"),
 }
@@ -65,6 +80,17 @@ def test_a_400_says_what_is_wrong(server, case):
     status, text = complete(server, **fields)
     assert status == 400, text
     assert re.search(words, text), text
+
+
+def test_brackets_and_quotes_within_a_string_count_for_nothing(server):
+    assert complete(server, unknown='[{"\\,' * limits.MAX_STRINGS * 2)[0] == 200
+
+
+@pytest.mark.parametrize("route", ["/v1/chat/completions", "/v1/responses", "/v1/messages", "/tokenize"])
+def test_many_errors_get_a_short_refusal(server, route):
+    invalid = [{"role": 1}] * 20_000
+    status, text = send(server, route, {"model": "a", "messages": invalid, "input": invalid, "max_tokens": 1})
+    assert (status, len(text) < 8000) == (400, True)
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -4,7 +4,6 @@ import re
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.public_surface.released import METRICS
 from tests.support.devices import ROOT
 from tests.support.server import prompt, until
 from vllm_gaudi.runner.monitor import STAGES
@@ -22,12 +21,14 @@ def test_tokens_and_stage_times_are_on_metrics(server, device_type):
     assert all(server.metric("vllm_gaudi:stage_seconds_total", stage=stage) > 0 for stage in STAGES)
 
 
-def test_the_released_metrics_are_there_with_their_labels(server):
+def test_the_manuals_metrics_are_there_with_their_labels(server):
     model = server.http.get("/v1/models").json()["data"][0]["id"]
     families = text_string_to_metric_families(server.http.get("/metrics").text)
-    counters = [(each.name, each.labels) for family in families if family.type == "counter" for each in family.samples]
-    for name, labels in METRICS:
-        assert (name, {"model_name": model, "engine": "0", **labels}) in counters
+    ours = [each for family in families for each in family.samples if each.name.startswith("vllm_gaudi:")]
+    page = (ROOT / "docs" / "monitoring.md").read_text()
+    in_tables = set(re.findall(r"vllm_gaudi:\w+", " ".join(re.findall(r"(?m)^\| (.*?) \|", page))))
+    assert {each.name for each in ours if not each.name.endswith("_created")} == in_tables
+    assert all({"model_name": model, "engine": "0"}.items() <= each.labels.items() for each in ours)
 
 
 def test_the_device_its_memory_and_the_warm_up_are_on_metrics(server, device_type):

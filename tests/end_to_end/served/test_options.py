@@ -3,6 +3,7 @@
 import bisect
 import json
 import re
+import string
 from functools import partial
 
 import jsonschema
@@ -148,3 +149,21 @@ def test_beam_search_finds_the_best_beams(server):
 def test_what_cannot_be_honoured_gets_a_400_that_names_it(server, options, named):
     response = server.post(prompt(5), 4, **options)
     assert (response.status_code, named in response.text) == (400, True), response.text
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_message_says_why_it_has_ended(server, stream):
+    def ending(**fields):
+        model = server.http.get("/v1/models").json()["data"][0]["id"]
+        body = {"model": model, "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 200, "temperature": 0}
+        response = server.http.post("/v1/messages", json={**body, "stream": stream, **fields})
+        if not stream:
+            return response.json()
+        events = [json.loads(line[6:]) for line in response.text.splitlines() if line.startswith("data: {")]
+        return next(event["delta"] for event in events if event["type"] == "message_delta")
+
+    tool = {"name": "f", "input_schema": {"type": "object", "const": {}}, "strict": True}
+    assert ending(tools=[tool], tool_choice={"type": "tool", "name": "f"})["stop_reason"] == "tool_use"
+    stopped = ending(stop_sequences=list(string.printable))
+    assert (stopped["stop_reason"], stopped["stop_sequence"] in string.printable) == ("stop_sequence", True)
+    assert ending(max_tokens=1)["stop_reason"] == "max_tokens"

@@ -108,3 +108,16 @@ def test_a_grammars_fault_ends_its_request_with_a_reason():
         (False, "out of fuel"),
         (False, "one token took more than 2 seconds"),
     ]
+
+
+def after_a_failed_fork(folder):
+    from vllm.sampling_params import StructuredOutputsParams
+
+    trials = open_trials(folder)
+    with mock.patch("os.fork", side_effect=BlockingIOError), pytest.raises(BlockingIOError):
+        trials.check(StructuredOutputsParams(regex="a"))
+    return trials.check(StructuredOutputsParams(regex="a")).regex
+
+
+def test_a_trial_that_could_not_run_is_not_held_against_its_grammar():
+    assert run(after_a_failed_fork) == "a"

@@ -4,10 +4,13 @@ import base64
 import struct
 import zlib
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
+import pytest
 from PIL import Image
 
 from tests.support.devices import DEVICES
+from tests.support.hostile import try_every_field
 from tests.support.offline import EAGER
 from tests.support.server import Server
 from tests.support.vision import as_png, openai_message, picture, tiny_vision
@@ -17,7 +20,7 @@ IMAGE = picture(64, 40)
 PNG = as_png(IMAGE)
 FLAGS = "--enforce-eager --limit-mm-per-prompt.image=2"
 if VERSION != "0.26.0":  # later versions refuse a request's own options by default, before we see them
-    FLAGS += " --trust-request-mm-kwargs"
+    FLAGS += " --trust-request-mm-kwargs --enable-scale-out"
 
 
 def claiming(width, height):
@@ -48,6 +51,31 @@ def chat(server, parts, **options):
     return server.http.post("/v1/chat/completions", json={**body, "return_token_ids": True, **options})
 
 
+def assert_each_image_gets_its_own_answer_whatever_its_uuid(server, judge):
+    def assert_sees(image, part):
+        answer = chat(server, [part]).json()
+        judge.seeing([image]).assert_greedy(answer["prompt_token_ids"], answer["choices"][0]["token_ids"])
+
+    for uuid in ("", "1"):
+        for image in (picture(64, 40, 1), picture(64, 40, 2)):
+            assert_sees(image, {**openai_message(image)[0]["content"][0], "uuid": uuid})
+    alone = {"type": "image_url", "image_url": None}
+    assert_sees(image, {**alone, "uuid": "1"})
+    assert [chat(server, [{**alone, "uuid": uuid}]).status_code for uuid in ("", "2")] == [400, 400]
+
+
+def read_with_no_memory():
+    from vllm.multimodal.media import ImageMediaIO
+
+    with mock.patch("PIL.Image.open", side_effect=MemoryError), pytest.raises(Exception) as error:
+        ImageMediaIO().load_bytes(PNG)
+    return error.type
+
+
+def test_the_servers_own_lack_of_memory_is_not_the_clients_error(in_patched_vllm):
+    assert in_patched_vllm(read_with_no_memory) is MemoryError
+
+
 def test_each_bad_request_gets_a_400_and_the_others_their_answers():
     folder, judge = tiny_vision("qwen2_5_vl")
     sound = ["what is this", IMAGE]
@@ -67,5 +95,11 @@ def test_each_bad_request_gets_a_400_and_the_others_their_answers():
             answer = chat(server, [clear], **options).json()
             seeing = judge.seeing([Image.new("RGB", IMAGE.size, colour)])
             seeing.assert_greedy(answer["prompt_token_ids"], answer["choices"][0]["token_ids"])
+        assert_each_image_gets_its_own_answer_whatever_its_uuid(server, judge)
+        rendered = server.http.post("/v1/chat/completions/render", json={"messages": openai_message(*sound)}).json()
+        refused = server.http.post("/inference/v1/generate", json=rendered)
+        assert (refused.status_code, "features" in refused.text) == (400, True)
+        faults = try_every_field(server, seed=7)[1]
+        assert faults == [], "\n".join(faults)
         for answer in (in_flight.result().json(), chat(server, sound).json()):
             judge.seeing(sound).assert_greedy(answer["prompt_token_ids"], answer["choices"][0]["token_ids"])

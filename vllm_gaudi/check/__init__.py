@@ -1,1 +1,0 @@
-"""Only the former home of the `vllm-gaudi` command; see `cli`."""
