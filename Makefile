@@ -18,7 +18,7 @@ WITHOUT_VLLM := --ignore tests/cli --ignore tests/plugin --ignore tests/end_to_e
 
 install: $(INSTALLED)
 
-$(INSTALLED): $(wildcard locks/vllm-$(VLLM).txt) locks/install.sh setup.py
+$(INSTALLED): $(wildcard locks/vllm-$(VLLM).txt) locks/install.sh locks/environment.sh setup.py
 	locks/install.sh $(VENV) $(VLLM) $(PYTHON)
 	touch $@
 

@@ -1,4 +1,4 @@
-"""What the manual tells its readers to call and to type. Its variables, metrics and JSON are tested beside their code."""
+"""What the manual tells its readers to call and to type. Variables, metrics and JSON are tested beside their code."""
 
 import inspect
 import re

@@ -4,7 +4,6 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tests.public_surface.released import assert_report_has_the_released_form
 from tests.support.adapters import make_adapter
 from tests.support.devices import DEVICES, REAL_CARD, needs_standin, open_device
 from tests.support.models import tiny
@@ -50,7 +49,9 @@ def test_a_sound_device_passes(device_type, mode):
     for name in ("prefix hits", "chunked prefill", "preemption", "sampling options", "compiles after warm-up"):
         assert statuses[name] == "ok"
     assert statuses["FusedSDPA"] == statuses["FusedSDPA in slices"] == ("ok" if device_type == "hpu" else "skip")
-    assert_report_has_the_released_form(report)
+    assert set(statuses.values()) <= {"ok", "warn", "FAIL", "skip"}
+    for check in report["checks"]:
+        assert all(isinstance(check[field], str) for field in ("name", "detail", "advice"))
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import pytest
 
-from tests.public_surface.released import PLAN_FIELDS
 from tests.support.devices import needs_standin
 from tests.support.heads import head
 from tests.support.models import tiny
@@ -57,7 +56,7 @@ def planned(*flags):
     code, log = plan(*flags, "--json")
     report = json.JSONDecoder().raw_decode(log[log.index('{\n  "card"') :])[0]
     assert code == int(not report["fits"])
-    assert set(report) >= PLAN_FIELDS
+    assert set(report) >= {"served", "fits", "reason", "weights_bytes", "kv_cache_tokens", "shapes", "alternatives"}
     return report
 
 

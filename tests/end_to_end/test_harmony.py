@@ -97,4 +97,10 @@ def test_a_chat_with_reasoning_and_a_tool_call(tmp_path):
         lines = chat(server, WITH_RESULT, stream=True).iter_lines()
         deltas = [json.loads(line[6:])["choices"][0]["delta"] for line in lines if line.startswith("data: {")]
         assert "".join(delta.get("content") or "" for delta in deltas) == "Yes, it is."
+
+        only_oslo = {"type": "object", "const": {"city": "Oslo"}}
+        tools = [{"type": "function", "function": {"name": "weather", "parameters": only_oslo, "strict": True}}]
+        for choice in ("required", {"type": "function", "function": {"name": "weather"}}):
+            (forced,) = chat(server, WITH_RESULT, tools=tools, tool_choice=choice, max_tokens=150).json()["choices"]
+            assert json.loads(forced["message"]["tool_calls"][0]["function"]["arguments"]) == {"city": "Oslo"}
         server.assert_nothing_compiled()

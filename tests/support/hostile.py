@@ -53,7 +53,7 @@ def _send_all(client, requests):
         except httpx.TransportError as error:
             status, answer = None, repr(error)
         fault = None
-        if status != 200 and status not in range(400, 500):
+        if status not in (200, *range(400, 500), 501):  # the last is for a route that the model has no use for
             fault = f"{route} {json.dumps(body)[:700]} -> {status} {answer[-300:]}"
         return (route, status), fault
 

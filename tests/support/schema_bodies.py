@@ -6,7 +6,18 @@ _DEEPEST = 7
 _SMALL_INTEGERS = [0, 1, 2, 3, 5]
 _LENGTHS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
 # These are for an operator, and do harm by design. Only VLLM_SERVER_DEV_MODE or a flag of their own adds them.
-_OPERATORS = ("sleep", "wake_up", "pause", "resume", "weight", "reset_", "collective_rpc", "_profile", "abort_requests")
+_OPERATORS = (
+    "sleep",
+    "wake_up",
+    "pause",
+    "resume",
+    "weight",
+    "reset_",
+    "release_",
+    "collective_rpc",
+    "_profile",
+    "abort_",
+)
 
 
 class SchemaBodies:
@@ -39,6 +50,8 @@ class SchemaBodies:
             "prompt": "Hi",
             "messages": [{"role": "user", "content": "Hi"}],
             "token_ids": [1, 2, 3],
+            **dict.fromkeys(("input", "query", "queries", "text_1", "data_1"), "Hi"),
+            **{name: ["Hi", "there"] for name in ("documents", "items", "texts", "text_2", "data_2")},
             "sampling_params": {"max_tokens": 2},
         }
 

@@ -106,7 +106,7 @@ def test_a_grammars_fault_ends_its_request_with_a_reason():
         (False, ""),  # a token outside the mask is no fault of the grammar's
         (False, "too deep"),
         (False, "out of fuel"),
-        (False, "one token took more than 2 seconds"),
+        (False, "matching it takes too long"),
     ]
 
 

@@ -1,4 +1,7 @@
-"""Looking ahead over drafts."""
+"""Looking ahead over drafts, and the time that a library may take."""
+
+import itertools
+from unittest import mock
 
 import pytest
 import torch
@@ -51,3 +54,15 @@ def test_one_that_gets_there_ends_with_the_reason():
     look_ahead(grammar, [0, 1, 2])
     assert not grammar.accept_tokens("id", [0, 1, 2, 7])
     assert reports == ["The grammar cannot go on: no token can follow"]
+
+
+@pytest.mark.parametrize(("seconds", "masks"), [([0.05], None), ([1.5, *[0.0] * 20], None), ([0.55], 5), ([2.5], 1)])
+def test_a_grammar_may_be_slow_at_times_but_not_for_long(seconds, masks):
+    readings = itertools.accumulate(step for spent in itertools.cycle(seconds) for step in (0, spent))
+    grammar = GuardedGrammar(Counting(), 32, print)
+    faults = []
+    with mock.patch("time.thread_time", readings.__next__):
+        for _ in range(200):
+            grammar.fill_bitmask(torch.zeros(1, 1, dtype=torch.int32), 0)
+            faults.append(grammar.fault)
+    assert next((count for count, fault in enumerate(faults, 1) if fault), None) == masks

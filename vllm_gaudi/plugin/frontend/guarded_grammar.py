@@ -9,7 +9,9 @@ import numpy as np
 import torch
 from vllm.v1.structured_output.backend_types import StructuredOutputGrammar
 
-MAX_STEP_SECONDS = 2.0  # of processor time for one token, during which the engine serves nobody
+# While a library works, the engine serves nobody. Its calls may take this much processor time each, and owe the second.
+USUAL_SECONDS = 0.1
+MAX_OWED_SECONDS = 2.0
 FAULT = "The grammar cannot go on: "
 DEAD_END = "no token can follow"
 
@@ -24,6 +26,7 @@ class GuardedGrammar:
         self.fault: str | None = None
         self._vocabulary = vocabulary
         self._mask: torch.Tensor | None = None
+        self._owed_seconds = 0.0
         self._end_token = 0
         self._other_end_tokens: frozenset[int] = frozenset()
         self._ahead: int | None = None  # while it looks ahead: how many drafts the library has taken
@@ -142,6 +145,7 @@ class GuardedGrammar:
         except Exception as error:
             self.fault = str(error) or type(error).__name__
             return None
-        if time.thread_time() - start > MAX_STEP_SECONDS:
-            self.fault = f"one token took more than {MAX_STEP_SECONDS:g} seconds"
+        self._owed_seconds = max(0.0, self._owed_seconds + time.thread_time() - start - USUAL_SECONDS)
+        if self._owed_seconds > MAX_OWED_SECONDS:
+            self.fault = "matching it takes too long"
         return result

@@ -65,7 +65,8 @@ class Stop:
     def _speak_of_no_crash(self) -> None:
         """A signal to the whole group also reaches the engine, which may then be gone first."""
         error = EngineDeadError()
-        error.args = ("The server is shutting down.",)
+        error.CLIENT_MESSAGE = "The server is shutting down."  # 0.26.0 reads `args` instead
+        error.args = (error.CLIENT_MESSAGE,)
         outputs = self._engine.output_processor
         propagate = outputs.propagate_error
         outputs.propagate_error = lambda _: propagate(error)

@@ -48,7 +48,7 @@ def fetch_from_mocks(is_async, folder):
             with mock.patch("vllm_gaudi.plugin.frontend.fetching.is_public", "127.0.0.1".__eq__):
                 assert fetch(f"{site.url}/image") == (8, 6)
                 assert "no public address" in fetch(f"{site.url}/away")
-                assert "at most" in fetch(f"{site.url}/bomb")
+                assert f"{2**26} bytes" in fetch(f"{site.url}/bomb")
             assert unnamed.asked == []
     assert "cannot be read" in named(f"{site.url}/image")  # nothing listens there any more
     assert "allowed-local-media-path" in fetch(f"file://{folder}/image.png")
@@ -89,3 +89,17 @@ def test_which_addresses_are_public():
     from vllm_gaudi.plugin.frontend.fetching import is_public
 
     assert tuple(filter(is_public, PUBLIC + NOT_PUBLIC)) == PUBLIC
+
+
+def fetch_other_kinds():
+    from vllm.exceptions import VLLMValidationError
+    from vllm.multimodal.media import MediaConnector
+
+    connector = MediaConnector()
+    for kind, fetch in (("audio", connector.fetch_audio), ("video", connector.fetch_video)):
+        with pytest.raises(VLLMValidationError, match=f"{kind} is not supported"):
+            fetch(f"data:{kind}/mp4;base64,AAAA")
+
+
+def test_audio_and_video_are_refused_unread(in_patched_vllm):
+    in_patched_vllm(fetch_other_kinds)

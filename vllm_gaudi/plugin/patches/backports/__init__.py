@@ -4,6 +4,7 @@ from vllm_gaudi.plugin.compat import VERSION
 
 _MODULES = (
     "grammar_backends",
+    "harmony_forced_tools",
     "local_store",
     "messages_errors",
     "messages_stop_reason",

@@ -22,7 +22,8 @@ Request: TypeAlias = ChatCompletionRequest | ResponsesRequest
 def adjust_request(original: Original, parser: DelegatingParser, request: Request) -> Request:
     own_grammar = request.structured_outputs
     request = original(parser, request)
-    if _is_forced_on_its_own_format(parser, request) and request.structured_outputs is own_grammar:
+    has_tag = own_grammar is not None and own_grammar.structural_tag  # as a subclass may have given it
+    if _is_forced_on_its_own_format(parser, request) and request.structured_outputs is own_grammar and not has_tag:
         request.structured_outputs = None
         return ToolParser(parser.model_tokenizer, request.tools).adjust_request(request)
     return request
@@ -51,9 +52,10 @@ def parse_delta(
 
 
 def _is_forced_on_its_own_format(parser: DelegatingParser, request: Request) -> bool:
-    if parser._tool_parser is None or parser._tool_parser.supports_required_and_named or not request.tools:
+    if parser._tool_parser is None or parser._tool_parser.supports_required_and_named:
         return False
-    return request.tool_choice == "required" or getattr(request.tool_choice, "type", None) == "function"
+    forced = request.tool_choice == "required" or getattr(request.tool_choice, "type", None) == "function"
+    return forced and bool(request.tools)  # a batch of chats forces nothing, and has no such field
 
 
 def _expect_json_if_forced(parser: DelegatingParser, request: Request) -> None:

@@ -16,17 +16,26 @@ _USUAL_CHARACTERS = 6  # to a token, at most
 _SPARE_TOKENS = 256  # those next to a cut may differ from the whole text's
 
 
-@patch("vllm.renderers.base:BaseRenderer._tokenize_prompt")
+@patch("vllm.renderers.base:BaseRenderer._tokenize_prompt", versions=["0.26.0"])
 def tokenize(original: Original, renderer: BaseRenderer, prompt: TextPrompt, params: TokenizeParams) -> TokensPrompt:
+    return {**original(renderer, _shortened(renderer, prompt, params), params), "prompt": prompt["prompt"]}
+
+
+@patch("vllm.renderers.base:BaseRenderer._tokenize_text_prompt", versions=["0.35.0"])
+def tokenize_and_tell_of_a_cut(
+    original: Original, renderer: BaseRenderer, prompt: TextPrompt, params: TokenizeParams
+) -> tuple[TokensPrompt, bool]:
+    tokenized, is_cut = original(renderer, _shortened(renderer, prompt, params), params)
+    return {**tokenized, "prompt": prompt["prompt"]}, is_cut
+
+
+def _shortened(renderer: BaseRenderer, prompt: TextPrompt, params: TokenizeParams) -> TextPrompt:
     tokenizer = renderer.get_tokenizer()
-    text = prompt["prompt"]
     is_truncated = params.truncate_prompt_tokens is not None
     keeps_end = is_truncated and (params.truncation_side or tokenizer.truncation_side) == "left"
     counts_from_the_start = keeps_end and params.return_token_offsets
     most_tokens = None if counts_from_the_start else params.max_input_tokens
-    tokenized = original(renderer, {**prompt, "prompt": enough_of(text, most_tokens, tokenizer, keeps_end)}, params)
-    tokenized["prompt"] = text
-    return tokenized
+    return {**prompt, "prompt": enough_of(prompt["prompt"], most_tokens, tokenizer, keeps_end)}
 
 
 @patch("vllm.entrypoints.pooling.scoring.io_processor:CrossEncoderIOProcessor.get_score_prompt")

@@ -43,6 +43,17 @@ def load_file(original: Original, connector: MediaConnector, *args: object) -> o
     return original(connector, *args)
 
 
+@patch(f"{_CONNECTOR}.fetch_audio")
+def refuse_audio(original: Original, *args: object, **kwargs: object) -> None:
+    """Offline and for pooling, vLLM reads a file before it asks whether the model takes its kind."""
+    raise refusal("audio", "is not supported by vllm_gaudi")
+
+
+@patch(f"{_CONNECTOR}.fetch_video")
+def refuse_video(original: Original, *args: object, **kwargs: object) -> None:
+    raise refusal("video", "is not supported by vllm_gaudi")
+
+
 @contextlib.contextmanager
 def _as_the_clients_error() -> Iterator[None]:
     try:
