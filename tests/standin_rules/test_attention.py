@@ -42,7 +42,8 @@ def test_a_mask_may_be_broadcast(standin, mask_shape):
 def test_causal(standin):
     tensors = inputs(1024, 1024)
     mask = torch.full((1024, 1024), -torch.inf).triu(1)
-    assert_matches(attend(**tensors, causal=True), plain(**tensors, mask=mask))
+    out, *_ = attend(**tensors, causal=True, sums=False)
+    torch.testing.assert_close(out.cpu(), plain(**tensors, mask=mask)[0], atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -60,7 +61,7 @@ def test_maxima_and_sums_by_mode(standin, mode, maxima_dtype, sums_dtype, factor
     assert (maxima.dtype, inverse_sums.dtype) == (maxima_dtype, sums_dtype)
     _, plain_maxima, plain_sums = plain(**tensors)
     total = maxima.float().exp() / (inverse_sums.float() * factor)
-    torch.testing.assert_close(total, plain_maxima.exp() * plain_sums, atol=0, rtol=0.01)
+    torch.testing.assert_close(total, plain_maxima.exp() * plain_sums, atol=0, rtol=0.02)
     assert (cost["graph_calls"], cost["eager_ops"]) == (1, 0)
     assert cost["flops"] == 4 * tensors["q"].numel() * 8
 
@@ -86,7 +87,7 @@ MISUSES = {
     "sliced values": (lambda q, k, v: attend(q, k[..., 4:, :].clone(), by_token(v)[..., 4:, :]), "whole tensors"),
     "boolean mask": (lambda q, k, v: attend(q, k, v, q.new_ones(1, 1, 1, 8, 8).bool()), "additive"),
     "mask of four axes": (lambda q, k, v: attend(q, k, v, q.new_ones(1, 1, 8, 8)), "as many axes"),
-    "short causal sums": (lambda q, k, v: attend(q, k, v, causal=True), "multiple of 1,024"),
+    "causal sums": (lambda q, k, v: attend(q, k, v, causal=True), "inexact: pass a mask"),
     "causal with a mask": (lambda q, k, v: attend(q, k, v, q.new_ones(1, 1, 1, 8, 8), causal=True), "not both"),
     "fp32 mode on float32": (lambda q, k, v: attend(q, k, v, mode="fp32"), "only for bfloat16"),
 }
@@ -120,3 +121,41 @@ def test_fused_sdpa_checks_its_softmax_mode(standin):
         fused(torch.float16, "fp32")
     with pytest.raises(ValueError, match="softmax mode must be"):
         fused(torch.bfloat16, "quick")
+
+
+def fused(q, k, v, mask=None, mode="None"):
+    q, k, v = (each.flatten(1, 2) for each in (q, k, v))
+    mask = None if mask is None else mask[0]
+    return load_bridge().hpex.kernels.FusedSDPA.apply(q, k, v, mask, 0.0, False, SCALE, mode, True)
+
+
+@pytest.mark.parametrize("mode", ["none", "fast", "fp32"])
+def test_only_the_mode_fp32_keeps_large_scores_apart(standin, mode):
+    tensors = inputs(dtype=torch.bfloat16)
+    tensors["q"][..., 0] = 16
+    tensors["k"][..., 0] = 128
+    expected = plain(**tensors)[0]
+    for out in (attend(**tensors, mode=mode)[0], fused(**tensors, mode=mode)):
+        error = (out.cpu().view_as(expected) - expected).abs().max()
+        assert (error < 0.02) == (mode == "fp32")
+
+
+@pytest.mark.parametrize("call", [attend, fused])
+def test_a_call_with_a_mask_keeps_a_score_for_each_head_query_and_key(standin, call):
+    hpu = load_bridge().hpu
+    tensors = inputs(256, 512)
+
+    def peak(mask):
+        hpu.reset_peak_memory_stats()
+        call(**tensors, mask=mask)
+        return hpu.max_memory_allocated() - hpu.memory_allocated()
+
+    assert peak(tensors["q"].new_zeros(1, 1, 1, 1, 512)) == 4 * 6 * 256 * 512 > 20 * peak(None)
+
+
+@pytest.mark.parametrize("call", [attend, fused])
+def test_a_mask_of_two_to_the_29_is_refused(standin, call):
+    tensors = inputs(1 << 14, 1 << 15)
+    mask = tensors["q"].new_zeros(()).expand(1, 1, 1, 1 << 14, 1 << 15)
+    with pytest.raises(ValueError, match="gives garbage"):
+        call(**tensors, mask=mask)

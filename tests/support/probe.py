@@ -17,7 +17,7 @@ class Probe:
     def compiled(self):
         """Dynamo's traces and, on the stand-in, what a card would have compiled. Not the plugin's own count.
 
-        It fails if the stand-in has seen a CPU fallback, a hidden upload, a copy of a buffer or shared scratch.
+        It fails if the stand-in has any finding, such as a CPU fallback or a hidden upload.
         """
         if self.hardware.type == "cpu" or REAL_CARD:
             return {"graphs": count_traces()}

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from ._faults import unless_broken
 from ._launch import counts
 
-_CAUSAL_MULTIPLE = 1024
+_MASK_LIMIT = 1 << 29  # elements; a mask of that many has given garbage on a card
 _FAST_SUM_FACTOR = 128
 _SCORES_AT_ONCE = 1 << 22
 
@@ -22,6 +22,20 @@ def _count_flops(q, k, is_causal):
     counts["flops"] += 4 * q.numel() * k.shape[-2] // (2 if is_causal else 1)
 
 
+def _book_mask(q, k, mask):
+    """A call with a mask keeps a float32 score for each head, query and key."""
+    if mask is None:
+        return
+    if mask.numel() >= _MASK_LIMIT:
+        raise ValueError(f"a mask of {mask.numel()} elements gives garbage; it must have fewer than 2^29")
+    torch.ops.standin.hold_workspace(4 * q.shape[:-1].numel() * k.shape[-2])
+
+
+def _score_dtype(dtype, softmax_mode):
+    """Only the mode fp32 keeps the scores of bfloat16 inputs from being rounded."""
+    return torch.bfloat16 if dtype == torch.bfloat16 and softmax_mode != "fp32" else torch.float32
+
+
 class FusedSDPA:
     @staticmethod
     def apply(
@@ -32,11 +46,16 @@ class FusedSDPA:
             raise ValueError("FusedSDPA takes is_causal or a mask, not both")
         if attn_mask is not None and (attn_mask.dim() != 4 or attn_mask.dtype != q.dtype):
             raise ValueError("the mask must be additive, in the dtype of q, with four axes")
-        return torch.ops.hpu.standin_sdpa(q, k, v, attn_mask, is_causal, scale)
+        return torch.ops.hpu.standin_sdpa(q, k, v, attn_mask, is_causal, scale, softmax_mode.lower())
 
 
-def _sdpa(q, k, v, mask, is_causal, scale):
+def _sdpa(q, k, v, mask, is_causal, scale, softmax_mode):
+    _book_mask(q, k, mask)
     _count_flops(q, k, is_causal)
+    if _score_dtype(q.dtype, softmax_mode) == torch.bfloat16:
+        k, v = (each.repeat_interleave(q.shape[1] // each.shape[1], dim=1) for each in (k, v))
+        scale = q.shape[-1] ** -0.5 if scale is None else scale
+        return _attend(q, k, v, mask, scale, is_causal, softmax_mode)[0]
     mask = None if mask is None else mask.float()
     out = F.scaled_dot_product_attention(
         q.float(), k.float(), v.float(), mask, 0.0, is_causal, scale=scale, enable_gqa=True
@@ -79,8 +98,8 @@ def _check_causal(q, k, mask, requires_backward):
         raise ValueError("the op takes is_causal or a mask, not both")
     if q.shape[-2] != k.shape[-2]:
         raise ValueError("is_causal needs as many queries as keys")
-    if requires_backward and q.shape[-2] % _CAUSAL_MULTIPLE:
-        raise ValueError("with is_causal, maxima and sums need a length that is a multiple of 1,024")
+    if requires_backward:
+        raise ValueError("with is_causal, the maxima and sums are inexact: pass a mask")
 
 
 def _empty_results(q, k, v, mask, p, scale, is_causal, requires_backward, softmax_mode, *rest):
@@ -95,9 +114,10 @@ def _empty_results(q, k, v, mask, p, scale, is_causal, requires_backward, softma
     )
 
 
-def _scores(q, keys, mask, scale, is_causal, start, stop):
+def _scores(q, keys, mask, scale, is_causal, softmax_mode, start, stop):
     """Of the queries from `start` to `stop`."""
     scores = (q[..., start:stop, :].float() * scale) @ keys.mT
+    scores = scores.to(_score_dtype(q.dtype, softmax_mode)).float()
     if mask is not None:
         scores += mask if mask.shape[-2] == 1 else mask[..., start:stop, :]
     if is_causal:
@@ -125,11 +145,17 @@ def _sdpa_with_sums(
     _check_inputs(q, k, v, mask)
     if is_causal:
         _check_causal(q, k, mask, requires_backward)
+    _book_mask(q, k, mask)
     _count_flops(q, k, is_causal)
+    out, maxima, inverse_sums, seed = _attend(q, k, v, mask, scale, is_causal, softmax_mode)
+    if not requires_backward:
+        maxima.fill_(torch.nan)
+        inverse_sums.fill_(torch.nan)
+    return out, maxima, inverse_sums, seed
 
-    out, maxima, inverse_sums, seed = _empty_results(
-        q, k, v, mask, p, scale, is_causal, requires_backward, softmax_mode
-    )
+
+def _attend(q, k, v, mask, scale, is_causal, softmax_mode):
+    out, maxima, inverse_sums, seed = _empty_results(q, k, v, mask, 0.0, scale, is_causal, True, softmax_mode)
     factor = _FAST_SUM_FACTOR if inverse_sums.dtype == torch.bfloat16 else 1
     keys = k.float()
     values = v.float()
@@ -137,7 +163,7 @@ def _sdpa_with_sums(
     at_once = max(1, _SCORES_AT_ONCE // (q.shape[:-2].numel() * k.shape[-2]))
     for start in range(0, length, at_once):
         stop = min(start + at_once, length)
-        scores = _scores(q, keys, mask, scale, is_causal, start, stop)
+        scores = _scores(q, keys, mask, scale, is_causal, softmax_mode, start, stop)
         exact_maxima = scores.amax(-1, keepdim=True)
         weights = scores.sub_(exact_maxima).exp_()
         sums = weights.sum(-1, keepdim=True)
@@ -146,14 +172,13 @@ def _sdpa_with_sums(
         rounded_maxima = exact_maxima.to(maxima.dtype)
         maxima[..., start:stop, :] = rounded_maxima
         inverse_sums[..., start:stop, :] = (rounded_maxima - exact_maxima).exp() / (sums * factor)
-    if not requires_backward:
-        maxima.fill_(torch.nan)
-        inverse_sums.fill_(torch.nan)
     return unless_broken("sdpa", out), maxima, inverse_sums, seed.zero_()
 
 
 _library = torch.library.Library("hpu", "FRAGMENT")
-_library.define("standin_sdpa(Tensor q, Tensor k, Tensor v, Tensor? mask, bool is_causal, float? scale) -> Tensor")
+_library.define(
+    "standin_sdpa(Tensor q, Tensor k, Tensor v, Tensor? mask, bool is_causal, float? scale, str softmax_mode) -> Tensor"
+)
 _library.impl("standin_sdpa", _sdpa, "CPU")  # hpu tensors arrive here through the device's fallback
 _library.impl("standin_sdpa", lambda q, *rest: q.new_empty(q.shape), "Meta")
 _library.define(

@@ -24,6 +24,7 @@ _DEVICE_COUNTERS = (
     "flops",
     "bytes",
     "heavy_bytes",
+    "steps_run_ahead",
 )
 
 

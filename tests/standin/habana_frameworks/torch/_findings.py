@@ -12,6 +12,7 @@ _descriptions = {}  # an ordered set
 _fallbacks = Counter()
 _unknown = set()
 _eager_calls = Counter()  # those of the device's census that have been read
+_steps_run_ahead = 0  # the device's count when it was last read
 
 
 def note(description):
@@ -50,6 +51,16 @@ def _read_eager_ops():
             _unknown.add(f"{op} on {dtype}")
 
 
+def _read_steps():
+    """Of several ranks, vLLM awaits the steps of only one, and holds the others back by that."""
+    global _steps_run_ahead
+    count = torch.ops.standin.counters()[-1]
+    is_alone = not torch.distributed.is_initialized() or torch.distributed.get_world_size() == 1
+    if count > _steps_run_ahead and is_alone:
+        note("running ahead: a step began while the host had waited for neither of the two before it")
+    _steps_run_ahead = count
+
+
 def fallbacks():
     """How often each op has run on the CPU."""
     _read_eager_ops()
@@ -57,8 +68,9 @@ def fallbacks():
 
 
 def findings():
-    """One line for each distinct CPU fallback, hidden upload, whole-buffer copy and piece of shared scratch."""
+    """One line for each distinct breach of a rule that a card would not refuse."""
     _read_eager_ops()
+    _read_steps()
     return list(_descriptions)
 
 
@@ -71,5 +83,6 @@ def unknown_ops():
 def clear_findings():
     """Empties `findings` and `unknown_ops`. The counts go on."""
     _read_eager_ops()
+    _read_steps()
     _descriptions.clear()
     _unknown.clear()

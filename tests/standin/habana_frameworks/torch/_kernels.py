@@ -7,6 +7,7 @@ import torch.nn.functional as F
 
 from ._faults import unless_broken
 from ._launch import counts
+from ._quantized import generation, read_fp8, spread_blocks
 
 
 class FusedRMSNorm:
@@ -58,15 +59,42 @@ def _experts(x, ids, weights, w12, w3, permuted_weights, activation, experts_min
             gate, up = (x[rows].float() @ (gate_up.T if permuted_weights else gate_up)).chunk(2, dim=-1)
             y = (act(gate) * up) @ (down.T if permuted_weights else down)
             out.index_add_(0, rows, y * weights[rows, slots, None])
-    return unless_broken("moe", out.to(x.dtype))
+    return unless_broken(tuning.get("name", "moe"), out.to(x.dtype))
 
 
-def _clamped_experts(x, ids, weights, w12, w3, w12_bias, w3_bias, *, permuted_weights, experts_min, experts_max, **own):
+def _block_experts(x, ids, weights, w12, w3, w12_scales, w3_scales, block_size, *tail, **tuning):
+    """Only the weights are in FP8. A last block may be short."""
+    if {x.dtype, *(scales.dtype for scales in (*w12_scales, *w3_scales))} != {torch.bfloat16}:
+        raise TypeError("the kernel is only known to take activations and scales in bfloat16")
+
+    def widened(codes, scales):
+        if scales.shape != tuple(-(-size // block_size) for size in codes.shape):
+            raise ValueError("there must be one scale for each block")
+        return read_fp8(codes) * spread_blocks(scales, block_size, block_size)[: len(codes), : codes.shape[1]]
+
+    w12, w3 = list(map(widened, w12, w12_scales)), list(map(widened, w3, w3_scales))
+    return _experts(x, ids, weights, w12, w3, *tail, name="fp8_block_moe")
+
+
+def _l2_norm(x, *, epsilon):
+    x = x.float()
+    return unless_broken("l2_norm", x / (x.square().sum(-1, keepdim=True) + epsilon).sqrt()).contiguous()
+
+
+def _clamped_experts(x, ids, *others, **named):
+    if generation() == "GAUDI2":
+        raise RuntimeError("the kernel for experts with biases overflows the instruction cache of Gaudi 2")
+    if ids.dtype != torch.int64:
+        raise TypeError("routing ids must be int64")
+    return _with_biases(x, ids, *others, name="clamped_moe", **named)
+
+
+def _with_biases(x, ids, weights, w12, w3, w12_bias, w3_bias, *, permuted_weights, experts_min, experts_max, **own):
     """The gate is taken to be in the even rows, since Intel's plugin passes GPT-OSS's as they are."""
     if not len(w12) == len(w12_bias) == experts_max - experts_min + 1 or not permuted_weights:
         raise ValueError("experts_min..experts_max is inclusive and must match the lists, which must be permuted")
-    if ids.dtype != torch.int64 or not weights.dtype == w12_bias[0].dtype == x.dtype:
-        raise TypeError("routing ids must be int64, and router weights and biases in the activation dtype")
+    if not weights.dtype == w12_bias[0].dtype == x.dtype:
+        raise TypeError("router weights and biases must be in the activation dtype")
     limit = own.get("limit", 7.0)
     out = torch.zeros(x.shape, dtype=torch.float32)
     for expert in ids.unique().tolist():
@@ -80,10 +108,14 @@ def _clamped_experts(x, ids, weights, w12, w3, w12_bias, w3_bias, *, permuted_we
             gate = both[:, ::2].clamp(max=limit)
             inner = (both[:, 1::2].clamp(-limit, limit) + 1) * gate * torch.sigmoid(own.get("alpha", 1.702) * gate)
             out.index_add_(0, rows, (inner @ down.T + down_bias) * weights[rows, slots, None])
-    return unless_broken(own.get("name", "clamped_moe"), out.to(x.dtype))
+    return unless_broken(own["name"], out.to(x.dtype))
 
 
 def _mxfp4_experts(x, ids, weights, w12, w3, w12_bias, w3_bias, w12_scales, w3_scales, *, block_size, is_fp4, **others):
+    if not torch.ops.standin.is_in_graph():
+        raise NotImplementedError("the MXFP4 kernel has no eager form")
+    if ids.dtype != torch.int32 or x.dtype != torch.bfloat16:
+        raise TypeError("the MXFP4 kernel is only known to take int32 routing ids and bfloat16 activations")
     if not is_fp4 or {each.dtype for each in (*w12, *w3, *w12_scales, *w3_scales)} != {torch.uint8}:
         raise TypeError("MXFP4 weights and scales must be uint8")
     sizes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
@@ -94,7 +126,7 @@ def _mxfp4_experts(x, ids, weights, w12, w3, w12_bias, w3_bias, w12_scales, w3_s
         return torch.ldexp(numbers, exponents.int().repeat_interleave(block_size, dim=1) - 127)
 
     w12, w3 = list(map(widened, w12, w12_scales)), list(map(widened, w3, w3_scales))
-    return _clamped_experts(x, ids, weights, w12, w3, w12_bias, w3_bias, name="mxfp4_moe", **others)
+    return _with_biases(x, ids, weights, w12, w3, w12_bias, w3_bias, name="mxfp4_moe", **others)
 
 
 _BIASED = (
@@ -109,6 +141,10 @@ for _schema, _kernel in {
     "mixture_of_experts.fused_weights(Tensor hidden_states, Tensor expert_routing_table, Tensor router_weights, "
     "Tensor[] w12, Tensor[] w3, bool permuted_weights, str activation, int experts_min, int experts_max, "
     "*, int chunk_size=0, int total_experts=0) -> Tensor": _experts,
+    "mixture_of_experts.fp8_fused_weights_blockwise(Tensor hidden_states, Tensor expert_routing_table, "
+    "Tensor router_weights, Tensor[] w12, Tensor[] w3, Tensor[] d_scale_w12, Tensor[] d_scale_w3, int block_size, "
+    "bool permuted_weights, str activation, int experts_min, int experts_max, "
+    "*, int chunk_size=0, int total_experts=0) -> Tensor": _block_experts,
     f"mixture_of_experts.bias_fused_weights({_BIASED}, *, bool permuted_weights, int experts_min, int experts_max, "
     f"{_CLAMPED}) -> Tensor": _clamped_experts,
     f"mixture_of_experts.bias_mxfp4_fused_weights({_BIASED}, Tensor[] d_scale_w12, Tensor[] d_scale_w3, *, "
@@ -120,3 +156,6 @@ for _schema, _kernel in {
     _library.define(_schema)
     _library.impl(_name, _kernel, "CPU")  # hpu tensors arrive here through the device's fallback
     _library.impl(_name, lambda first, *rest, **named: first.new_empty(first.shape), "Meta")
+_library.define("l2_norm(Tensor input, *, float epsilon) -> Tensor")
+_library.impl("l2_norm", _l2_norm, "CPU")
+_library.impl("l2_norm", lambda x, *, epsilon: x.new_empty(x.shape, dtype=torch.float32), "Meta")

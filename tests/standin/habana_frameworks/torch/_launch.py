@@ -17,6 +17,7 @@ counts = {
     "buffer_copies": 0,
     "buffer_copy_bytes": 0,
     "shared_scratch": 0,
+    "collective_views": 0,
     # The device counts the rest of these:
     "eager_recipes": 0,
     "flops": 0,
@@ -99,7 +100,8 @@ class CompiledGraph:
         _note_events(self.events)
         counts["graph_calls"] += plan.pieces
         counts["hidden_uploads"] += len(plan.hidden_uploads)
-        for description in plan.hidden_uploads:
+        counts["collective_views"] += len(plan.collective_views)
+        for description in (*plan.hidden_uploads, *plan.collective_views):
             _findings.note(description)
         for position, description in plan.buffer_copies.items():
             counts["buffer_copies"] += 1

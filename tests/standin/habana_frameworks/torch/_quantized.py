@@ -5,6 +5,7 @@ import os
 import torch
 import torch.nn.functional as F
 
+from .._software import has_new_rules
 from ._faults import unless_broken
 from ._launch import counts
 
@@ -20,7 +21,7 @@ def _largest():
     return 240.0 if generation() == "GAUDI2" else 448.0
 
 
-def _read(codes):
+def read_fp8(codes):
     """Gaudi 2 takes what lies above 240 for inf or NaN."""
     if codes.dtype != FP8:
         raise TypeError(f"expected float8_e4m3fn, not {codes.dtype}")
@@ -44,16 +45,36 @@ def _cast(x, scale=None, stochastic_rounding=False, is_amax=False, dtype=None, s
     return _round(x.float() * (1 if scale is None else scale)), torch.empty(0, dtype=torch.float32)
 
 
+def spread_blocks(scales, rows, columns):
+    return scales.float().repeat_interleave(rows, 0).repeat_interleave(columns, 1)
+
+
+def _block_product(a, b, a_scale, b_scale):
+    """Of the bridge's three kinds of blocks, the stand-in has 1 x N for A, with N x N for B."""
+    if not has_new_rules():
+        raise ValueError("this software takes no block scales")
+    size = a.shape[1] // a_scale.shape[1]
+    if (len(a_scale), a_scale.shape[1] * size) != a.shape or tuple(count * size for count in b_scale.shape) != b.shape:
+        raise ValueError("block scales must divide A into blocks of 1 x N, and B into blocks of N x N")
+    product = (a * spread_blocks(a_scale, 1, size)) @ (b * spread_blocks(b_scale, size, size))
+    return unless_broken("fp8_block_gemm", product)
+
+
 def _gemm(a, trans_a, b, trans_b, d, out_dtype, a_scale=None, b_scale=None, bias=None, accumulate=False, shape=None):
     _require_wide(out_dtype)
     if trans_a or accumulate or shape:
         raise NotImplementedError("the stand-in's fp8_gemm_v2 has no trans_A, accumulate or B_scale_shape")
     if bias is not None and bias.dtype != out_dtype:
         raise TypeError("the bias must be in the output's dtype")
-    product = _read(a) @ (_read(b).T if trans_b else _read(b))
-    counts["flops"] += 2 * product.numel() * a.shape[-1]
-    for scale in (a_scale, b_scale):
-        product = product if scale is None else product * scale
+    a = read_fp8(a)
+    b = read_fp8(b).T if trans_b else read_fp8(b)
+    counts["flops"] += 2 * a.numel() * b.shape[-1]
+    if b_scale is not None and b_scale.dim() == 2 and b_scale.shape != (1, b.shape[1]):
+        product = _block_product(a, b, a_scale, b_scale)
+    else:
+        product = a @ b
+        for scale in (a_scale, b_scale):
+            product = product if scale is None else product * scale
     return unless_broken("fp8_gemm", (product if bias is None else product + bias).to(out_dtype))
 
 
@@ -82,12 +103,12 @@ def _static_experts(x, ids, weights, w12, w3, x_scale, inner_scales, w12_scales,
     if ids.dtype != torch.int64 or weights.dtype != torch.bfloat16:
         raise TypeError("routing ids must be int64, and router weights bfloat16")
     act = {"silu": F.silu, "gelu": lambda x: F.gelu(x, approximate="tanh"), "relu": F.relu}[activation]
-    x = _read(x) * x_scale
+    x = read_fp8(x) * x_scale
     out = torch.zeros(x.shape, dtype=torch.float32)
     for expert in ids.unique().tolist():
         if experts_min <= expert <= experts_max:
             local = expert - experts_min
-            gate_up, down = (_read(w[local]).T if permuted_weights else _read(w[local]) for w in (w12, w3))
+            gate_up, down = (read_fp8(w[local]).T if permuted_weights else read_fp8(w[local]) for w in (w12, w3))
             rows, slots = torch.nonzero(ids == expert, as_tuple=True)
             counts["flops"] += 2 * len(rows) * (gate_up.numel() + down.numel())
             gate, up = (x[rows] @ gate_up * w12_scales[local]).chunk(2, dim=-1)
@@ -96,7 +117,7 @@ def _static_experts(x, ids, weights, w12, w3, x_scale, inner_scales, w12_scales,
                 scale = inner_scales[local]
             else:
                 scale = inner.abs().amax(-1, keepdim=True).clamp(min=1e-30) / _largest()
-            y = (_read(_round(inner / scale)) * scale) @ down * w3_scales[local]
+            y = (read_fp8(_round(inner / scale)) * scale) @ down * w3_scales[local]
             out.index_add_(0, rows, y * weights[rows, slots, None])
     return unless_broken("fp8_moe", out.bfloat16())
 

@@ -20,6 +20,8 @@ namespace standin {
 namespace {
 const c10::Device kHpu(c10::DeviceType::HPU, 0);
 const c10::DispatchKeySet kKeys(c10::DispatchKey::HPU);
+constexpr int64_t kLargestAngle = 196608;
+constexpr int64_t kLargestGather = int64_t(1) << 29;  // bytes
 
 // Keeps another storage alive, and gives back the device memory that was charged for it.
 struct Loan {
@@ -83,7 +85,17 @@ at::Tensor alias_on(const at::Tensor& tensor, c10::Device device) {
   return alias;
 }
 at::Tensor host(const at::Tensor& t) { return t.defined() && t.is_hpu() ? alias_on(t, c10::kCPU) : t; }
-at::Tensor card(const at::Tensor& t) { return t.defined() ? alias_on(t, kHpu) : t; }
+
+at::ScalarType real(at::ScalarType dtype) {
+  TORCH_CHECK(!c10::isComplexType(dtype), "Complex datatype is not supported on HPU device.");
+  return dtype;
+}
+
+at::Tensor card(const at::Tensor& t) {
+  if (!t.defined()) return t;
+  real(t.scalar_type());
+  return alias_on(t, kHpu);
+}
 
 // A kernel has resized the alias of `tensor`.
 void follow(const at::Tensor& tensor, const at::Tensor& alias) {
@@ -126,6 +138,12 @@ std::optional<at::Tensor> inexact_log1p(const std::string& op, const c10::IValue
   return argument.toTensor().to(at::kFloat).add(1).log();
 }
 
+// A card's sine and cosine fail for large angles. These are the entries that it gets wrong.
+std::optional<at::Tensor> lost_angles(const std::string& op, const c10::IValue& argument) {
+  if (op != "aten::sin" && op != "aten::sin_" && op != "aten::cos" && op != "aten::cos_") return std::nullopt;
+  return argument.toTensor().abs() > kLargestAngle;
+}
+
 bool is_fp8(const at::Tensor& tensor) { return tensor.defined() && tensor.scalar_type() == at::kFloat8_e4m3fn; }
 
 // Gaudi 2 reads the top exponent of e4m3 as inf or NaN. _quantized.py does the same for the fused kernels.
@@ -133,6 +151,14 @@ at::Tensor within_fp8_range(const at::Tensor& tensor) {
   if (variable("STANDIN_GENERATION") != "GAUDI2") return tensor;
   const auto wide = tensor.to(at::kFloat);
   return wide.masked_fill(wide.abs() > 240, NAN);
+}
+
+// The largest that is known to work. A larger one has hung cards.
+void refuse_large_gather(c10::ArrayRef<c10::IValue> arguments) {
+  const auto& table = arguments[0].toTensor();
+  if (!table.dim() || !table.numel()) return;
+  const int64_t bytes = table.nbytes() / table.size(arguments[1].toInt()) * arguments[2].toTensor().numel();
+  TORCH_CHECK(bytes <= kLargestGather, "A gather of ", bytes, " bytes may hang a card");
 }
 
 void fallback(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
@@ -160,6 +186,8 @@ void fallback(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
     value = alias;
   }
   const auto inexact = count ? inexact_log1p(name, (*stack)[base]) : std::nullopt;
+  const auto lost = count ? lost_angles(name, (*stack)[base]) : std::nullopt;
+  if (name == "aten::index_select" && count >= 3) refuse_large_gather(torch::jit::last(*stack, count));
 
   // A card sums products in float32. So do we, which is also much faster on processors without bfloat16.
   const bool biased = name == "aten::addmm" || name == "aten::baddbmm";
@@ -176,6 +204,7 @@ void fallback(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), stack);
   if (narrow) stack->back() = stack->back().toTensor().to(*narrow);
   if (inexact) stack->back().toTensor().copy_(*inexact);
+  if (lost) stack->back().toTensor().masked_fill_(*lost, 0);
 
   const auto results = torch::jit::last(*stack, schema.returns().size());
   int64_t result_bytes = 0;
@@ -204,14 +233,20 @@ using Where = std::optional<at::Device>;
 using Format = std::optional<at::MemoryFormat>;
 
 at::Tensor empty(at::IntArrayRef size, Dtype dtype, Layout, Where, std::optional<bool>, Format format) {
-  return at::detail::empty_generic(size, &allocator, kKeys, c10::dtype_or_default(dtype), format);
+  return at::detail::empty_generic(size, &allocator, kKeys, real(c10::dtype_or_default(dtype)), format);
 }
 
 at::Tensor empty_strided(at::IntArrayRef size, at::IntArrayRef stride, Dtype dtype, Layout, Where, std::optional<bool>) {
-  return at::detail::empty_strided_generic(size, stride, &allocator, kKeys, c10::dtype_or_default(dtype));
+  return at::detail::empty_strided_generic(size, stride, &allocator, kKeys, real(c10::dtype_or_default(dtype)));
+}
+
+// The device knows a step by its one upload, which fills the top of a table of records.
+bool begins_step(const at::Tensor& from, const at::Tensor& to) {
+  return from.is_cpu() && to.dim() == 2 && to.scalar_type() == at::kInt && to.nbytes() < to.storage().nbytes();
 }
 
 at::Tensor copy_from(const at::Tensor& from, const at::Tensor& to, bool) {
+  if (begins_step(from, to)) ledger.begin_step();
   if (from.is_cpu()) ledger.note('U');
   else if (to.is_cpu()) ledger.blocking_read();
   else count_eager("copy", {from, to});
@@ -270,7 +305,7 @@ TORCH_LIBRARY(standin, m) {
   using Numbers = std::vector<int64_t>;
   m.def("counters", []() -> Numbers {
     return {ledger.eager_ops, int64_t(ledger.eager_shapes.size()), ledger.uploads, ledger.downloads, ledger.stalls,
-            ledger.flops, traffic.bytes, traffic.heavy_bytes};
+            ledger.flops, traffic.bytes, traffic.heavy_bytes, ledger.steps_run_ahead};
   });
   m.def("census", []() { return census.rows(); });
   m.def("set_in_graph", [](bool inside) { return std::exchange(in_graph, inside); });
@@ -286,6 +321,11 @@ TORCH_LIBRARY(standin, m) {
     return std::exchange(ledger.record, "");
   });
   m.def("memory", []() -> Numbers { return {memory.used, memory.peak}; });
+  m.def("hold_workspace", [](int64_t bytes) {
+    memory.take(bytes);
+    memory.used -= bytes;
+  });
+  m.def("is_in_graph", []() { return in_graph; });
   m.def("reset_peak", []() { memory.peak = memory.used.load(); });
   m.def("set_memory_limit", [](int64_t bytes) { memory.limit = bytes; });
 }

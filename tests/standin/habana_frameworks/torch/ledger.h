@@ -46,6 +46,15 @@ struct Ledger {
   std::string record;
   struct Copy { int64_t ticket; at::Tensor from, to; };
   std::deque<Copy> in_flight;
+  std::deque<int64_t> unawaited_steps;  // for each, how many launches came before it
+  std::atomic<int64_t> steps_run_ahead{0};  // that began while two others had not been waited for
+
+  void begin_step() {
+    std::lock_guard<std::mutex> hold(lock);
+    if (!unawaited_steps.empty() && unawaited_steps.back() == launches) return;  // the last one launched nothing
+    if (unawaited_steps.size() >= 2) ++steps_run_ahead;
+    unawaited_steps.push_back(launches);
+  }
 
   void note(char event) {
     if (event == 'G' || event == 'E') ++launches;
@@ -67,6 +76,7 @@ struct Ledger {
     note(launched < launches ? 'w' : 'S');
     c10::InferenceMode may_write_inference_tensors;
     std::lock_guard<std::mutex> hold(lock);
+    while (!unawaited_steps.empty() && unawaited_steps.front() < launched) unawaited_steps.pop_front();
     for (; !in_flight.empty() && in_flight.front().ticket <= ticket; in_flight.pop_front())
       in_flight.front().to.copy_(in_flight.front().from);
   }

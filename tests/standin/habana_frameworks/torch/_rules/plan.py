@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
+from .collectives import views_into_collectives
 from .dtypes import Support, name_of
 from .pieces import number_pieces
 from .placement import CUTTING, Place, dtype_of, place_ops, support_of
@@ -23,6 +24,7 @@ class Plan:
     buffer_copies: dict  # descriptions, by the position of the input
     scratch: dict  # what to say of each, should its memory turn out to be shared
     unknown_ops: set
+    collective_views: list  # a description of each
 
 
 def _at(op):
@@ -84,4 +86,8 @@ def make_plan(module, options):
         unknown_ops={
             f"{op.full_name} on {dtype_of(op)}" for op in placed(Place.RECIPE) if support_of(op) is Support.UNKNOWN
         },
+        collective_views=[
+            f"view into a collective: {view.full_name}{_at(view)}, of the result of {maker.full_name}"
+            for view, maker in views_into_collectives(trace, places)
+        ],
     )
