@@ -1,11 +1,12 @@
 import numpy as np
+import pytest
 import torch
 
 from tests.support.toy import request
 from vllm_gaudi.device.base import Download
 from vllm_gaudi.runner.callback import callback
 from vllm_gaudi.sampling.logprobs import write_report
-from vllm_gaudi.step.types import Report, Sampled
+from vllm_gaudi.step.types import Pooled, Report, Sampled
 
 LOGITS = torch.tensor([[0.0, 3.0, 2.0, 1.0], [5.0, 6.0, 7.0, 8.0], [9.0, 9.0, 9.0, 9.0]])
 
@@ -22,8 +23,13 @@ def test_it_waits_only_when_asked_and_trims_the_padding():
     assert result.logprobs is None
 
 
-def test_a_step_without_samples_has_nothing_to_wait_for():
-    assert callback(Sampled((), ["a"]))().token_ids == [[]]
+@pytest.mark.parametrize("sampled", [Sampled((), ["a"]), Pooled((), ["a"], (), None)])
+def test_a_step_without_samples_waits_for_its_end(sampled):
+    waits = []
+    finish = callback(sampled, lambda: waits.append("waited"))
+    assert not waits
+    assert finish().request_ids == ["a"]
+    assert waits == ["waited"]
 
 
 def test_each_request_gets_the_best_tokens_or_its_own():

@@ -12,6 +12,7 @@ from torch.fx import GraphModule
 from vllm_gaudi.ops import Kernels
 from vllm_gaudi.ops.fp8 import FP8_MAX
 from vllm_gaudi.ops.kernels import PackedKernels
+from vllm_gaudi.ops.l2_norm import L2Form
 from vllm_gaudi.ops.prefill_attention import SoftmaxMode
 
 
@@ -42,6 +43,7 @@ class Device:
     packed_kernels = PackedKernels()
     softmax_mode: SoftmaxMode = "None"
     attends_in_slices = False  # whether `ops.sliced_attention` may be used
+    l2_form: L2Form = "plain"  # of a delta net's norm, for prompts
     fp8_limit = FP8_MAX  # see `ops.fp8.fp8_limit`
 
     def compile(self, module: GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:
@@ -61,6 +63,10 @@ class Device:
 
     def download(self, tensor: Tensor) -> Download:
         return Download(tensor)
+
+    def mark(self) -> Callable[[], None] | None:
+        """Gives a function that waits for the work launched so far, or None if this device queues no work."""
+        return None
 
     def synchronize(self) -> None:
         """Wait for all launched work."""

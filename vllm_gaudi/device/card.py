@@ -14,7 +14,7 @@ from vllm_gaudi.device.base import Device, Download
 from vllm_gaudi.device.bridge import bridge_version, compile_options
 from vllm_gaudi.ops import kernels_for
 from vllm_gaudi.ops.fp8 import bridge_offers, fp8_limit
-from vllm_gaudi.ops.kernels import PackedKernels, largest_fp8
+from vllm_gaudi.ops.kernels import PackedKernels, largest_fp8, survives_clamped_moe, takes_block_scales
 from vllm_gaudi.ops.sliced_attention import bridge_offers_slices
 
 
@@ -47,13 +47,19 @@ class Card(Device):
         def has_moe_form(overload: str) -> bool:
             return self.kernels.moe and bridge_offers("mixture_of_experts", overload)
 
+        fp8_gemm = settings.fused_fp8_gemm and bridge_offers("fp8_gemm_v2")
+        block_moe = settings.fused_fp8_moe and has_moe_form("fp8_fused_weights_blockwise")
+        clamped_moe = survives_clamped_moe(generation) and has_moe_form("bias_fused_weights")
         self.packed_kernels = PackedKernels(
-            fp8_gemm=settings.fused_fp8_gemm and bridge_offers("fp8_gemm_v2"),
+            fp8_gemm=fp8_gemm,
+            fp8_block_gemm=settings.fused_fp8_block_gemm and fp8_gemm and takes_block_scales(software),
+            fp8_block_moe=settings.fused_fp8_block_moe and block_moe,
             fp8_moe=settings.fused_fp8_moe and has_moe_form("fp8_fused_weights_dynamic"),
             int4=settings.fused_int4 and bridge_offers("convert_from_uint4"),
             mxfp4_moe=settings.fused_mxfp4_moe and has_moe_form("bias_mxfp4_fused_weights"),
-            clamped_moe=settings.fused_clamped_moe and has_moe_form("bias_fused_weights"),
+            clamped_moe=settings.fused_clamped_moe and clamped_moe,
         )
+        self.l2_form = "fused" if settings.fused_l2_norm and bridge_offers("l2_norm") else "eager"
         self.fp8_limit = fp8_limit(largest_fp8(generation))
         self.softmax_mode = "None" if settings.softmax == "default" else settings.softmax
         self.attends_in_slices = (
@@ -66,9 +72,12 @@ class Card(Device):
 
     def download(self, tensor: Tensor) -> Download:
         copy = tensor.to("cpu", non_blocking=True)  # torch pins it, so it is complete once the event is
+        return Download(copy, self.mark())
+
+    def mark(self) -> Callable[[], None] | None:
         event = self.hpu.Event()
         event.record()
-        return Download(copy, event.synchronize)
+        return event.synchronize
 
     def synchronize(self) -> None:
         self.hpu.synchronize()

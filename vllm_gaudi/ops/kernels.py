@@ -21,6 +21,8 @@ class PackedKernels:
 
     fp8_gemm: bool = False
     fp8_moe: bool = False
+    fp8_block_gemm: bool = False
+    fp8_block_moe: bool = False
     int4: bool = False
     mxfp4_moe: bool = False
     clamped_moe: bool = False  # not for packed weights, but as new
@@ -50,6 +52,16 @@ def kernels_for(generation: str, software: str) -> Kernels:
 def largest_fp8(generation: str) -> float:
     """An unknown generation gets the range that suits both."""
     return 448.0 if generation.upper().startswith("GAUDI3") else 240.0
+
+
+def takes_block_scales(software: str) -> bool:
+    """Whether `fp8_gemm_v2` does. Its schema is the same either way."""
+    return version_numbers(software) >= (1, 24)
+
+
+def survives_clamped_moe(generation: str) -> bool:
+    """The 16-bit kernel for experts with biases overflows the instruction cache of Gaudi 2, and faults the card."""
+    return not generation.upper().startswith("GAUDI2")
 
 
 def torch_for(software: str) -> str | None:

@@ -11,15 +11,21 @@ from vllm_gaudi.speculation.verdicts import read_verdicts
 from vllm_gaudi.step.types import Logprobs, Pooled, Report, Request, Sampled, StepResult, Verdicts
 
 
-def callback(sampled: Sampled | Pooled) -> Callable[[], StepResult]:
-    """Does now, while the device is busy, all that needs no new token. The returned function waits and finishes."""
+def callback(sampled: Sampled | Pooled, ended: Callable[[], None] | None = None) -> Callable[[], StepResult]:
+    """Does now, while the device is busy, all that needs no new token. The returned function waits and finishes.
+
+    A step that copies nothing back is waited for by `ended`. Otherwise the host would launch all chunks of a long
+    prompt at once, and the bridge would hold memory for each launch.
+    """
     request_ids = [request.id for request in sampled.requests]
     request_ids += sampled.prefilling
     no_tokens: list[list[int]] = [[] for _ in sampled.prefilling]
     if isinstance(sampled, Pooled):
-        return partial(_finish_pooling, sampled, request_ids)
+        return partial(_finish_pooling, sampled, request_ids, ended)
 
     def finish() -> StepResult:
+        if ended:
+            ended()
         tokens = sampled.tokens
         prompt_logprobs = _wait_for_prompt_logprobs(sampled)
         if not isinstance(tokens, Verdicts):
@@ -32,7 +38,9 @@ def callback(sampled: Sampled | Pooled) -> Callable[[], StepResult]:
     return finish
 
 
-def _finish_pooling(pooled: Pooled, request_ids: list[str]) -> StepResult:
+def _finish_pooling(pooled: Pooled, request_ids: list[str], ended: Callable[[], None] | None) -> StepResult:
+    if ended:
+        ended()
     states = [
         torch.cat([download.wait_for_tensor()[rows] for download, rows in stretches]) for stretches in pooled.states
     ]

@@ -95,7 +95,8 @@ class Runner:
             assert isinstance(self._progress, LastTokens), "a pipeline has no drafts"
             self.link.return_tokens(hidden.batch, self._progress)
         self.monitor.ran(hidden.batch.shape, hidden.batch.num_tokens, hidden.batch.encodings)
-        return partial(self.monitor.timed, "callback", callback(sampled))
+        ended = None if sampled.requests else self.device.mark()  # the copy of a request's result has its own
+        return partial(self.monitor.timed, "callback", callback(sampled, ended))
 
     def drafts(self) -> dict[str, list[int]]:
         """Those that each request's next sample will verify. This waits for the last step that was sampled."""

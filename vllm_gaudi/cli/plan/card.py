@@ -32,6 +32,9 @@ class PlannedCard(Card):
     def download(self, tensor: Tensor) -> Download:
         return Download(tensor.cpu())
 
+    def mark(self) -> None:
+        """Nothing is launched."""
+
     def synchronize(self) -> None:
         """Nothing is launched."""
 

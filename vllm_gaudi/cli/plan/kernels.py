@@ -1,4 +1,4 @@
-"""The bridge's fused kernels, as far as a plan needs them: each makes room for its result, and takes no other."""
+"""The bridge's fused kernels, as far as a plan needs them: each makes room for its result, and any known workspace."""
 
 import inspect
 import sys
@@ -23,10 +23,11 @@ def replace_the_bridges_kernels() -> None:
         apply_rotary_pos_emb=_like_input,
     )
     forms = ("fused_weights", "bias_fused_weights", "bias_mxfp4_fused_weights")
-    fp8_forms = ("fp8_fused_weights", "fp8_fused_weights_dynamic")
+    fp8_forms = ("fp8_fused_weights", "fp8_fused_weights_dynamic", "fp8_fused_weights_blockwise")
     torch.ops.hpu = SimpleNamespace(  # type: ignore[attr-defined]
         mixture_of_experts=SimpleNamespace(**dict.fromkeys((*forms, *fp8_forms), _experts)),
         sdpa_recomp_fwd=_op(_attention_with_sums),
+        l2_norm=_op(_like_input),
         cast_to_fp8_v2=_op(_cast),
         fp8_gemm_v2=_op(_product),
         convert_from_uint4=_op(_widen),
@@ -41,11 +42,13 @@ def _op(kernel: Callable[..., Any]) -> Any:
     return op
 
 
-def _like_input(x: Tensor, *others: Any) -> Tensor:
+def _like_input(x: Tensor, *others: Any, **named_others: Any) -> Tensor:
     return x.new_empty(x.shape)
 
 
-def _attention(query: Tensor, keys: Tensor, values: Tensor, *others: Any) -> Tensor:
+def _attention(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, *others: Any) -> Tensor:
+    if mask is not None:
+        query.new_empty(*query.shape[:-1], keys.shape[-2], dtype=torch.float32)  # its workspace, freed at once
     return query.new_empty(*query.shape[:-1], values.shape[-1])
 
 
@@ -63,7 +66,7 @@ def _attention_with_sums(
     seq_padding_type: str,
 ) -> tuple[Tensor, Tensor, Tensor, None]:
     peaks = query.new_empty(*query.shape[:-1], 1)
-    return _attention(query, keys, values), peaks, torch.empty_like(peaks, dtype=torch.float32), None
+    return _attention(query, keys, values, mask), peaks, torch.empty_like(peaks, dtype=torch.float32), None
 
 
 def _experts(x: Tensor, ids: Tensor, weights: Tensor, *others: Any, **named_others: Any) -> Tensor:
@@ -74,8 +77,10 @@ def _cast(x: Tensor, scale: Tensor, stochastic: bool, with_peak: bool, dtype: to
     return x.new_empty(x.shape, dtype=dtype), None
 
 
-def _product(x: Tensor, _: bool, weight: Tensor, __: bool, addend: None, dtype: torch.dtype, *others: Any) -> Tensor:
-    return x.new_empty(len(x), len(weight), dtype=dtype)
+def _product(
+    x: Tensor, _: bool, weight: Tensor, transposed: bool, addend: None, dtype: torch.dtype, *others: Any
+) -> Tensor:
+    return x.new_empty(len(x), weight.shape[0 if transposed else 1], dtype=dtype)
 
 
 def _widen(codes: Tensor, scales: Tensor, zeros: Tensor, dtype: torch.dtype, group_index: Any = None) -> Tensor:
