@@ -3,6 +3,7 @@ import random
 import pytest
 import torch
 
+from tests.support.devices import needs_standin
 from tests.support.toy import plain_attention
 from vllm_gaudi.cache import rectangles
 from vllm_gaudi.cache.block_table import BlockTable
@@ -120,3 +121,28 @@ def test_rows_that_are_all_padding_give_zeros(device):
     query = torch.ones(2, 2, 8).bfloat16().to(device.type)
     positions = torch.zeros(2).long().to(device.type)
     assert not paged_attention(query, positions, cache, blocks, AttentionRule(1.0)).cpu().any()
+
+
+@pytest.mark.parametrize("path", ["decode", "fused prompt", "plain prompt"])
+def test_large_scores_keep_their_differences_in_bfloat16(device, path):
+    scene = Scene(0, tables=[[1, 2, 3, 4, 5]], dtype=torch.bfloat16)
+    scene.rule = AttentionRule(0.7, large_scores=True)
+    query = scene.normal(1, scene.heads)
+    query[..., 0] = 16
+    scene.cache[0][..., 0] = 128
+    inputs = (query.bfloat16().to(device.type), torch.tensor([scene.lengths[0] - 1]).to(device.type))
+    if path == "decode":
+        actual = paged_attention(*inputs, *scene.on(device.type))
+    else:
+        fused = path == "fused prompt" and device.kernels.sdpa
+        actual = prefill_attention(*inputs, 0 * inputs[1], *scene.on(device.type), fused=fused)
+    torch.testing.assert_close(actual.cpu().float(), scene.expected(0, query), atol=0.02, rtol=0)
+
+
+@needs_standin
+def test_a_list_that_is_too_long_for_one_gather_is_read_in_several(card):
+    """Just over 512 MiB. One tensor is both keys and values, which halves what the test holds."""
+    stored = torch.arange(3.0).repeat_interleave(1024)[:, None, None].expand(-1, 1, 256).contiguous().to("hpu")
+    ids = torch.arange(513) % 3
+    keys, _ = KVCache(stored, stored, 1024).gather(ids.to("hpu"))
+    assert torch.equal(keys[:, -1, 0, -1].cpu(), ids.float())

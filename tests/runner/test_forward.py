@@ -1,4 +1,5 @@
 from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -59,7 +60,7 @@ def test_slices_in_bfloat16_are_as_precise_as_tiles_and_break_no_rule_of_the_bri
     bridge.clear_findings()
     expected = Toy(length=4500).bfloat16().float().plain_logits(LONG_PROMPT)
     sliced = Card(Settings(VLLM_GAUDI_SOFTMAX=softmax))
-    tiled = Card(Settings(VLLM_GAUDI_SOFTMAX="fp32"))
+    tiled = Card(Settings(VLLM_GAUDI_FUSED_SDPA_SLICES="0"))
     assert (sliced.attends_in_slices, tiled.attends_in_slices) == (True, False)
     slices_error = (long_prompts_logits(sliced, torch.bfloat16, compiled=softmax == "default") - expected).abs()
     tiles_error = (long_prompts_logits(tiled, torch.bfloat16, compiled=False) - expected).abs()
@@ -78,6 +79,38 @@ def test_warming_a_diagonal_or_a_slice_leaves_the_cache_of_requests_alone(card):
     for layer in runner.cache.layers:
         written = layer.cache.keys.cpu().flatten(1).any(-1)
         assert written.nonzero().tolist() == [[0]]
+
+
+@needs_standin
+def test_without_slices_a_long_prompt_never_calls_their_op(card, monkeypatch):
+    op = torch.ops.hpu.sdpa_recomp_fwd
+    monkeypatch.setattr(torch.ops.hpu, "sdpa_recomp_fwd", Mock(wraps=op, default=op.default))
+    without = Card(Settings.read({"VLLM_GAUDI_FUSED_SDPA_SLICES": "0"}))
+    actual = long_prompts_logits(without, torch.float32, compiled=False)
+    torch.testing.assert_close(actual, Toy(length=4500).plain_logits(LONG_PROMPT), atol=1e-3, rtol=0)
+    assert not torch.ops.hpu.sdpa_recomp_fwd.called
+    long_prompts_logits(card, torch.float32, compiled=False)
+    assert torch.ops.hpu.sdpa_recomp_fwd.called
+
+
+@needs_standin
+def test_the_host_waits_for_each_chunk_of_a_prompt(card):
+    """As the engine does with the delay: it launches a step, and then asks for the result of the one before."""
+    runner = toy_runner(card)
+    card.synchronize()
+    bridge = load_bridge()._compile
+    bridge.clear_findings()
+    steps = [plan([request("a", [1] * 60)], {"a": [1, 2, 3, 4]}, a=(0, 10))]
+    steps += [plan(a=(start, 10)) for start in range(10, 60, 10)]
+    finishes = []
+    with bridge.recording() as record:
+        for step in steps:
+            runner.execute_model(step)
+            finishes.append(runner.sample_tokens())
+            if len(finishes) == 2:
+                finishes.pop(0)()
+    assert bridge.findings() == []
+    assert (record.events.count("w"), record.events.count("S")) == (5, 0)
 
 
 def test_a_token_past_the_admitted_ones_comes_from_the_device(device):

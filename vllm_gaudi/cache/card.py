@@ -24,7 +24,8 @@ class Cutter:
     def __init__(self, reach: Reach, slices_offered: bool) -> None:
         rule = reach.rule
         limits = reach.buckets.limits
-        plain = not (rule.window or rule.chunk or rule.soft_cap)  # the kernel for slices knows none of these
+        # The kernel for slices knows none of these.
+        plain = not (rule.window or rule.chunk or rule.soft_cap or rule.large_scores)
         sliced = slices_offered and plain and slices.is_long(limits.longest_chunk, limits.max_length)
         self.reach = reach
         self.groups = DecodeGroups(reach)

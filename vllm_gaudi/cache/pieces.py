@@ -31,7 +31,7 @@ class PieceAttention(Opaque):
         device = compiler.device
         self._rule = spec.rule
         self._fused = device.kernels.sdpa
-        self._sums_offered = device.attends_in_slices
+        self._sums_offered = device.attends_in_slices and not spec.rule.large_scores
         self._softmax_mode = "None" if spec.sinks else device.softmax_mode  # beside a sink the sums must be true
         self._block_size = layout.buckets.limits.block_size
         self._spare_token = layout.buckets.spare_token

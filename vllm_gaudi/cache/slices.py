@@ -1,6 +1,6 @@
 """Cuts a long run of one request into a causal diagonal and slices of the keys before it.
 
-Unlike tiles, these need no mask of queries by keys, and gather each key once. Their results are merged on the device.
+Only the diagonal needs a mask of queries by keys, and a run gathers each key once. Results are merged on the device.
 """
 
 from collections.abc import Iterator
@@ -9,19 +9,18 @@ import numpy as np
 
 from vllm_gaudi.cache.reach import FilledPiece, Reach
 from vllm_gaudi.ops import BlockList
-from vllm_gaudi.ops.sliced_attention import CAUSAL_MULTIPLE
 from vllm_gaudi.step.buckets import SMALLEST, cdiv, round_up, up_to
 from vllm_gaudi.step.layout import LongRun, count_records, piece_sections
 from vllm_gaudi.step.shapes import Piece, PieceKind
 from vllm_gaudi.step.types import Run
 
 FEWEST_QUERIES = 512  # fewer would leave the kernel waiting for keys
-MOST_QUERIES = 8192
+MOST_QUERIES = 2048  # a call with a mask keeps 4 bytes for each head, query and key
 SMALLEST_AREA = 1 << 22  # up to this many query-key pairs, tiles pad less
 SMALLEST_SLICE = 1024  # keys
 SLICE_FACTORS = (1, 2, 4, 8)
 
-_DIAGONAL_QUERIES = tuple(range(CAUSAL_MULTIPLE, MOST_QUERIES + 1, CAUSAL_MULTIPLE))
+_DIAGONAL_QUERIES = (2 * FEWEST_QUERIES, MOST_QUERIES)
 _SLICE_QUERIES = (FEWEST_QUERIES, *_DIAGONAL_QUERIES)
 
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from vllm_gaudi.ops.bounds import BOUND, bounded
+from vllm_gaudi.ops.gather import gather_rows
 
 PADDING_BLOCK = (0, 0, 1 << 30)  # id, owner, start: it starts after every position, so no query sees it
 
@@ -75,7 +76,7 @@ class KVCache:
         """Keys and values of the listed blocks, each [blocks, block_size, kv_heads, head_size]."""
         block = (self.block_size, *self.keys.shape[1:])
         # Through two axes, so that a symbolic number of blocks does not leak into the other sizes.
-        flat = [stored.view(-1, block[0] * block[1] * block[2]).index_select(0, ids) for stored in self.tensors()]
+        flat = [gather_rows(stored.view(-1, block[0] * block[1] * block[2]), ids) for stored in self.tensors()]
         gathered = [part.view(-1, *block).to(dtype or part.dtype) for part in flat]
         return gathered[0], gathered[-1]
 

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from vllm_gaudi.ops.bounds import bounded, lowest_score, widened
 from vllm_gaudi.ops.cache import BlockList, KVCache
+from vllm_gaudi.ops.gather import gather_rows
 from vllm_gaudi.ops.rule import AttentionRule
 
 warnings.filterwarnings("ignore", message=r"index_reduce\(\) is in beta")
@@ -61,8 +62,8 @@ def _attend(
     finite = widened(bounded(query))
     keys, values = cache.gather(blocks.ids, finite.dtype)
 
-    spread = finite.index_select(0, owners).unflatten(1, (keys.shape[2], -1))
-    scores = rule.scores(spread @ keys.permute(0, 2, 3, 1))  # [blocks, kv_heads, group, block_size]
+    spread = gather_rows(finite, owners).unflatten(1, (keys.shape[2], -1))
+    scores = rule.scores(spread, keys.permute(0, 2, 3, 1))  # [blocks, kv_heads, group, block_size]
     scores = torch.where(seen, scores, _HIDDEN)
 
     # Each block by itself, so that the second product need not wait for the scores of all blocks.

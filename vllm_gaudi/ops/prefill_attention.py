@@ -77,7 +77,7 @@ def masked_attention(
     if fused:
         from habana_frameworks.torch.hpex.kernels import FusedSDPA
 
-        mode = mode_for(query.dtype, softmax_mode)
+        mode = mode_for(query.dtype, "fp32" if rule.large_scores else softmax_mode)
         # Positional only: mask, dropout, is_causal, scale, softmax mode, recompute.
         return FusedSDPA.apply(query, keys, values, mask, 0.0, False, rule.scale, mode, True)
     return F.scaled_dot_product_attention(query, keys, values, mask, scale=rule.scale, enable_gqa=True)
@@ -95,7 +95,7 @@ def _by_matmul(
     kv_heads = keys.shape[1]
     outputs = []
     for head, group in enumerate(query.chunk(kv_heads, dim=1)):
-        scores = rule.scores(group @ keys[:, head, None].mT)
+        scores = rule.scores(group, keys[:, head, None].mT)
         if mask is not None:
             scores = scores + mask
         weights = scores.softmax(-1)

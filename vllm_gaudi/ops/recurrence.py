@@ -11,6 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from vllm_gaudi.ops.l2_norm import L2Form, l2_norm
+
 CHUNK = 64  # tokens that are worked on at once; a power of two
 
 
@@ -36,6 +38,10 @@ class Recurrence:
         """From the convolution's result, the rest of the layer's input, and its weights for each head."""
         raise NotImplementedError
 
+    def terms_of_run(self, convolved: Tensor, gates: Tensor, *weights: Tensor) -> Terms:
+        """The same for consecutive tokens of a prompt."""
+        return self.terms(convolved, gates, *weights)
+
     def _for_each_head(self, by_key_head: Tensor) -> Tensor:
         grouped = by_key_head[:, :, None].expand(-1, -1, self.heads // self.key_heads, -1)
         return grouped.flatten(1, 2)
@@ -55,20 +61,25 @@ class Mamba2(Recurrence):
 
 @dataclass(frozen=True)
 class DeltaNet(Recurrence):
+    norm_of_runs: L2Form = "plain"
+
     def terms(self, convolved: Tensor, gates: Tensor, *weights: Tensor) -> Terms:
+        return self._terms("plain", convolved, gates, *weights)
+
+    def terms_of_run(self, convolved: Tensor, gates: Tensor, *weights: Tensor) -> Terms:
+        return self._terms(self.norm_of_runs, convolved, gates, *weights)
+
+    def _terms(self, norm: L2Form, convolved: Tensor, gates: Tensor, *weights: Tensor) -> Terms:
         rate, step_bias = weights
         keys = self.key_heads * self.key_size
-        query, key, value = convolved.split((keys, keys, self.heads * self.value_size), dim=1)
-        query, key = (self._for_each_head(_unit(each.unflatten(1, (self.key_heads, -1)))) for each in (query, key))
+        query_and_key, value = convolved.split((2 * keys, self.heads * self.value_size), dim=1)
+        units = l2_norm(query_and_key.unflatten(1, (2 * self.key_heads, -1)), norm)
+        query, key = (self._for_each_head(each) for each in units.chunk(2, dim=1))
         strength, step = gates.chunk(2, dim=1)
         log_decay = F.softplus(step + step_bias) * rate
         return Terms(
             query * self.key_size**-0.5, key, value.unflatten(1, (self.heads, -1)), log_decay, strength.sigmoid()
         )
-
-
-def _unit(x: Tensor) -> Tensor:
-    return x * ((x * x).sum(-1, keepdim=True) + 1e-6).rsqrt()
 
 
 def advance_one(terms: Terms, states: Tensor) -> tuple[Tensor, Tensor]:

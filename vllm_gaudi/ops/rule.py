@@ -13,6 +13,7 @@ class AttentionRule:
     chunk: int | None = None  # a query sees only its own aligned run of this many positions
     soft_cap: float | None = None  # scores become soft_cap * tanh(score / soft_cap)
     ahead: int = 0  # a query within an image sees the rest of it, which is at most this many positions
+    large_scores: bool = False  # bfloat16 would round their differences away, so they are made in float32
 
     def visible(self, query_positions: Tensor, key_positions: Tensor, horizons: Tensor | None = None) -> Tensor:
         """`horizons` are the last positions that the queries see, where those are not their own."""
@@ -23,7 +24,13 @@ class AttentionRule:
             seen = seen & (key_positions >= query_positions - query_positions % self.chunk)
         return seen
 
-    def scores(self, products: Tensor) -> Tensor:
-        """Float32 scores from raw query-key products."""
-        scores = products.float() * self.scale
+    def scores(self, query: Tensor, keys: Tensor) -> Tensor:
+        """Float32 scores of [..., queries, head_size] and [..., head_size, keys].
+
+        Only a product of float32 inputs is certain not to be rounded. A card pays for that with a copy of the keys.
+        """
+        if self.large_scores or query.is_cpu:
+            query = query.float()
+            keys = keys.float()
+        scores = (query @ keys).float() * self.scale
         return self.soft_cap * torch.tanh(scores / self.soft_cap) if self.soft_cap else scores

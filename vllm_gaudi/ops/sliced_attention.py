@@ -13,7 +13,6 @@ from vllm_gaudi.ops.cache import BlockList, KVCache
 from vllm_gaudi.ops.prefill_attention import SoftmaxMode, additive_mask, mode_for, seen_in_tile
 from vllm_gaudi.ops.rule import AttentionRule
 
-CAUSAL_MULTIPLE = 1024  # the op's causal sums are right only for lengths that are multiples of this
 _OP_ARGUMENTS = 11
 
 
@@ -31,8 +30,12 @@ def bridge_offers_slices(softmax_mode: SoftmaxMode) -> bool:
 
 
 def attend_causally(query: Tensor, keys: Tensor, values: Tensor, scale: float, softmax_mode: SoftmaxMode) -> Partial:
-    """Consecutive tokens to their own keys. Each tensor is [tokens, heads, head_size]."""
-    return _attend(query, keys, values, None, scale, softmax_mode)
+    """Consecutive tokens to their own keys. Each tensor is [tokens, heads, head_size].
+
+    It takes a mask, since the op's own causal path gives peaks and sums that are too inexact to merge.
+    """
+    places = torch.arange(query.shape[0], dtype=torch.int32, device=query.device)
+    return _attend(bounded(query), keys, values, places[:, None] >= places, scale, softmax_mode)
 
 
 def attend_to_slice(
@@ -71,11 +74,11 @@ def merge(first: Partial, second: Partial) -> Partial:
 
 
 def _attend(
-    query: Tensor, keys: Tensor, values: Tensor, seen: Tensor | None, scale: float, softmax_mode: SoftmaxMode
+    query: Tensor, keys: Tensor, values: Tensor, seen: Tensor, scale: float, softmax_mode: SoftmaxMode
 ) -> Partial:
-    """Causally, or else to the keys that are `seen` [queries or 1, keys]. The op needs an axis for groups of heads."""
+    """To the keys that are `seen` [queries or 1, keys]. The op needs an axis for groups of heads."""
     query = _by_key_head(query, keys.shape[1])
-    mask = None if seen is None else additive_mask(seen[None, None, None], query.dtype)
+    mask = additive_mask(seen[None, None, None], query.dtype)
     output, peaks, inverse_sums, _ = torch.ops.hpu.sdpa_recomp_fwd(
         query,
         _by_key_head(keys, keys.shape[1]),
@@ -83,7 +86,7 @@ def _attend(
         mask,
         0.0,  # dropout
         scale,
-        seen is None,  # is_causal
+        False,  # is_causal
         True,  # requires_backward, for which it returns the peaks and sums
         mode_for(query.dtype, softmax_mode),
         None,  # valid_seq_len

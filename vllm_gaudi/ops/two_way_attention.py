@@ -9,6 +9,9 @@ from vllm_gaudi.ops.bounds import widened
 from vllm_gaudi.ops.prefill_attention import additive_mask, masked_attention
 from vllm_gaudi.ops.rule import AttentionRule
 
+# Query-key pairs in one masked call, which keeps 4 bytes for each and each head. A mask of 2^29 gives garbage.
+MOST_PAIRS = 1 << 26
+
 
 def attend_where(
     query: Tensor, keys: Tensor, values: Tensor, seen: Tensor | None, rule: AttentionRule, fused: bool
@@ -53,8 +56,14 @@ def attend_in_segments(
     segments = starts_here[:-1].cumsum(0)
     if longest and tokens % longest == 0:
         return _attend_to_neighbours(query[0], keys[0], values[0], segments, longest, rule, fused)
-    seeing = segments[:1] if ends.shape[0] == 2 else segments  # one segment needs no mask for each query
-    return attend_where(query, keys, values, (seeing[:, None] == segments)[None], rule, fused)
+    calls = 1
+    while tokens * tokens > calls * MOST_PAIRS:
+        calls *= 2
+    outputs = []
+    for some_queries, own_segments in zip(query.chunk(calls, dim=1), segments.chunk(calls), strict=True):
+        seeing = segments[:1] if ends.shape[0] == 2 else own_segments  # one segment needs no mask for each query
+        outputs.append(attend_where(some_queries, keys, values, (seeing[:, None] == segments)[None], rule, fused))
+    return outputs[0] if calls == 1 else torch.cat(outputs, dim=1)
 
 
 def _attend_to_neighbours(

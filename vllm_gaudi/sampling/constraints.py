@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from vllm_gaudi.compile.compiler import Compiler
+from vllm_gaudi.ops.gather import gather_rows
 from vllm_gaudi.sampling.bad_words import BadWords
 from vllm_gaudi.sampling.config import SamplerConfig
 from vllm_gaudi.sampling.options import Column, column
@@ -155,7 +156,7 @@ class Constraints:
 
     def _tables(self, rows: Tensor) -> Tables:
         return Tables(
-            self._bias.index_select(0, rows),
-            self._penalties.view(-1, self._vocabulary).index_select(0, rows),
-            self._marks.view(-1, self._vocabulary).index_select(0, rows),
+            gather_rows(self._bias, rows),
+            gather_rows(self._penalties.view(-1, self._vocabulary), rows),
+            gather_rows(self._marks.view(-1, self._vocabulary), rows),
         )

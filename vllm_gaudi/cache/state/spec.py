@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from vllm_gaudi.cache.opaque import Stored
+from vllm_gaudi.ops.gather import gather_rows
 from vllm_gaudi.ops.recurrence import Recurrence, advance_one, advance_run
 
 
@@ -67,7 +68,7 @@ class StateSpec:
         for tap in range(self.kernel):
             output = output + window[tap : tap + tokens] * weights[0][tap]
         if self.recurrence:
-            terms = self.recurrence.terms(F.silu(output), inputs[:, self.channels :].float(), *weights[2:])
+            terms = self.recurrence.terms_of_run(F.silu(output), inputs[:, self.channels :].float(), *weights[2:])
             real = torch.arange(tokens, device=inputs.device) < length
             output, own[1] = advance_run(terms, real, own[1])
         own[0] = window.index_select(0, torch.arange(self.kernel - 1, device=inputs.device) + length)
@@ -79,8 +80,7 @@ def _read(states: Stored, rows: Tensor, positions: Tensor) -> list[Tensor]:
     """By `where`, since the row's last request may have left NaN."""
     begun = positions > 0
     return [
-        torch.where(begun.view(-1, *[1] * (state.dim() - 1)), state.index_select(0, rows), 0).float()
-        for state in states
+        torch.where(begun.view(-1, *[1] * (state.dim() - 1)), gather_rows(state, rows), 0).float() for state in states
     ]
 
 
