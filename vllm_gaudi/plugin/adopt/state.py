@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from vllm.config import get_current_vllm_config
 
 from vllm_gaudi.cache.state.layer import LayerState
 from vllm_gaudi.cache.state.spec import StateSpec
@@ -24,9 +25,21 @@ def _take_over(
     taps = convolution.weight.data.flatten(1).T.float().contiguous()
     bias = torch.zeros_like(taps[0]) if convolution.bias is None else convolution.bias.data
     kernel, channels = taps.shape
-    spec = StateSpec(channels, kernel, convolution.weight.dtype, tuple(layer.get_state_dtype()), gates, recurrence)
+    spec = StateSpec(channels, kernel, convolution.weight.dtype, _state_dtypes(layer), gates, recurrence)
     layer.recurrent = LayerState(spec, [taps, *(weight.float() for weight in (bias, *by_head))])
     layer.forward = MethodType(forward, layer)
+
+
+def _state_dtypes(layer: Any) -> tuple[torch.dtype, ...]:
+    """Of the convolution's last inputs, and of any recurrence.
+
+    vLLM keeps both in the model's dtype unless it is told otherwise. A recurrence would then be rounded at each token.
+    """
+    of_inputs, *of_recurrence = layer.get_state_dtype()
+    cache = get_current_vllm_config().cache_config
+    if of_recurrence and cache.mamba_cache_dtype == cache.mamba_ssm_cache_dtype == "auto":
+        return of_inputs, torch.float32
+    return of_inputs, *of_recurrence
 
 
 def _adopt_mamba2(layer: Any, device: Device) -> None:
@@ -46,7 +59,7 @@ def _mamba2(layer: Any, hidden_states: Tensor, mup_vector: Tensor | None = None)
 
 def _adopt_delta_net(layer: Any, device: Device) -> None:
     heads = layer.num_v_heads // layer.tp_size
-    recurrence = DeltaNet(heads, layer.num_k_heads // layer.tp_size, layer.head_k_dim, layer.head_v_dim)
+    recurrence = DeltaNet(heads, layer.num_k_heads // layer.tp_size, layer.head_k_dim, layer.head_v_dim, device.l2_form)
     rate = -layer.A_log.data.float().exp()
     _take_over(layer, _delta_net, layer.conv1d, recurrence, 2 * heads, rate, layer.dt_bias.data)
 
