@@ -7,6 +7,10 @@ import torch.distributed as dist
 from tests.standin_rules.custom_ops import call_graph, double, double_in_graph, lasting
 from tests.standin_rules.tensors import bucketed, indices, ramp
 from tests.support.devices import needs_standin
+from vllm_gaudi.ops.fp8 import FP8
+from vllm_gaudi.ops.packed import ScaledMatrix
+from vllm_gaudi.weights import formats
+from vllm_gaudi.weights.packing import Packing
 
 pytestmark = needs_standin
 
@@ -101,3 +105,28 @@ def test_the_variable_rejects_eager_ops_unless_the_option_allows_them(standin, m
     assert standin.compile(lambda x: double(x), use_eager_fallback=True)(ramp(2)).tolist() == [0, 2]
     with pytest.raises(Exception, match="standin_rules::double"):
         standin.compile(lambda x: double(x))(ramp(2))
+
+
+@pytest.mark.parametrize(("reshaped", "views"), [(False, 0), (True, 1)])
+def test_a_view_that_enters_a_collective_is_found(standin, one_rank, reshaped, views):
+    def layer(x):
+        x = (x + 1).reshape(2, 2) if reshaped else x + 1
+        dist.all_reduce(x)
+        return x + 1
+
+    assert standin.compiled_cost(layer, ramp(2, 2))["collective_views"] == views
+    assert sum("view into a collective: aten::view" in line for line in standin.findings()) == views
+
+
+@pytest.mark.parametrize("block_kernel", [None, "product"])
+def test_our_fp8_products_enter_a_collective_as_they_are(standin, one_rank, block_kernel):
+    packing = Packing("hpu", torch.bfloat16, True, fp8_kernel=True, block_kernel=block_kernel)
+    layout = formats.fp8((4, 4) if block_kernel else formats.PER_CHANNEL, "dynamic")
+    matrix = packing(layout, ScaledMatrix(torch.ones(8, 8).to(FP8), torch.ones(8, 2 if block_kernel else 1)))
+
+    def layer(x):
+        x = matrix.linear(x)
+        dist.all_reduce(x)
+        return x + 1
+
+    assert standin.compiled_cost(layer, ramp(2, 8).bfloat16())["collective_views"] == 0

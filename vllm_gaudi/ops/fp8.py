@@ -35,26 +35,60 @@ class Fp8Matrix:
 
     def round_input(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """[tokens, columns] in FP8, and the scale that restores it."""
-        x = x.to(kernel_dtype(x.dtype))
-        scale = self.input_scale
-        if scale is None:
-            scale = x.abs().amax(-1, keepdim=True).float().clamp(min=_LEAST_PEAK) / self.limit
-        codes, _ = torch.ops.hpu.cast_to_fp8_v2.default(x, scale.reciprocal(), False, False, FP8)
-        return codes, scale
+        return _rounded(x, self.input_scale, self.limit)
 
     def linear(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        dtype = kernel_dtype(x.dtype)
-        codes, scale = self.round_input(x.reshape(-1, x.shape[-1]))
-        output = torch.ops.hpu.fp8_gemm_v2.default(
-            codes,
-            False,  # trans_A
-            self.codes,
-            True,  # trans_B
-            None,  # D, a sum to add to
-            dtype,
-            scale,
-            self.scales,
-            None if bias is None else bias.to(dtype),
-            False,  # accumulate
-        )
-        return output.to(x.dtype).reshape(*x.shape[:-1], self.codes.shape[0])
+        if x.dim() != 2:  # only then, since a view that enters a collective costs further recipes
+            return self.linear(x.reshape(-1, x.shape[-1]), bias).reshape(*x.shape[:-1], -1)
+        return _product(*self.round_input(x), self.codes, self.scales, bias, x.dtype, transposed=True)
+
+
+@dataclass(frozen=True)
+class Fp8BlockMatrix:
+    """A weight with a scale for each square block. Each token's input gets a scale for each block of columns.
+
+    It is kept transposed, so that the codes and the scales have the same axes, whichever the kernel goes by.
+    """
+
+    codes: Tensor  # [columns, rows]
+    scales: Tensor  # [columns / block, rows / block], float32
+    limit: float
+
+    def linear(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        if x.dim() != 2:
+            return self.linear(x.reshape(-1, x.shape[-1]), bias).reshape(*x.shape[:-1], -1)
+        codes, scales = _rounded(x.unflatten(1, (self.scales.shape[0], -1)), None, self.limit)
+        return _product(codes.flatten(1), scales.flatten(1), self.codes, self.scales, bias, x.dtype, transposed=False)
+
+
+def _rounded(x: Tensor, scale: Tensor | None, limit: float) -> tuple[Tensor, Tensor]:
+    """The codes and their scale. Without a given one, each vector on the last axis gets its own."""
+    x = x.to(kernel_dtype(x.dtype))
+    if scale is None:
+        scale = x.abs().amax(-1, keepdim=True).float().clamp(min=_LEAST_PEAK) / limit
+    codes, _ = torch.ops.hpu.cast_to_fp8_v2.default(x, scale.reciprocal(), False, False, FP8)
+    return codes, scale
+
+
+def _product(
+    inputs: Tensor,
+    input_scales: Tensor,
+    weights: Tensor,
+    weight_scales: Tensor,
+    bias: Tensor | None,
+    dtype: torch.dtype,
+    transposed: bool,
+) -> Tensor:
+    output = torch.ops.hpu.fp8_gemm_v2.default(
+        inputs,
+        False,  # trans_A
+        weights,
+        transposed,
+        None,  # D, a sum to add to
+        kernel_dtype(dtype),
+        input_scales,
+        weight_scales,
+        None if bias is None else bias.to(kernel_dtype(dtype)),
+        False,  # accumulate
+    )
+    return output.to(dtype)

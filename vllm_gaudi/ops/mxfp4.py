@@ -1,14 +1,16 @@
 """MXFP4 weights: floats of 4 bits, two to a byte, with a power of two for each 32 of them."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from vllm_gaudi.ops.kernels import Kernels
-from vllm_gaudi.ops.moe import CLAMP_LIMIT, CLAMP_SLOPE, CLAMPED, Experts, in_calls, with_routing
+from vllm_gaudi.ops.moe import CLAMP_LIMIT, CLAMP_SLOPE, CLAMPED, Experts, in_calls
 
 GROUP = 32
+KERNEL_DTYPE = torch.bfloat16  # the only one that the kernel is known to take, and the one that it gives
 
 
 @dataclass(frozen=True)
@@ -27,7 +29,10 @@ class Mxfp4Matrix:
 
 @dataclass(frozen=True)
 class Mxfp4Experts:
-    """As `Experts` with biases and the clamped activation."""
+    """As `Experts` with biases and the clamped activation. If `fused`, the biases are in KERNEL_DTYPE.
+
+    The kernel has no eager form, so a fused `run` must be compiled.
+    """
 
     gate_up: list[Mxfp4Matrix]
     down: list[Mxfp4Matrix]
@@ -45,13 +50,8 @@ class Mxfp4Experts:
         if not self.fused:
             return self.widened(x.dtype).run(x, weights, ids, kernels)
 
-        def run_rows(x: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
-            def call(start: int, stop: int) -> Tensor:
-                return self._call(x, weights, ids, start, stop)
-
-            return in_calls(call, len(self.down), kernels.experts_per_call)
-
-        return with_routing(run_rows, x, weights, ids, weight_on_input=False)
+        call = partial(self._call, x.to(KERNEL_DTYPE), weights.to(KERNEL_DTYPE), ids.int())
+        return in_calls(call, len(self.down), kernels.experts_per_call).to(x.dtype)
 
     def _call(self, x: Tensor, weights: Tensor, ids: Tensor, start: int, stop: int) -> Tensor:
         gate_up = self.gate_up[start:stop]

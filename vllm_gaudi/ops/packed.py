@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from vllm_gaudi.ops.fp8 import Fp8Matrix, kernel_dtype
+from vllm_gaudi.ops.fp8 import Fp8BlockMatrix, Fp8Matrix, kernel_dtype
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,25 @@ class ScaledMatrix:
     def _spread(self, by_group: Tensor) -> Tensor:
         by_group = by_group.float()
         return (by_group if self.groups is None else by_group.index_select(1, self.groups))[..., None]
+
+    def linear(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        return F.linear(x, self.widened(x.dtype), bias)
+
+
+@dataclass(frozen=True)
+class BlockMatrix:
+    """FP8 codes with a scale for each square block, as the kernel for such experts takes them."""
+
+    codes: Tensor  # [rows, columns]
+    scales: Tensor  # [rows / block, columns / block], bfloat16
+
+    @property
+    def block(self) -> int:
+        return self.codes.shape[0] // self.scales.shape[0]
+
+    def widened(self, dtype: torch.dtype) -> Tensor:
+        by_row = self.scales[:, None].expand(-1, self.block, -1).flatten(0, 1)
+        return ScaledMatrix(self.codes, by_row).widened(dtype)
 
     def linear(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
         return F.linear(x, self.widened(x.dtype), bias)
@@ -71,5 +90,5 @@ def bridge_offers_group_index() -> bool:
     )
 
 
-Packed = ScaledMatrix | Int4Matrix | Fp8Matrix
+Packed = ScaledMatrix | BlockMatrix | Int4Matrix | Fp8Matrix | Fp8BlockMatrix
 Matrix = Tensor | Packed

@@ -1,6 +1,7 @@
 """Experts whose weights stay packed."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -8,9 +9,9 @@ from torch import Tensor
 from vllm_gaudi.ops.fp8 import Fp8Matrix
 from vllm_gaudi.ops.kernels import Kernels
 from vllm_gaudi.ops.moe import FUSED_ACTIVATIONS, Experts, in_calls, with_routing
-from vllm_gaudi.ops.packed import Int4Matrix, ScaledMatrix
+from vllm_gaudi.ops.packed import BlockMatrix, Int4Matrix, ScaledMatrix
 
-Widenable = Tensor | ScaledMatrix | Int4Matrix
+Widenable = Tensor | ScaledMatrix | BlockMatrix | Int4Matrix
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,41 @@ class WidenedExperts:
 
 def _widened(matrix: Widenable, dtype: torch.dtype) -> Tensor:
     return matrix if isinstance(matrix, Tensor) else matrix.widened(dtype).contiguous()
+
+
+@dataclass(frozen=True)
+class BlockExperts:
+    """As `Experts`, for the kernel that takes FP8 weights with block scales. Activations stay in bfloat16."""
+
+    gate_up: list[BlockMatrix]
+    down: list[BlockMatrix]
+    activation: str
+    first: int
+    weight_on_input: bool
+
+    def run(self, x: Tensor, weights: Tensor, ids: Tensor, kernels: Kernels) -> Tensor:
+        def run_rows(x: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
+            return in_calls(partial(self._call, x, weights, ids), len(self.down), kernels.experts_per_call)
+
+        return with_routing(run_rows, x, weights, ids, self.weight_on_input)
+
+    def _call(self, x: Tensor, weights: Tensor, ids: Tensor, start: int, stop: int) -> Tensor:
+        gate_up = self.gate_up[start:stop]
+        down = self.down[start:stop]
+        return torch.ops.hpu.mixture_of_experts.fp8_fused_weights_blockwise(
+            x,
+            ids,
+            weights,
+            [matrix.codes for matrix in gate_up],
+            [matrix.codes for matrix in down],
+            [matrix.scales for matrix in gate_up],
+            [matrix.scales for matrix in down],
+            down[0].block,
+            True,  # permuted_weights
+            FUSED_ACTIVATIONS[self.activation],
+            self.first + start,
+            self.first + stop - 1,  # the kernel's range is inclusive
+        )
 
 
 @dataclass(frozen=True)

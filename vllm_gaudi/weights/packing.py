@@ -2,16 +2,16 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 import torch
 from torch import Tensor
 
-from vllm_gaudi.ops.fp8 import FP8, FP8_MAX, Fp8Matrix, kernel_dtype
-from vllm_gaudi.ops.packed import Int4Matrix, Matrix, ScaledMatrix, bridge_offers_group_index
+from vllm_gaudi.ops.fp8 import FP8, FP8_MAX, Fp8BlockMatrix, Fp8Matrix, kernel_dtype
+from vllm_gaudi.ops.packed import BlockMatrix, Int4Matrix, Matrix, ScaledMatrix, bridge_offers_group_index
 from vllm_gaudi.weights.formats import Format
 
-AnyPacked = TypeVar("AnyPacked", ScaledMatrix, Int4Matrix, Fp8Matrix)
+AnyPacked = TypeVar("AnyPacked", ScaledMatrix, BlockMatrix, Int4Matrix, Fp8Matrix, Fp8BlockMatrix)
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,8 @@ class Packing:
     fp8_kernel: bool = False
     int4_kernel: bool = False
     mxfp4_kernel: bool = False
-    round_blocks_again: bool = True  # the FP8 kernels take one scale a row
+    block_kernel: Literal["product", "experts"] | None = None  # the one that may take block scales
+    round_blocks_again: bool = False  # to one scale a row
 
     @property
     def stretch(self) -> float:
@@ -42,9 +43,18 @@ class Packing:
             return self._upload(self._as_int4(matrix))
         if matrix.codes.dtype != FP8:
             return self._upload(replace(matrix, scales=matrix.scales.to(kernel_dtype(self.dtype))))
-        if self.fp8_kernel and layout.fp8_inputs and (self.round_blocks_again or matrix.scales.shape[1] == 1):
+        in_blocks = layout.scales is not None and layout.scales.columns is not None
+        if self.fp8_kernel and layout.fp8_inputs and (self.round_blocks_again or not in_blocks):
             return self._upload(self._for_fp8_kernel(matrix, input_scale))
-        return self._upload(self._within_limit(matrix))
+        matrix = self._within_limit(matrix)
+        by_block = _block_scales(layout, matrix) if self.block_kernel else None
+        if by_block is None:
+            return self._upload(matrix)
+        if self.block_kernel == "product" and layout.fp8_inputs and input_scale is None:
+            return self._upload(Fp8BlockMatrix(matrix.codes.T, by_block.T, self.fp8_limit))
+        if self.block_kernel == "experts" and self.dtype == torch.bfloat16:  # the only dtype that it is known to take
+            return self._upload(BlockMatrix(matrix.codes, by_block.bfloat16()))
+        return self._upload(matrix)
 
     def plain(self, weight: Tensor) -> Tensor:
         return weight.to(self.dtype).contiguous().to(self.device)
@@ -77,6 +87,16 @@ class Packing:
 
     def _upload(self, matrix: AnyPacked) -> AnyPacked:
         return _with_each_tensor(matrix, lambda tensor: tensor.contiguous().to(self.device))
+
+
+def _block_scales(layout: Format, matrix: ScaledMatrix) -> Tensor | None:
+    """One for each block, if the matrix is made of whole, square ones. Stacked projections may not be."""
+    size = layout.scales.columns if layout.scales and layout.scales.rows == layout.scales.columns else None
+    rows, columns = matrix.codes.shape
+    if size is None or rows % size or columns % size:
+        return None
+    by_block = matrix.scales.unflatten(0, (-1, size))
+    return by_block[:, 0] if torch.equal(by_block, by_block[:, :1].expand_as(by_block)) else None
 
 
 def copy_of(matrix: Matrix) -> Matrix:

@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 
 from tests.support.devices import DEVICES, needs_standin
 from tests.support.models import tiny, within_a_multimodal_model
-from tests.support.offline import answer_in_batches, assert_rounds_like_transformers, generate, open_llm
+from tests.support.offline import answer_in_batches, assert_rounds_like_transformers, generate, open_llm, worker_of
 from tests.support.processes import isolated
 from tests.support.quantized import assert_like_twin, flags_for, quantized, rewritten
 from tests.support.schemes import SCHEMES
@@ -105,14 +105,14 @@ def test_the_fp8_kernels_in_16_bits(dtype):
 @pytest.mark.parametrize(
     ("scheme", "env"),
     [
-        ("fp8-block", {"VLLM_HPU_FORCE_CHANNEL_FP8": "0"}),
+        ("fp8-block", {"VLLM_GAUDI_FUSED_FP8_BLOCK_GEMM": "0"}),
         ("fp8-static", {"VLLM_GAUDI_FUSED_FP8_GEMM": "0", "VLLM_GAUDI_FUSED_FP8_MOE": "0"}),
         pytest.param("gptq-asymmetric", {"VLLM_GAUDI_FUSED_INT4": "0"}, marks=slow),
         pytest.param("fp8-dynamic", {"VLLM_GAUDI_DEQUANTIZE": "1"}, marks=slow),
     ],
 )
 def test_each_way_around_the_kernels_is_exact(scheme, env):
-    check("hpu", "mixtral", scheme, {"STANDIN_BREAK": "fp8_gemm fp8_moe int4", **env}, exact=True)
+    check("hpu", "mixtral", scheme, {"STANDIN_BREAK": "fp8_gemm fp8_moe fp8_block_gemm int4", **env}, exact=True)
 
 
 @pytest.mark.parametrize(
@@ -128,6 +128,29 @@ def test_each_way_around_the_kernels_is_exact(scheme, env):
 )
 def test_two_ranks(device_type, name, scheme, expert_parallel):
     check(device_type, name, scheme, tensor_parallel_size=2, enable_expert_parallel=expert_parallel)
+
+
+def forms_of_blocks(folder):
+    llm = open_llm(folder, enforce_eager=True, dtype="bfloat16")
+    layer = worker_of(llm).model.model.layers[0]
+    forms = (layer.self_attn.qkv_proj.quant_method.matrix, layer.block_sparse_moe.experts.experts)
+    return generate(llm, logprobs=0), [type(form).__name__ for form in forms]
+
+
+@needs_standin
+@pytest.mark.parametrize(
+    ("env", "forms"),
+    [
+        ({}, ["Fp8BlockMatrix", "BlockExperts"]),
+        pytest.param({"VLLM_HPU_FORCE_CHANNEL_FP8": "1"}, ["Fp8Matrix", "Fp8Experts"], marks=slow),
+        pytest.param({"VLLM_GAUDI_FUSED_FP8_BLOCK_MOE": "0"}, ["Fp8BlockMatrix", "WidenedExperts"], marks=slow),
+    ],
+)
+def test_blocks_are_rounded_again_only_if_that_is_asked_for(env, forms):
+    folder, twin = quantized("mixtral", "fp8-block")
+    found, chosen = isolated("hpu", forms_of_blocks, folder, env={"VLLM_SKIP_WARMUP": "1", **env})
+    assert_like_twin(twin, found, "fp8-block", rounds_inputs=True)
+    assert chosen == forms
 
 
 @needs_standin

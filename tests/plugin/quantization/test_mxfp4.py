@@ -17,8 +17,35 @@ def answers(device_type, env=None, **options):
     return isolated(device_type, answer_under_pressure, mxfp4()[0], enforce_eager=True, env=env, **options).answers
 
 
+def assert_like_twin(device_type, found):
+    """A card's kernel works in bfloat16, whatever the model's dtype."""
+    if device_type == "cpu":
+        assert_answers(mxfp4()[1], found)
+    else:
+        assert_rounds_like_transformers(mxfp4()[1], "bfloat16", found)
+
+
 def test_it_matches_its_twin(device_type):
-    assert_answers(mxfp4()[1], answers(device_type))
+    assert_like_twin(device_type, answers(device_type))
+
+
+@slow
+def test_in_float16(device_type):
+    assert_rounds_like_transformers(mxfp4()[1], "bfloat16", answers(device_type, dtype="float16"))
+
+
+@slow
+@needs_standin
+def test_with_enforce_eager_only_the_kernel_is_compiled_and_only_before_ready():
+    session = isolated("hpu", answer_under_pressure, mxfp4()[0], enforce_eager=True)
+    assert session.compiled_at_end == session.compiled_at_ready
+    assert session.compiled_at_ready[0]["graphs"] == 1
+
+
+@slow
+@needs_standin
+def test_widened_on_gaudi_2_it_avoids_the_kernel_that_faults_that_card():
+    assert_answers(mxfp4()[1], answers("hpu", {"STANDIN_GENERATION": "GAUDI2", "VLLM_GAUDI_FUSED_MXFP4_MOE": "0"}))
 
 
 @needs_standin
@@ -33,7 +60,7 @@ def test_compiled_in_bfloat16_with_the_kernel_and_without(kernel):
 
 @pytest.mark.parametrize("expert_parallel", [False, pytest.param(True, marks=slow)])
 def test_two_ranks_that_share_three_groups(expert_parallel):
-    assert_answers(mxfp4()[1], answers(DEVICES[-1], tensor_parallel_size=2, enable_expert_parallel=expert_parallel))
+    assert_like_twin(DEVICES[-1], answers(DEVICES[-1], tensor_parallel_size=2, enable_expert_parallel=expert_parallel))
 
 
 @pytest.mark.parametrize(

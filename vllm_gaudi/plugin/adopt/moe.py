@@ -9,13 +9,14 @@ from torch import Tensor, nn
 from vllm.model_executor.custom_op import op_registry_oot
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 
+from vllm_gaudi.compile.compiler import Compiler
 from vllm_gaudi.device.base import Device
 from vllm_gaudi.errors import refuse_any
 from vllm_gaudi.log import logger
 from vllm_gaudi.ops import Experts, Gating, Kernels, Routing, select_gating
 from vllm_gaudi.ops.moe import ACTIVATIONS, CLAMPED
 from vllm_gaudi.ops.mxfp4 import Mxfp4Experts
-from vllm_gaudi.ops.packed_moe import Fp8Experts, WidenedExperts
+from vllm_gaudi.ops.packed_moe import BlockExperts, Fp8Experts, WidenedExperts
 from vllm_gaudi.plugin.adopt.adopter import Adopter, type_name
 from vllm_gaudi.plugin.quantization.experts import QuantizedExperts, first_expert
 from vllm_gaudi.plugin.quantization.mxfp4 import Mxfp4ExpertsMethod
@@ -26,7 +27,7 @@ _KNOWN_ROUTERS = ("FusedTopKRouter", "FusedTopKBiasRouter", "GroupedTopKRouter",
 class GaudiMoERunner(MoERunner):
     """Replaces the step that looks the layer up by name. Scaling and the reduction across ranks stay vLLM's."""
 
-    experts: Experts | WidenedExperts | Fp8Experts | Mxfp4Experts
+    experts: Experts | WidenedExperts | BlockExperts | Fp8Experts | Mxfp4Experts
     kernels: Kernels
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -88,8 +89,18 @@ class GaudiMoERunner(MoERunner):
         if self.gate is not None:
             logits, _ = self.gate(x)
         weights, ids = self.gating(x, logits, self.routed_experts.e_score_correction_bias)
-        routed = self.experts.run(x, weights, ids, self.kernels)
+        routed = self.run_routed(x, weights, ids)
         return routed if self._shared_experts is None else (self._shared_experts._layer(shared_input), routed)
+
+    def run_routed(self, x: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
+        return self.experts.run(x, weights, ids, self.kernels)
+
+
+def compile_kernels_without_eager_form(model: nn.Module, compiler: Compiler) -> None:
+    """For a model that otherwise runs eagerly."""
+    for layer in model.modules():
+        if isinstance(layer, GaudiMoERunner) and isinstance(layer.experts, Mxfp4Experts) and layer.experts.fused:
+            layer.run_routed = compiler.compile(layer.run_routed)  # type: ignore[method-assign]
 
 
 @functools.cache  # like layers share one object, and the choice is logged once

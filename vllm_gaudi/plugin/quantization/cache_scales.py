@@ -40,12 +40,16 @@ class CacheScales(BaseKVCacheMethod):
         has_own_for_values = self.promised or "v_scale" in self.received
         return self._own(layer, "k_scale"), self._own(layer, "v_scale" if has_own_for_values else "k_scale")
 
-    def _own(self, layer: Any, name: str) -> Tensor:
+    def _checked(self, layer: Any, name: str) -> Tensor:
         scales = self.received.get(name)
         if scales is None:
             raise StartupError(f"The checkpoint lacks the {name} of {layer.layer_name}. {_ADVICE}")
         if not ((scales > 0) & scales.isfinite()).all():
             raise StartupError(f"The {name} of {layer.layer_name} is not finite and above 0. {_ADVICE}")
+        return scales
+
+    def _own(self, layer: Any, name: str) -> Tensor:
+        scales = self._checked(layer, name)
         heads = layer.num_kv_heads
         if len(scales) == 1:
             return scales.expand(heads)
@@ -53,3 +57,13 @@ class CacheScales(BaseKVCacheMethod):
         if len(scales) != heads * ranks and not (heads == 1 and ranks % len(scales) == 0):
             raise StartupError(f"{layer.layer_name} has {len(scales)} of {name}, not one for each key head. {_ADVICE}")
         return scales[Span.of_rank(heads, len(scales), get_tensor_model_parallel_rank(), ranks).entries(1)]
+
+
+class LatentScales(CacheScales):
+    """A latent is both key and value, and has the scale of the keys, as in vLLM. All heads share it."""
+
+    def take(self, layer: Any) -> tuple[Tensor, Tensor] | None:
+        if not (self.promised or "k_scale" in self.received):
+            return None
+        scale = self._checked(layer, "k_scale").amax(0, keepdim=True)
+        return scale, scale

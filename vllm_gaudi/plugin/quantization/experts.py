@@ -14,7 +14,8 @@ from vllm_gaudi.errors import StartupError, unsupported
 from vllm_gaudi.ops import Experts
 from vllm_gaudi.ops.fp8 import Fp8Matrix
 from vllm_gaudi.ops.moe import FUSED_ACTIVATIONS
-from vllm_gaudi.ops.packed_moe import Fp8Experts, WidenedExperts
+from vllm_gaudi.ops.packed import BlockMatrix
+from vllm_gaudi.ops.packed_moe import BlockExperts, Fp8Experts, WidenedExperts
 from vllm_gaudi.plugin.quantization.inlets import (
     add_fillable_inlet,
     add_inlet,
@@ -36,9 +37,8 @@ class QuantizedExperts(FusedMoEMethodBase):
         if moe_config.has_bias:
             raise unsupported("quantized experts with biases, other than in MXFP4,")
         self.layout = layout
-        self.packing = replace(
-            packing, fp8_kernel=packing.fp8_kernel and moe_config.activation.value in FUSED_ACTIVATIONS
-        )
+        is_fused = moe_config.activation.value in FUSED_ACTIVATIONS
+        self.packing = packing if is_fused else replace(packing, fp8_kernel=False, block_kernel=None)
         self.dummy = dummy
         self.gate_up: dict[int, IncomingMatrix] = {}  # by global id
         self.down: dict[int, IncomingMatrix] = {}
@@ -117,13 +117,15 @@ class QuantizedExperts(FusedMoEMethodBase):
                 for expert, shard in product(self.down, shards):
                     self._receive(name, None, value, inlet, shard, expert)
 
-    def take(self, layer: Any) -> Experts | WidenedExperts | Fp8Experts:
+    def take(self, layer: Any) -> Experts | WidenedExperts | BlockExperts | Fp8Experts:
         gate_up: list[Any] = [incoming.take() for incoming in self.gate_up.values()]
         down: list[Any] = [incoming.take() for incoming in self.down.values()]
         others = (layer.activation.value, first_expert(layer), layer.apply_router_weight_on_input)
         forms = set(map(type, gate_up + down))
         if forms == {Tensor}:
             return Experts(gate_up, down, *others)
+        if forms == {BlockMatrix}:
+            return BlockExperts(gate_up, down, *others)
         if Fp8Matrix not in forms:
             return WidenedExperts(gate_up, down, *others)
         if forms != {Fp8Matrix}:

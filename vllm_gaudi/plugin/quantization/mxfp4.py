@@ -9,7 +9,7 @@ from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEM
 
 from vllm_gaudi.errors import StartupError
 from vllm_gaudi.ops import Experts
-from vllm_gaudi.ops.mxfp4 import GROUP, Mxfp4Experts, Mxfp4Matrix
+from vllm_gaudi.ops.mxfp4 import GROUP, KERNEL_DTYPE, Mxfp4Experts, Mxfp4Matrix
 from vllm_gaudi.plugin.quantization.experts import first_expert
 from vllm_gaudi.plugin.quantization.inlets import add_inlet, remove_inlets
 from vllm_gaudi.weights.packing import Packing
@@ -26,6 +26,7 @@ class Mxfp4ExpertsMethod(FusedMoEMethodBase):
         super().__init__(moe_config)
         self.packing = packing
         self.dummy = dummy
+        self.fused = packing.stays_packed and packing.mxfp4_kernel
         self.received: dict[str, list[Tensor]] = {}  # for each expert, on the device
 
     def create_weights(self, layer: Any, **sizes: Any) -> None:
@@ -35,7 +36,7 @@ class Mxfp4ExpertsMethod(FusedMoEMethodBase):
 
     def _receive(self, name: str, param: Any, loaded_weight: Tensor, **others: Any) -> None:
         if name.endswith("bias"):
-            loaded_weight = loaded_weight.to(self.packing.dtype)
+            loaded_weight = loaded_weight.to(KERNEL_DTYPE if self.fused else self.packing.dtype)
         elif loaded_weight.dtype != torch.uint8:
             raise StartupError(f"{self.layer_name}.{name} is of {loaded_weight.dtype}, not MXFP4. {_REPAIR}")
         elif name.endswith("scale") and not (loaded_weight != _NOT_A_NUMBER).all():
@@ -77,7 +78,7 @@ class Mxfp4ExpertsMethod(FusedMoEMethodBase):
             for matrix in _MATRICES
         )
         biases = (received["w13_bias"], received["w2_bias"])
-        experts = Mxfp4Experts(gate_up, down, *biases, first_expert(layer), self.packing.mxfp4_kernel)
+        experts = Mxfp4Experts(gate_up, down, *biases, first_expert(layer), self.fused)
         return experts if self.packing.stays_packed else experts.widened(self.packing.dtype)
 
     def get_fused_moe_quant_config(self, layer: Any) -> None:
