@@ -6,9 +6,11 @@ import os
 from pathlib import Path
 
 import psutil
+import torch
 
 _CGROUP = Path("/sys/fs/cgroup")
 _CGROUP_FILES = (("memory.max", "memory.stat", "anon"), ("memory/memory.limit_in_bytes", "memory/memory.stat", "rss"))
+_QUOTA_FILES = (("cpu.max",), ("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"))
 
 
 def host_memory() -> tuple[int, int]:
@@ -22,6 +24,29 @@ def host_memory() -> tuple[int, int]:
             continue
         return min(memory.available, limit - used), min(memory.total, limit)
     return memory.available, memory.total
+
+
+def host_processors() -> int:
+    """How many this process may keep busy, within the container's quota if it has one."""
+    allowed = len(os.sched_getaffinity(0))
+    for files in _QUOTA_FILES:
+        try:
+            quota, period = (int(word) for file in files for word in (_CGROUP / file).read_text().split())
+        except (OSError, ValueError):  # no such controller, or the quota is "max"
+            continue
+        if quota > 0:
+            return max(1, min(allowed, quota // period))
+    return allowed
+
+
+def limit_threads(workers: int) -> None:
+    """Keep torch to one worker's share of the processors, unless OMP_NUM_THREADS says otherwise.
+
+    torch starts a thread for each core of the machine. Under a quota they then spend it on waiting for each other.
+    """
+    share = max(1, host_processors() // workers)
+    if not os.environ.get("OMP_NUM_THREADS") and torch.get_num_threads() > share:
+        torch.set_num_threads(share)
 
 
 @functools.cache

@@ -1,11 +1,24 @@
 """The latent cache, against transformers. test_models.py and test_many_ranks.py run it too."""
 
-import pytest
+import copy
 
-from tests.support.models import tiny
-from tests.support.offline import assert_answers, assert_rounds_like, generate, open_llm, worker_of
+import numpy as np
+import pytest
+import torch
+
+from tests.support.devices import DEVICES
+from tests.support.models import Judge, tiny
+from tests.support.offline import (
+    EAGER,
+    answer_in_batches,
+    assert_answers,
+    assert_rounds_like,
+    generate,
+    open_llm,
+    worker_of,
+)
 from tests.support.processes import isolated
-from tests.support.quantized import FEW_EXPERTS, RoundingJudge
+from tests.support.quantized import FEW_EXPERTS, RoundingJudge, quantized, rewritten
 from tests.support.server import prompt
 
 CACHE_BYTES = 1 << 20
@@ -60,3 +73,38 @@ def test_in_fp8(device_type):
     judge, answers, blocks = served(device_type, {"q_lora_rank": None}, kv_cache_dtype="fp8")
     assert_rounds_like(judge, RoundingJudge(judge), answers)
     assert blocks == CACHE_BYTES // (LAYERS * BLOCK_SIZE * LATENT)
+
+
+SCALES = (1 / 448, 1.5 / 448)  # by layer. They are so tight that many entries saturate, which shows a wrong one.
+
+
+def with_rounded_latents(judge):
+    """The rotary key is left alone, and the checkpoint keeps it within range."""
+    model = copy.deepcopy(judge.model)
+    for layer, scale in zip(model.model.layers, SCALES, strict=True):
+        layer.self_attn.kv_a_layernorm.register_forward_hook(
+            lambda _, __, x, scale=scale: (x / scale).clamp(-448, 448).to(torch.float8_e4m3fn).float() * scale
+        )
+    return Judge(model)
+
+
+@pytest.mark.parametrize("name", ["k_scale", pytest.param("k_proj.k_scale", marks=pytest.mark.slow)])
+def test_in_fp8_with_the_checkpoints_scales(name):
+    source, twin = quantized("deepseek_v3", "w8a16")
+    twin = Judge(copy.deepcopy(twin.model))
+
+    def change(tensors):
+        for index, (layer, scale) in enumerate(zip(twin.model.model.layers, SCALES, strict=True)):
+            tensors[f"model.layers.{index}.self_attn.{name}"] = torch.tensor(scale)
+            tensors[f"model.layers.{index}.self_attn.{name.replace('k_', 'v_')}"] = torch.tensor(1.0)
+            tensors[f"model.layers.{index}.self_attn.kv_a_proj_with_mqa.weight_scale"][32:] /= 16
+            layer.self_attn.kv_a_proj_with_mqa.weight.data[32:] /= 16
+
+    folder = rewritten(source, change)
+    answers = isolated(DEVICES[-1], answer_in_batches, folder, kv_cache_dtype="fp8", **EAGER).answers
+
+    def error(judge):
+        errors = [abs(np.array(judge.logprobs(*each[:2])[len(each[0]) - 1 :]) - each[2]) for each in answers]
+        return np.median(errors)
+
+    assert error(with_rounded_latents(twin)) < error(twin) / 5

@@ -2,6 +2,7 @@ import re
 from types import SimpleNamespace
 
 import pytest
+import torch
 
 from tests.support.devices import DEVICES, load_bridge, needs_standin
 from tests.support.models import tiny
@@ -81,14 +82,35 @@ def test_memory_that_runs_out_in_queued_work_gets_the_advice_too():
     assert isolated(DEVICES[0], error_of_queued_work) == "Out of device memory while testing. Wait."
 
 
-def events_of_loading(folder):
-    with load_bridge()._compile.recording() as record:
-        open_llm(folder, enforce_eager=True, kv_cache_memory_bytes=2**20)
-    return record.events
+QUEUED_BYTES = 200_000
+
+
+def events_of_loading(folder, cgroup):
+    from vllm_gaudi.device import host
+    from vllm_gaudi.plugin.worker import assemble, weights
+
+    host._CGROUP = cgroup
+    weights.QUEUED_BYTES = QUEUED_BYTES
+    torch.set_num_threads(2)
+    seen = []
+
+    def load_weights(*arguments):
+        with load_bridge()._compile.recording() as record:
+            model = weights.load_weights(*arguments)
+        seen.extend((record.events, torch.get_num_threads()))
+        return model
+
+    assemble.load_weights = load_weights
+    open_llm(folder, enforce_eager=True, kv_cache_memory_bytes=2**20)
+    return seen
 
 
 @needs_standin
-def test_each_weight_is_on_the_card_before_the_next_is_read():
+def test_loading_waits_by_bytes_and_keeps_to_the_quota_of_processors(tmp_path):
     folder, judge = tiny("llama")
-    events = isolated("hpu", events_of_loading, folder, env={"VLLM_SKIP_WARMUP": "1"})
-    assert events.replace("E", "").count("US") >= len(judge.model.state_dict())
+    (tmp_path / "cpu.max").write_text("100000 100000")
+    env = {"VLLM_SKIP_WARMUP": "1", "OMP_NUM_THREADS": ""}
+    events, threads = isolated("hpu", events_of_loading, folder, tmp_path, env=env)
+    most = sum(tensor.nbytes for tensor in judge.model.state_dict().values()) // QUEUED_BYTES
+    assert 0 < most // 2 <= events.count("S") <= most
+    assert threads == 1

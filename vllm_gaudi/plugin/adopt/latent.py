@@ -4,6 +4,7 @@ A head's key is the latent times a matrix, and so is its value. The first matrix
 the second to the result. What is left is ordinary attention to one shared head, whose key is also its value.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -20,6 +21,8 @@ from vllm_gaudi.plugin.adopt.adopter import Adopter, type_name
 from vllm_gaudi.plugin.adopt.attention import cached_layer
 from vllm_gaudi.plugin.adopt.attention_backend import GaudiAttentionBackend
 from vllm_gaudi.plugin.compat import installed
+from vllm_gaudi.plugin.platform.quantized import FP8_CACHES
+from vllm_gaudi.plugin.quantization.cache_scales import LatentScales
 from vllm_gaudi.plugin.quantization.linear import QuantizedLinear
 
 
@@ -49,6 +52,7 @@ class LatentAttention(nn.Module, AttentionLayerBase):
         self.layer_name = prefix
         self.kv_cache_dtype = cache_config.cache_dtype
         self.query_sizes = (qk_nope_head_dim, qk_rope_head_dim)
+        self.head_size = qk_nope_head_dim + qk_rope_head_dim
         self.value_size = v_head_dim
         self.latent_size = kv_lora_rank
         dtype = torch.get_default_dtype()
@@ -66,7 +70,6 @@ class LatentAttention(nn.Module, AttentionLayerBase):
         self.to_latent = for_keys.clone(memory_format=torch.contiguous_format)  # [heads, key size, latent]
         self.from_latent = for_values.mT.clone(memory_format=torch.contiguous_format)  # [heads, latent, value size]
         expansion.weight.data = by_head.new_empty(0)
-        # A checkpoint's scales are for keys and values, so an FP8 latent has a scale of 1.
         self.paged = cached_layer(self, self.spec, device)
 
     def forward(self, query: Tensor, latent: Tensor, rotary_key: Tensor, **others: Any) -> Tensor:
@@ -90,6 +93,19 @@ class LatentAttention(nn.Module, AttentionLayerBase):
 
 def _by_head(x: Tensor, matrices: Tensor) -> Tensor:
     return torch.bmm(x.transpose(0, 1), matrices).transpose(0, 1)
+
+
+def expect_cache_scales(model: nn.Module, new_scales: Callable[[], LatentScales]) -> None:
+    """Give a checkpoint's scales a place to load into. By their names, vLLM sends them to one of two, or drops them."""
+    for owner in list(model.modules()):
+        for wrapper in list(owner.children()):
+            layer = getattr(wrapper, "mla_attn", None)
+            if isinstance(layer, LatentAttention) and layer.kv_cache_dtype in FP8_CACHES:
+                owner.attn = nn.Module()  # where ordinary attention would be
+                scales = new_scales()
+                for place in (layer, owner.attn):
+                    vars(place)["quant_method"] = scales
+                    scales.create_weights(place)
 
 
 def register_latent() -> None:

@@ -23,7 +23,9 @@ from vllm_gaudi.cache.state.rows import RowState
 from vllm_gaudi.compile.compiler import Compiler
 from vllm_gaudi.config.settings import Settings
 from vllm_gaudi.device.base import Device
+from vllm_gaudi.device.card import Card
 from vllm_gaudi.device.cpu import Cpu
+from vllm_gaudi.device.host import limit_threads
 from vllm_gaudi.errors import StartupError, unsupported
 from vllm_gaudi.images.placing import ImagePlacer
 from vllm_gaudi.lora.linear import SlotSpace
@@ -33,7 +35,10 @@ from vllm_gaudi.model.regions import CompiledModel, compile_regions
 from vllm_gaudi.model.residual import install_zero_residual
 from vllm_gaudi.plugin.adopt.adopters import adopt_model
 from vllm_gaudi.plugin.adopt.attention import adopted_attention
+from vllm_gaudi.plugin.adopt.large_scores import mark_large_scores
 from vllm_gaudi.plugin.adopt.lora import add_low_ranks
+from vllm_gaudi.plugin.adopt.moe import compile_kernels_without_eager_form
+from vllm_gaudi.plugin.adopt.rotary_tables import tabulate_rotaries
 from vllm_gaudi.plugin.compat import installed
 from vllm_gaudi.plugin.platform.speculation import HEADS, MODELS
 from vllm_gaudi.plugin.worker import memory
@@ -66,6 +71,7 @@ class Models(NamedTuple):
 
 
 def build_models(config: Any, device: Device, settings: Settings) -> Models:
+    limit_threads(memory.local_workers(config))
     plain = copy.copy(config)
     plain.lora_config = None  # or vLLM's layers would prepare for its own kernels
     target = _build_model(plain, config.model_config, device, settings)
@@ -83,6 +89,10 @@ def _build_model(config: Any, model_config: Any, device: Device, settings: Setti
     with set_current_vllm_config(config), memory.out_of_memory(device, "loading the weights", memory.WEIGHT_FLAGS):
         model = load_weights(config, model_config, device, settings)
         adopt_model(model, config.compilation_config.static_forward_context.values(), device)
+        if isinstance(device, Card) and model_config.using_transformers_backend():
+            tabulate_rotaries(model, model_config, device)
+        if isinstance(device, Card) and model_config.dtype == torch.bfloat16:
+            mark_large_scores(model, settings.softmax == "fp32", _any_rank_says)
     return model
 
 
@@ -93,6 +103,8 @@ def build_runner(
     """The runner starts with a tiny cache, enough to check the residual wrapper and to measure a step."""
     compiler = Compiler(device, enabled=not config.model_config.enforce_eager, verify_replay=settings.verify_replay)
     model_scope = partial(override_forward_context, create_forward_context(None, config))
+    if not compiler.enabled and device.type == Card.type:  # a planned card runs no kernel
+        compile_kernels_without_eager_form(nn.ModuleList(filter(None, models)), Compiler(device))
     pooler = _build_pooler(models.target, config)
     vision = None
     if takes_media(config.model_config):
@@ -224,6 +236,10 @@ def _sampler_config(config: Any) -> SamplerConfig:
 
 def _all_ranks_agree(agreed: bool) -> bool:
     return bool(_least_of_ranks(agreed))
+
+
+def _any_rank_says(yes: bool) -> bool:
+    return not _all_ranks_agree(not yes)
 
 
 def _least_of_ranks(value: int) -> int:

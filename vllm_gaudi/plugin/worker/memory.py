@@ -73,10 +73,13 @@ def require_room_for_state(
         )
 
 
+def local_workers(config: Any) -> int:
+    return max(1, config.parallel_config.local_world_size * config.parallel_config.data_parallel_size_local)
+
+
 def free_host_share(cpu: Device, config: Any) -> int:
     """The free bytes that fall to each of this machine's workers."""
-    workers = config.parallel_config.local_world_size * config.parallel_config.data_parallel_size_local
-    return cpu.memory()[0] // max(workers, 1)
+    return cpu.memory()[0] // local_workers(config)
 
 
 def largest_step_bytes(card: Card, runner: Runner) -> int:

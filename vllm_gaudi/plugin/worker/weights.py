@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from torch import nn
@@ -15,14 +16,17 @@ from vllm_gaudi.device.base import Device
 from vllm_gaudi.device.card import Card
 from vllm_gaudi.errors import StartupError
 from vllm_gaudi.plugin.adopt.adopters import refuse_unknown_layers, refusing_unbuildable_layers
-from vllm_gaudi.plugin.adopt.latent import register_latent
+from vllm_gaudi.plugin.adopt.latent import expect_cache_scales, register_latent
 from vllm_gaudi.plugin.adopt.moe import register_moe
+from vllm_gaudi.plugin.quantization.cache_scales import LatentScales
 from vllm_gaudi.plugin.quantization.linear import QuantizedLinear
 from vllm_gaudi.plugin.quantization.loaders import refuse_half_reordered, refuse_replaced_loaders
 from vllm_gaudi.plugin.quantization.served import Loading
 from vllm_gaudi.plugin.worker.pooling import parts_of
 from vllm_gaudi.plugin.worker.unused_weights import excusing_unused
 from vllm_gaudi.weights.packing import Packing
+
+QUEUED_BYTES = 256 << 20  # of the checkpoint, between two waits for the card
 
 
 def load_weights(config: Any, model_config: Any, device: Device, settings: Settings) -> nn.Module:
@@ -35,9 +39,13 @@ def load_weights(config: Any, model_config: Any, device: Device, settings: Setti
         loader.enable_weights_track = True  # for quantized models, vLLM would let a missing norm pass
     if model_config is not config.model_config:
         loader.load_weights = _requiring_every_matrix(loader.load_weights)
+    if config.quant_config is not None:
+        is_target = model_config is config.model_config  # a drafter's head is seldom calibrated
+        promised = bool(getattr(config.quant_config, "kv_cache_scheme", None)) and is_target
+        loader.load_weights = _with_latent_scales(loader.load_weights, config.quant_config, promised)
     loader.load_weights = _with_refusals(loader.load_weights)
     if hasattr(loader, "get_all_weights"):
-        loader.get_all_weights = _one_at_a_time(loader.get_all_weights, device)
+        loader.get_all_weights = _with_bounded_queue(loader.get_all_weights, device)
     if hasattr(loader, "track_weights_loading"):
         loader.track_weights_loading = excusing_unused(loader.track_weights_loading)
     with refusing_unbuildable_layers():
@@ -58,9 +66,12 @@ def _loading(config: Any, device: Device, settings: Settings) -> Loading:
         mxfp4_kernel=device.packed_kernels.mxfp4_moe,
         round_blocks_again=settings.round_blocks_again,
     )
+    kernels = device.packed_kernels
     return Loading(
-        linear=replace(packing, fp8_kernel=device.packed_kernels.fp8_gemm),
-        experts=replace(packing, fp8_kernel=device.packed_kernels.fp8_moe),
+        linear=replace(
+            packing, fp8_kernel=kernels.fp8_gemm, block_kernel="product" if kernels.fp8_block_gemm else None
+        ),
+        experts=replace(packing, fp8_kernel=kernels.fp8_moe, block_kernel="experts" if kernels.fp8_block_moe else None),
         dummy=config.load_config.load_format == "dummy",
     )
 
@@ -74,6 +85,16 @@ def _with_refusals(load: Callable[[nn.Module, Any], None]) -> Callable[..., None
         refuse_half_reordered(model)
 
     return load_or_refuse
+
+
+def _with_latent_scales(
+    load: Callable[[nn.Module, Any], None], quant_config: Any, promised: bool
+) -> Callable[..., None]:
+    def load_with_scales(model: nn.Module, model_config: Any) -> None:
+        expect_cache_scales(model, partial(LatentScales, quant_config, promised and not quant_config.loading.dummy))
+        load(model, model_config)
+
+    return load_with_scales
 
 
 def _keep_pooler_unpacked(model: Any) -> None:
@@ -100,12 +121,16 @@ def _requiring_every_matrix(load: Callable[[nn.Module, Any], None]) -> Callable[
     return load_or_refuse
 
 
-def _one_at_a_time(read_weights: Callable[..., Iterator[Any]], device: Device) -> Callable[..., Iterator[Any]]:
-    """A card queues its copies, and each holds memory until it is done."""
+def _with_bounded_queue(read_weights: Callable[..., Iterator[Any]], device: Device) -> Callable[..., Iterator[Any]]:
+    """A card queues its copies, and each holds memory until it is done. Waiting for each would idle the host."""
 
     def read_and_wait(*args: Any, **kwargs: Any) -> Iterator[Any]:
-        for weight in read_weights(*args, **kwargs):
-            yield weight
-            device.synchronize()
+        queued = 0
+        for name, weight in read_weights(*args, **kwargs):
+            queued += weight.nbytes
+            yield name, weight
+            if queued >= QUEUED_BYTES:
+                device.synchronize()
+                queued = 0
 
     return read_and_wait

@@ -1,0 +1,68 @@
+"""Rotary angles at positions where a card's own sine and cosine fail, against transformers on the CPU."""
+
+import pytest
+import torch
+
+from tests.support.devices import needs_standin
+from tests.support.models import tiny
+from tests.support.offline import EAGER, open_llm
+from tests.support.processes import Child, isolated
+
+pytestmark = needs_standin
+slow = pytest.mark.slow
+LENGTH = 210_000
+POSITIONS = [0, 5, 196_000, 200_000, LENGTH - 1]
+LONG = {"max_model_len": LENGTH, "max_num_seqs": 2, "block_size": 128, "num_gpu_blocks_override": 1700}
+YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": LENGTH // 4}
+LONGROPE = {
+    "rope_type": "longrope",
+    "rope_theta": 1e4,
+    "original_max_position_embeddings": 4096,
+    "short_factor": (1.0,) * 16,
+    "long_factor": (1.0,) + (2.0,) * 15,
+}
+
+
+def cosines_of(worker):
+    """[positions, pairs]"""
+    positions = torch.tensor(POSITIONS).to("hpu")
+    layer = next(layer for name, layer in worker.model.named_modules() if name.endswith("rotary_emb"))
+    if hasattr(layer, "long_short_cos_sin_cache"):
+        return layer.long_short_cos_sin_cache[4096:].index_select(0, positions)[:, :16].tolist()
+    if hasattr(layer, "cos_sin_cache"):
+        return layer.cos_sin_cache.index_select(0, positions)[:, :16].tolist()
+    return layer(positions.float(), positions[None])[0][0, :, :16].tolist()
+
+
+def cosines(folder, **options):
+    return open_llm(folder, **LONG, **options).collective_rpc(cosines_of)
+
+
+@pytest.mark.parametrize(
+    ("name", "rope", "options"),
+    [
+        ("llama", None, {}),
+        ("llama", None, {"model_impl": "transformers"}),
+        pytest.param("llama", YARN, {}, marks=slow),
+        pytest.param("llama", YARN, {"model_impl": "transformers"}, marks=slow),
+        pytest.param("phi3", LONGROPE, {}, marks=slow),
+        pytest.param("llama", None, {"tensor_parallel_size": 2}, marks=slow),
+    ],
+)
+def test_every_rank_has_the_angles_of_transformers(name, rope, options):
+    changes = {"rope_parameters": tuple(rope.items()), "partial_rotary_factor": 1.0} if rope else {}
+    folder, judge = tiny(name, max_position_embeddings=LENGTH, **changes)
+    expected = judge.model.model.rotary_emb(torch.zeros(0), torch.tensor([POSITIONS]))[0][0, :, :16]
+    first, *others = isolated("hpu", cosines, folder, **EAGER, **options)
+    torch.testing.assert_close(torch.tensor(first), expected, atol=0.02, rtol=0)  # an angle is rounded by up to 0.016
+    assert others == [first] * (options.get("tensor_parallel_size", 1) - 1)
+
+
+@slow
+def test_angles_that_only_the_card_could_compute_are_refused():
+    changes = {"rope_parameters": tuple(LONGROPE.items()), "partial_rotary_factor": 1.0}
+    folder, _ = tiny("phi3", max_position_embeddings=LENGTH, **changes)
+    with Child("hpu", cosines, folder, model_impl="transformers", **EAGER) as child:
+        child.process.join(200)
+        assert child.process.exitcode == 1
+        assert "only up to 131072 positions. Lower --max-model-len" in child.failure
