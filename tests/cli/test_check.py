@@ -10,7 +10,7 @@ from tests.support.devices import DEVICES, REAL_CARD, needs_standin, open_device
 from tests.support.models import tiny
 from tests.support.offline import PROMPTS, assert_answers, generate, open_llm
 from tests.support.pooling import tiny_pooler
-from tests.support.processes import Child
+from tests.support.processes import Child, isolated
 from tests.support.quantized import mxfp4, quantized
 from tests.support.speculation import NGRAMS, as_flag, needs_speculation
 from tests.support.vision import tiny_vision
@@ -49,6 +49,7 @@ def test_a_sound_device_passes(device_type, mode):
     assert (code, report["ok"]) == (int(misfit), not misfit)
     for name in ("prefix hits", "chunked prefill", "preemption", "sampling options", "compiles after warm-up"):
         assert statuses[name] == "ok"
+    assert statuses["large scores"] == statuses["state layer"] == statuses["rotary angles"] == "ok"
     assert statuses["FusedSDPA"] == statuses["FusedSDPA in slices"] == ("ok" if device_type == "hpu" else "skip")
     assert_report_has_the_released_form(report)
 
@@ -67,7 +68,7 @@ def test_each_adapter_has_a_line_and_speculation_passes(tmp_path, speculates):
 
 @needs_standin
 def test_a_broken_kernel_is_named_with_its_switch_and_the_first_wrong_token():
-    env = {"STANDIN_BREAK": "sdpa", "STANDIN_FALLBACKS": "cumsum", "VLLM_SKIP_WARMUP": "1"}
+    env = {"STANDIN_BREAK": "sdpa l2_norm", "STANDIN_FALLBACKS": "cumsum", "VLLM_SKIP_WARMUP": "1"}
     env |= {"QUANT_CONFIG": "fp8.json", "VLLM_GAUDI_FUSED_MOE": "0"}
     code, log = check("hpu", "--enforce-eager", env=env)
     rows = {line[:24].strip(): line[24:] for line in log.splitlines()}
@@ -75,6 +76,7 @@ def test_a_broken_kernel_is_named_with_its_switch_and_the_first_wrong_token():
     assert rows["FusedSDPA"].startswith("FAIL") and rows["fused rotary"].startswith("ok")
     assert "Set VLLM_GAUDI_FUSED_SDPA=0" in log
     assert "Set VLLM_GAUDI_FUSED_SDPA_SLICES=0" in log
+    assert rows["state layer"].startswith("FAIL") and "Set VLLM_GAUDI_FUSED_L2_NORM=0" in log
     assert "but the reference picks" in rows["mixed batch"]
     assert rows["compiles after warm-up"].startswith("FAIL")
     assert rows["CPU fallbacks"].split() == ["warn", "cumsum"]
@@ -85,6 +87,8 @@ def test_a_broken_kernel_is_named_with_its_switch_and_the_first_wrong_token():
 PACKED_KERNELS = {
     "fp8_gemm_v2": "fp8_gemm",
     "FP8 mixture_of_experts": "fp8_moe",
+    "FP8 blocks": "fp8_block_gemm",
+    "experts in FP8 blocks": "fp8_block_moe",
     "convert_from_uint4": "int4",
     "experts with biases": "clamped_moe",
     "MXFP4 experts": "mxfp4_moe",
@@ -94,20 +98,27 @@ PACKED_KERNELS = {
 @needs_standin
 @pytest.mark.parametrize("broken", ["", *PACKED_KERNELS.values()])
 def test_each_kernel_for_quantized_weights_has_a_line_of_its_own(broken, monkeypatch):
-    monkeypatch.setenv("STANDIN_GENERATION", "GAUDI2")
+    on_gaudi_2 = broken != "clamped_moe"
+    monkeypatch.setenv("STANDIN_GENERATION", "GAUDI2" if on_gaudi_2 else "GAUDI3")
     monkeypatch.setenv("STANDIN_BREAK", broken)
     results = {result.name: result for result in check_packed_kernels(open_device("hpu"))}
     assert results["FP8 cache"].status == "ok"
     for name, kernel in PACKED_KERNELS.items():
-        assert results[name].status == ("FAIL" if kernel == broken else "ok"), results[name]
-        assert (f"VLLM_GAUDI_FUSED_{kernel.upper()}=0" in results[name].advice) == (kernel == broken)
+        is_broken = kernel == broken or (kernel, broken) == ("fp8_block_gemm", "fp8_gemm")
+        sound = "skip" if on_gaudi_2 and kernel == "clamped_moe" else "ok"
+        assert results[name].status == ("FAIL" if is_broken else sound), results[name]
+        assert (f"VLLM_GAUDI_FUSED_{kernel.upper()}=0" in results[name].advice) == is_broken
 
 
 @needs_standin
 def test_a_card_with_less_fp8_range_than_assumed_fails(card, monkeypatch):
     monkeypatch.setenv("STANDIN_GENERATION", "GAUDI2")
     failed = [result.name for result in check_packed_kernels(card) if result.status == "FAIL"]
-    assert failed == ["fp8_gemm_v2", "FP8 mixture_of_experts", "FP8 cache"]
+    assert failed == [
+        *(name for name, kernel in PACKED_KERNELS.items() if "fp8" in kernel),
+        "experts with biases",
+        "FP8 cache",
+    ]
 
 
 @needs_standin
@@ -254,3 +265,17 @@ def test_the_report_says_why_it_could_not_start(arguments, env, row, reason):
         assert child.result() == 1
         last = report_in(child.log)["checks"][-1]
     assert (last["name"], last["status"]) == (row, "FAIL") and last["detail"].startswith(reason)
+
+
+def precision_with_tables_built_on_the_card():
+    from vllm_gaudi.cli.check.precision import check_precision
+    from vllm_gaudi.plugin.patches.host_rotary import base_tables
+
+    base_tables.versions = ()
+    return {result.name: result.status for result in check_precision(open_device("hpu"))}
+
+
+@needs_standin
+def test_rotary_tables_that_the_card_has_built_fail():
+    statuses = isolated("hpu", precision_with_tables_built_on_the_card)
+    assert statuses == {"large scores": "ok", "state layer": "ok", "rotary angles": "FAIL"}

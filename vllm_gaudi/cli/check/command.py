@@ -98,6 +98,7 @@ def _checks(serve_flags: list[str]) -> Iterator[Result]:
 def _device_checks() -> list[Result]:
     from vllm_gaudi.cli.check.kernels import check_kernels
     from vllm_gaudi.cli.check.packed_kernels import check_packed_kernels
+    from vllm_gaudi.cli.check.precision import check_precision
     from vllm_gaudi.config.settings import current_settings
     from vllm_gaudi.device.card import Card
     from vllm_gaudi.device.choose import open_device
@@ -105,7 +106,7 @@ def _device_checks() -> list[Result]:
     device = open_device(current_settings())
     name = device.generation if isinstance(device, Card) else "the CPU"
     found = Result("device", "ok", f"{name}, {device.memory()[1] / 2**30:.0f} GiB")
-    return [found, *check_kernels(device), *check_packed_kernels(device)]
+    return [found, *check_kernels(device), *check_precision(device), *check_packed_kernels(device)]
 
 
 def _progress(message: str) -> None:

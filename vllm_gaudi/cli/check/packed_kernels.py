@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,10 +13,10 @@ from vllm_gaudi.cli.check.results import Result, compared, failure
 from vllm_gaudi.compile.compiler import Compiler
 from vllm_gaudi.config.settings import current_settings
 from vllm_gaudi.device.base import Device
-from vllm_gaudi.ops.fp8 import FP8, FP8_MAX, Fp8Matrix
+from vllm_gaudi.ops.fp8 import FP8, FP8_MAX, Fp8BlockMatrix, Fp8Matrix
 from vllm_gaudi.ops.mxfp4 import GROUP, Mxfp4Experts, Mxfp4Matrix
 from vllm_gaudi.ops.packed import ScaledMatrix
-from vllm_gaudi.ops.packed_moe import Fp8Experts
+from vllm_gaudi.ops.packed_moe import BlockExperts, Fp8Experts
 from vllm_gaudi.weights import formats
 from vllm_gaudi.weights.decode import round_to_fp8
 from vllm_gaudi.weights.packing import Packing
@@ -23,6 +24,8 @@ from vllm_gaudi.weights.packing import Packing
 Pairs = Iterator[tuple[Tensor, Tensor]]  # the device's result, and the right one
 TOLERANCE = 0.12  # of each token's largest value. Experts round their inner activations to FP8, by up to 0.06.
 _STATIC_PEAK = FP8_MAX / 128
+_BLOCK = 128
+_BLOCKS = formats.fp8((_BLOCK, _BLOCK), "dynamic")
 
 
 def _packing(device: Device) -> Packing:
@@ -69,6 +72,33 @@ def _fp8_moe(device: Device) -> Pairs:
         plain = ops.Experts([pair[1] for pair in gate_up], [pair[1] for pair in down], first=2)
         actual = _on_device(device, partial(packed.run, kernels=device.kernels), x, weights, ids)
         yield actual, ops.mixture_of_experts(meant, weights, ids, plain)
+
+
+def _in_blocks(rows: int, columns: int) -> ScaledMatrix:
+    """Neighbouring blocks differ by up to 16 times, so a scale from the wrong one shows."""
+    scales = 2 ** (4 * torch.rand(rows // _BLOCK, columns // _BLOCK)) / 8000
+    codes = (100 * torch.randn(rows, columns)).clamp(-FP8_MAX, FP8_MAX).to(FP8)
+    return ScaledMatrix(codes, scales.repeat_interleave(_BLOCK, 0))
+
+
+def _fp8_block_gemm(device: Device) -> Pairs:
+    x, _ = _tokens(device, static=False)
+    matrix = _in_blocks(384, 256)
+    packed = replace(_packing(device), block_kernel="product")(_BLOCKS, matrix)
+    assert isinstance(packed, Fp8BlockMatrix)
+    yield _on_device(device, packed.linear, x), matrix.linear(x)
+
+
+def _fp8_block_moe(device: Device) -> Pairs:
+    weights, ids = torch.randn(64, 6).softmax(-1).topk(3)
+    x = torch.randn(64, 256)
+    matrices = [[_in_blocks(*shape) for _ in range(4)] for shape in ((768, 256), (256, 384))]
+    packing = replace(_packing(device), block_kernel="experts")
+    packed: list[list[Any]] = [[packing(_BLOCKS, matrix) for matrix in each] for each in matrices]
+    experts = BlockExperts(packed[0], packed[1], "silu", 2, False)
+    gate_up, down = ([matrix.widened(torch.float32) for matrix in each] for each in matrices)
+    actual = _on_device(device, partial(experts.run, kernels=device.kernels), x, weights, ids)
+    yield actual, ops.mixture_of_experts(x, weights, ids, ops.Experts(gate_up, down, first=2))
 
 
 def _int4(device: Device) -> Pairs:
@@ -120,6 +150,8 @@ def _fp8_cache(device: Device) -> Pairs:
 _CASES: dict[str, tuple[str | None, Callable[[Device], Pairs]]] = {  # with what follows VLLM_GAUDI_FUSED_ in the switch
     "fp8_gemm_v2": ("fp8_gemm", _fp8_gemm),
     "FP8 mixture_of_experts": ("fp8_moe", _fp8_moe),
+    "FP8 blocks": ("fp8_block_gemm", _fp8_block_gemm),
+    "experts in FP8 blocks": ("fp8_block_moe", _fp8_block_moe),
     "convert_from_uint4": ("int4", _int4),
     "experts with biases": ("clamped_moe", partial(_clamped_moe, packed=False)),
     "MXFP4 experts": ("mxfp4_moe", partial(_clamped_moe, packed=True)),
