@@ -114,7 +114,7 @@ def test_packed_weights_are_the_same_on_both_generations(on_card, scheme, kernel
 def test_rounding_blocks_again_costs_half_a_step_of_fp8_at_most(on_card):
     for seed in range(6):
         matrices, shares, twin = random_case("fp8-block", seed)
-        packed = load("fp8-block", matrices, shares, replace(on_card, fp8_kernel=True))
+        packed = load("fp8-block", matrices, shares, replace(on_card, fp8_kernel=True, round_blocks_again=True))
         assert isinstance(packed, Fp8Matrix)
         weight = weight_of(packed, twin.shape[1])
         torch.testing.assert_close(weight, twin, rtol=2**-4, atol=float(twin.abs().max()) / 448 * 2**-9)

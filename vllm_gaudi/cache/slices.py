@@ -1,6 +1,6 @@
 """Cuts a long run of one request into a causal diagonal and slices of the keys before it.
 
-Only the diagonal needs a mask of queries by keys, and a run gathers each key once. Results are merged on the device.
+Unlike tiles, these mask few pairs of queries and keys, and gather each key once. Results are merged on the device.
 """
 
 from collections.abc import Iterator
@@ -15,12 +15,13 @@ from vllm_gaudi.step.shapes import Piece, PieceKind
 from vllm_gaudi.step.types import Run
 
 FEWEST_QUERIES = 512  # fewer would leave the kernel waiting for keys
-MOST_QUERIES = 2048  # a call with a mask keeps 4 bytes for each head, query and key
+MOST_QUERIES = 8192
+QUERY_STEP = 1024
 SMALLEST_AREA = 1 << 22  # up to this many query-key pairs, tiles pad less
 SMALLEST_SLICE = 1024  # keys
 SLICE_FACTORS = (1, 2, 4, 8)
 
-_DIAGONAL_QUERIES = (2 * FEWEST_QUERIES, MOST_QUERIES)
+_DIAGONAL_QUERIES = tuple(range(QUERY_STEP, MOST_QUERIES + 1, QUERY_STEP))
 _SLICE_QUERIES = (FEWEST_QUERIES, *_DIAGONAL_QUERIES)
 
 

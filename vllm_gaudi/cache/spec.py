@@ -36,7 +36,8 @@ class AttentionSpec:
 
     def gathered_block_bytes(self, block_size: int, width: int) -> int:
         """The more of what a decode launch holds for a listed block: a widened copy, or its queries and results."""
-        vectors = max(self.cache_tensors * block_size * self.kv_heads, 2 * self.heads * width)
+        copies = self.cache_tensors + (2 if self.rule.large_scores else 0)  # the keys once more, in float32
+        vectors = max(copies * block_size * self.kv_heads, 2 * self.heads * width)
         return vectors * self.head_size * self.dtype.itemsize
 
 

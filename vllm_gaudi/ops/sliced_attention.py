@@ -13,6 +13,7 @@ from vllm_gaudi.ops.cache import BlockList, KVCache
 from vllm_gaudi.ops.prefill_attention import SoftmaxMode, additive_mask, mode_for, seen_in_tile
 from vllm_gaudi.ops.rule import AttentionRule
 
+MASKED_QUERIES = 2048  # in one call with a mask, which keeps 4 bytes for each head, query and key
 _OP_ARGUMENTS = 11
 
 
@@ -32,19 +33,30 @@ def bridge_offers_slices(softmax_mode: SoftmaxMode) -> bool:
 def attend_causally(query: Tensor, keys: Tensor, values: Tensor, scale: float, softmax_mode: SoftmaxMode) -> Partial:
     """Consecutive tokens to their own keys. Each tensor is [tokens, heads, head_size].
 
-    It takes a mask, since the op's own causal path gives peaks and sums that are too inexact to merge.
+    The op's own causal path gives peaks and sums that are too inexact to merge. So each part of the queries attends to
+    its own keys under a mask, and to those of the earlier parts without one.
     """
-    places = torch.arange(query.shape[0], dtype=torch.int32, device=query.device)
-    return _attend(bounded(query), keys, values, places[:, None] >= places, scale, softmax_mode)
+    queries, own_keys, own_values = (x.split(MASKED_QUERIES) for x in (bounded(query), keys, values))
+    mask = _causal_mask(queries[0])
+    results = []
+    for index, part in enumerate(queries):
+        if 0 < index == len(queries) - 1:  # it may be shorter
+            mask = _causal_mask(part)
+        result = _attend(part, *_by_key_heads(own_keys[index], own_values[index]), mask, scale, softmax_mode)
+        if index:
+            earlier = _by_key_heads(keys[: index * MASKED_QUERIES], values[: index * MASKED_QUERIES])
+            result = merge(result, _attend(part, *earlier, None, scale, softmax_mode))
+        results.append(result)
+    return _joined(results)
 
 
 def attend_to_slice(
     query: Tensor, cache: KVCache, blocks: BlockList, start: Tensor, scale: float, softmax_mode: SoftmaxMode
 ) -> Partial:
     """Every query to those listed keys that lie before the position `start` [1]. There must be at least one."""
-    keys, values = (part.flatten(0, 1) for part in cache.gather(blocks.ids, query.dtype))
-    seen = cache.key_positions(blocks).view(1, -1) < start
-    return _attend(bounded(query), keys, values, seen, scale, softmax_mode)
+    listed = _by_key_heads(*(part.flatten(0, 1) for part in cache.gather(blocks.ids, query.dtype)))
+    mask = _mask(cache.key_positions(blocks).view(1, -1) < start, query)
+    return _joined([_attend(part, *listed, mask, scale, softmax_mode) for part in bounded(query).split(MASKED_QUERIES)])
 
 
 def attend_to_tile(
@@ -57,9 +69,9 @@ def attend_to_tile(
     softmax_mode: SoftmaxMode,
 ) -> Partial:
     """As `prefill_attention`, with the sums."""
-    keys, values = (part.flatten(0, 1) for part in cache.gather(blocks.ids, query.dtype))
-    seen = seen_in_tile(positions, owners, cache, blocks, rule)
-    return _attend(bounded(query), keys, values, seen, rule.scale, softmax_mode)
+    listed = _by_key_heads(*(part.flatten(0, 1) for part in cache.gather(blocks.ids, query.dtype)))
+    mask = _mask(seen_in_tile(positions, owners, cache, blocks, rule), query)
+    return _attend(bounded(query), *listed, mask, rule.scale, softmax_mode)
 
 
 def with_sinks(attended: Partial, sinks: Tensor) -> Partial:
@@ -73,16 +85,29 @@ def merge(first: Partial, second: Partial) -> Partial:
     return Partial(output, torch.maximum(first.log_sum, second.log_sum) + (1 + (-lead.abs()).exp()).log())
 
 
+def _joined(parts: list[Partial]) -> Partial:
+    return parts[0] if len(parts) == 1 else Partial(*(torch.cat(field) for field in zip(*parts, strict=True)))
+
+
+def _mask(seen: Tensor, query: Tensor) -> Tensor:
+    """From [queries or 1, keys], in the dtype that the op computes in."""
+    return additive_mask(seen[None, None, None], torch.float32 if query.dtype == torch.float16 else query.dtype)
+
+
+def _causal_mask(query: Tensor) -> Tensor:
+    places = torch.arange(query.shape[0], dtype=torch.int32, device=query.device)
+    return _mask(places[:, None] >= places, query)
+
+
 def _attend(
-    query: Tensor, keys: Tensor, values: Tensor, seen: Tensor, scale: float, softmax_mode: SoftmaxMode
+    query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, scale: float, softmax_mode: SoftmaxMode
 ) -> Partial:
-    """To the keys that are `seen` [queries or 1, keys]. The op needs an axis for groups of heads."""
+    """The keys and values are as `_by_key_heads` gives them."""
     query = _by_key_head(query, keys.shape[1])
-    mask = additive_mask(seen[None, None, None], query.dtype)
     output, peaks, inverse_sums, _ = torch.ops.hpu.sdpa_recomp_fwd(
         query,
-        _by_key_head(keys, keys.shape[1]),
-        _by_key_head(values, keys.shape[1]),
+        keys,
+        values,
         mask,
         0.0,  # dropout
         scale,
@@ -96,9 +121,14 @@ def _attend(
     return Partial(_by_token(output).float(), _by_token(log_sum))
 
 
+def _by_key_heads(keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+    return _by_key_head(keys, keys.shape[1]), _by_key_head(values, keys.shape[1])
+
+
 def _by_key_head(x: Tensor, kv_heads: int) -> Tensor:
-    """[tokens, heads, size] to [1, kv_heads, group, tokens, size]."""
-    return widened(x).transpose(0, 1).contiguous().unflatten(0, (1, kv_heads, -1))
+    """[tokens, heads, size] to [1, kv_heads, group, tokens, size]. A copy, since the op misreads a slice."""
+    by_head = widened(x).transpose(0, 1).clone(memory_format=torch.contiguous_format)
+    return by_head.unflatten(0, (1, kv_heads, -1))
 
 
 def _by_token(x: Tensor) -> Tensor:
