@@ -14,7 +14,7 @@ LOOPBACK = {"VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1", "GLOO_SOCKE
 ON_STANDIN = {"PYTHONPATH": str(ROOT / "tests" / "standin"), "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
 UNWARMED = {**ON_STANDIN, "VLLM_SKIP_WARMUP": "1", "STANDIN_MEMORY_GIB": "8"}
 ON_CPU = {"VLLM_GAUDI_DEVICE": "cpu"}
-EXACT_BLOCKS = {"VLLM_HPU_FORCE_CHANNEL_FP8": "0"}
+ROUNDED_AGAIN = {"VLLM_HPU_FORCE_CHANNEL_FP8": "1"}
 FAMILIES = (
     *("gpt-oss", "gpt-oss-mxfp4", "gemma4", "gemma4-e4b", "qwen3-vl", "qwen3.5", "qwen3-next"),
     *("granite4", "nemotron-h", "falcon-h1", "lfm2"),
@@ -39,7 +39,6 @@ BENCHMARKS = {
         for name in ("fp8", "fp8-block", "awq")
         for model in ("llama", "mixtral")
     },
-    "fp8-block-exact": ("quantized.weights('mixtral', 'fp8-block')", {**ON_STANDIN, **EXACT_BLOCKS}),
     "fp8-at-load": ("quantized.at_load()", UNWARMED),
     "cache": ("quantized.cache('llama')", ON_STANDIN),
     "cache-fp8": ("quantized.cache('llama', 'fp8')", ON_STANDIN),
@@ -58,7 +57,7 @@ BENCHMARKS = {
     "perplexity-fp8": ("perplexity.of('fp8')", UNWARMED),
     "perplexity-fp8-weights-only": ("perplexity.of('fp8')", {**UNWARMED, "VLLM_GAUDI_FUSED_FP8_GEMM": "0"}),
     "perplexity-fp8-block": ("perplexity.of('block')", UNWARMED),
-    "perplexity-fp8-block-exact": ("perplexity.of('block')", {**UNWARMED, **EXACT_BLOCKS}),
+    "perplexity-fp8-block-rounded": ("perplexity.of('block')", {**UNWARMED, **ROUNDED_AGAIN}),
     "perplexity-fp8-cache": ("perplexity.of(kv_cache_dtype='fp8')", UNWARMED),
     "perplexity-w4a16": ("perplexity.of('w4a16')", UNWARMED),
     "gating": ("clock.gating()", ON_CPU),

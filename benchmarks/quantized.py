@@ -24,7 +24,7 @@ LATENT = {"kv_lora_rank": 128, "qk_rope_head_dim": 16, "qk_nope_head_dim": 64, "
 
 def _measured(model: str, shape: dict[str, Any], **options: Any) -> tuple[Engine, dict[str, float]]:
     """The device's bytes after loading, and at their peak during it."""
-    build_model = assemble.build_model
+    build_model = assemble._build_model
     figures = {}
 
     def build_and_measure(*arguments: Any) -> Any:
@@ -34,7 +34,7 @@ def _measured(model: str, shape: dict[str, Any], **options: Any) -> tuple[Engine
         figures["peak_beyond_final"] = hpu.max_memory_allocated() - hpu.memory_allocated()
         return built
 
-    with mock.patch.object(assemble, "build_model", build_and_measure):
+    with mock.patch.object(assemble, "_build_model", build_and_measure):
         engine = Engine(model, shape, **options)
     config = engine.config
     heads = config["num_attention_heads"] + config["num_key_value_heads"]
