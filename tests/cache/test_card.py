@@ -110,3 +110,11 @@ def test_a_shortened_context_drops_buckets_and_stays_covered():
     rng = random.Random(1)
     for _ in range(100):
         assert set(runner.prepare(random_step(rng, runner.buckets.limits)).shape.recipes()) <= warmed
+
+
+def test_a_layer_with_large_scores_takes_tiles_since_slices_would_round_them():
+    limits = Limits(2048, 4, 16384, 128, 1024)
+    prepare = planner(limits, (PLAIN, replace(PLAIN, large_scores=True))).prepare
+    usual, large = prepare(step_on_one_prefix(limits, [8000], [2048])).shape.pieces
+    assert {piece.kind for piece in usual} == {PieceKind.DIAGONAL, PieceKind.SLICE}
+    assert {piece.kind for piece in large} == {PieceKind.TILE}

@@ -1,6 +1,6 @@
 """Cuts a long run of one request into a causal diagonal and slices of the keys before it.
 
-Unlike tiles, these need no mask of queries by keys, and gather each key once. Their results are merged on the device.
+Unlike tiles, these mask few pairs of queries and keys, and gather each key once. Results are merged on the device.
 """
 
 from collections.abc import Iterator
@@ -9,7 +9,6 @@ import numpy as np
 
 from vllm_gaudi.cache.reach import FilledPiece, Reach
 from vllm_gaudi.ops import BlockList
-from vllm_gaudi.ops.sliced_attention import CAUSAL_MULTIPLE
 from vllm_gaudi.step.buckets import SMALLEST, cdiv, round_up, up_to
 from vllm_gaudi.step.layout import LongRun, count_records, piece_sections
 from vllm_gaudi.step.shapes import Piece, PieceKind
@@ -17,11 +16,12 @@ from vllm_gaudi.step.types import Run
 
 FEWEST_QUERIES = 512  # fewer would leave the kernel waiting for keys
 MOST_QUERIES = 8192
+QUERY_STEP = 1024
 SMALLEST_AREA = 1 << 22  # up to this many query-key pairs, tiles pad less
 SMALLEST_SLICE = 1024  # keys
 SLICE_FACTORS = (1, 2, 4, 8)
 
-_DIAGONAL_QUERIES = tuple(range(CAUSAL_MULTIPLE, MOST_QUERIES + 1, CAUSAL_MULTIPLE))
+_DIAGONAL_QUERIES = tuple(range(QUERY_STEP, MOST_QUERIES + 1, QUERY_STEP))
 _SLICE_QUERIES = (FEWEST_QUERIES, *_DIAGONAL_QUERIES)
 
 
