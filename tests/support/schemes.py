@@ -61,6 +61,24 @@ def _shuffled_nibbles(words, order):
     return pack_to_int32(unpack_from_int32(words, 4, (len(words), len(order)))[:, order], 4)
 
 
+def restated(scheme, **config):
+    """The same tensors under another config."""
+    return scheme._replace(config={**scheme.config, **config})
+
+
+def with_exponents_as_scales(scheme):
+    """Each scale is a power of two, and is stored as its exponent in one byte."""
+
+    def write(weight):
+        tensors, _ = scheme.write(weight)
+        exponents = tensors["weight_scale_inv"].log2().round()
+        scales = (2**exponents).repeat_interleave(BLOCK, 0).repeat_interleave(BLOCK, 1)
+        twin = tensors["weight"].float() * scales[: weight.shape[0], : weight.shape[1]]
+        return {**tensors, "weight_scale_inv": (exponents + 127).to(torch.uint8)}, twin
+
+    return Scheme({**scheme.config, "scale_fmt": "ue8m0", "fmt": None}, write, True)
+
+
 def input_scale():
     """Well above any activation of the tiny models, and different for each matrix."""
     return (1 + torch.rand(())) * 32 / 448
@@ -147,14 +165,21 @@ FP8_TENSOR, FP8_CHANNEL, FP8_BLOCK = (numbers("float", 8, strategy) for strategy
 _FP8_TOKEN = numbers("float", 8, "token", dynamic=True)
 _packed = functools.partial(compressed, "pack-quantized")
 _W4A16 = _packed(numbers("int", 4, "group"))
-_REORDERED_LAYERS = copy.deepcopy(_W4A16.config["config_groups"]["layers"])
-_REORDERED_LAYERS["weights"]["actorder"] = "group"
+
+
+def _with_order(name):
+    groups = copy.deepcopy(_W4A16.config["config_groups"])
+    groups["layers"]["weights"]["actorder"] = name
+    return groups
+
+
 _AWQ = {"quant_method": "awq", "bits": 4, "group_size": GROUP, "zero_point": True, "version": "gemm"}
 SCHEMES = {
     "fp8-static": fp8("static"),
     "fp8-dynamic": fp8("dynamic"),
     "fp8-channel": fp8("dynamic", "channel"),
     "fp8-block": fp8("dynamic", "block"),
+    "fp8-block-exponents": with_exponents_as_scales(fp8("dynamic", "block")),
     "fp8-at-load": at_load(),
     "compressed-fp8-static": compressed("float-quantized", FP8_TENSOR, FP8_TENSOR),
     "compressed-fp8-channel": compressed("float-quantized", FP8_CHANNEL, _FP8_TOKEN),
@@ -170,10 +195,13 @@ SCHEMES = {
     "gptq-asymmetric": gptq(sym=False),
     "gptq-v2-channel": gptq(sym=False, group=-1, version="gptq_v2"),
     "gptq-reordered": reordered(gptq(), "g_idx", desc_act=True),
+    "gptq-v2-by-format": restated(gptq(sym=False, version="gptq_v2"), checkpoint_format=None, format="gptq_v2"),
+    "gptq-order-unstated": reordered(gptq(), "g_idx"),
     "gptq-8": gptq(bits=8, sym=False),
     "w4a16": _W4A16,
     "w4a16-asymmetric": _packed(numbers("int", 4, "group", symmetric=False)),
-    "w4a16-reordered": reordered(_W4A16, "weight_g_idx", config_groups={"layers": _REORDERED_LAYERS}),
+    "w4a16-reordered": reordered(_W4A16, "weight_g_idx", config_groups=_with_order("group")),
+    "w4a16-reordered-dynamic": reordered(_W4A16, "weight_g_idx", config_groups=_with_order("dynamic")),
     "w8a16": _packed(numbers("int", 8, "channel")),
     "w8a8": compressed("int-quantized", numbers("int", 8, "channel"), numbers("int", 8, "token", dynamic=True)),
     "w8a8-static": compressed("int-quantized", numbers("int", 8, "tensor"), numbers("int", 8, "tensor")),

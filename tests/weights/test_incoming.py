@@ -22,6 +22,7 @@ LAYOUTS = {
     "fp8-static": formats.fp8(PER_TENSOR, "static"),
     "fp8-channel": formats.fp8(PER_TENSOR, "dynamic"),
     "fp8-block": formats.fp8((BLOCK, BLOCK), "dynamic", "weight_scale_inv"),
+    "fp8-block-exponents": formats.fp8((BLOCK, BLOCK), "dynamic", "weight_scale_inv"),
     "compressed-fp8-weights-only": formats.fp8(PER_CHANNEL, None),
     "modelopt-block": formats.fp8((128, 128), "dynamic"),
     "w4a16": formats.packed_integers(4, GROUP, True, False),
@@ -34,6 +35,7 @@ LAYOUTS = {
     "gptq-asymmetric": formats.gptq(4, GROUP, False, False, 1),
     "gptq-v2-channel": formats.gptq(4, ALL, False, False, 2),
     "gptq-reordered": formats.gptq(4, GROUP, True, True, 1),
+    "gptq-order-unstated": formats.gptq(4, GROUP, True, False, 1),
     "gptq-8": formats.gptq(8, GROUP, False, False, 1),
 }
 ON_HOST = Packing("cpu", torch.float32)
@@ -154,6 +156,16 @@ def test_four_bits_of_sizes_that_fill_no_word_or_group(on_card, rows, columns):
     torch.testing.assert_close(weight_of(packed, columns), twin[:, :columns])
 
 
+@pytest.mark.parametrize("has_index", [True, False])
+def test_groups_that_are_runs_need_no_index_on_the_device(has_index):
+    tensors, twin = SCHEMES["gptq-8"].write(torch.randn(16, 64))
+    if not has_index:
+        del tensors["g_idx"]
+    packed = load("gptq-8", [tensors], [Share(whole(16), Span(32, 32, 64))], replace(ON_HOST, stays_packed=True))
+    assert packed.groups is None
+    torch.testing.assert_close(packed.widened(torch.float32), twin[:, 32:])
+
+
 def without(name):
     return lambda tensors: tensors.pop(name)
 
@@ -180,6 +192,8 @@ def changed(name, change):
         ("w4a16", changed("weight_scale", lambda x: x[:, :1]), r"layer1.weight_scale has the shape \[32, 1\]"),
         ("gptq-reordered", changed("g_idx", lambda x: x + 1), "names groups that have no scale"),
         ("gptq-reordered", changed("g_idx", lambda x: x.flip(0)), "their g_idx differ"),
+        ("gptq", changed("g_idx", lambda x: x.flip(0)), "their g_idx differ"),
+        ("gptq", changed("qzeros", lambda x: x + torch.arange(len(x)).int()[:, None]), 'Set "sym" to false'),
     ],
 )
 def test_a_broken_checkpoint_is_refused_by_name(scheme, spoil, message):

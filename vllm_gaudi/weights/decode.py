@@ -29,12 +29,25 @@ def decode(layout: Format, tensors: Mapping[str, Tensor], share: Share) -> Scale
             zeros = _unpack(layout, layout.zeros, zeros, int(layout.zeros_are_one_less))[:rows]
         zeros = zeros.expand_as(scales)
 
-    groups = None
-    if layout.groups:
-        groups = tensors[layout.groups.name].flatten()
-    elif layout.scales.columns and columns % layout.scales.columns and scales.shape[1] > 1:  # the last is short
+    index = layout.groups or layout.optional_groups
+    groups = tensors[index.name].flatten() if index and index.name in tensors else None
+    if layout.optional_groups and _are_runs(groups, layout.scales, share):
+        own = share.columns.entries(layout.scales.columns)
+        scales = scales[:, own]
+        zeros = None if zeros is None else zeros[:, own]
+        groups = None
+    if (
+        groups is None and layout.scales.columns and columns % layout.scales.columns and scales.shape[1] > 1
+    ):  # the last is short
         groups = torch.arange(columns, dtype=torch.int32) // layout.scales.columns
     return ScaledMatrix(codes, scales, zeros, groups)
+
+
+def _are_runs(groups: Tensor | None, scales: Stored, share: Share) -> bool:
+    if groups is None:
+        return True
+    columns = torch.arange(share.columns.length, dtype=torch.int32, device=groups.device) + share.columns.start
+    return torch.equal(groups, columns // (scales.columns or share.columns.whole))
 
 
 def round_to_fp8(weight: Tensor) -> ScaledMatrix:

@@ -28,6 +28,8 @@ class Format:
     scales: Stored | None = None  # without them, the codes are plain weights that are rounded to FP8 as they load
     zeros: Stored | None = None  # without them, zero is the middle of the range
     groups: Stored | None = None  # each column's group, where the groups are not runs
+    optional_groups: Stored | None = None  # the same, where the config says that they are runs. It may be wrong.
+    assumed_zeros: str | None = None  # a tensor of zero points that the config says are all alike
     input_scale: Stored | None = None
     bits: int = 8
     places: tuple[int, ...] | None = None  # where in an int32 each of its numbers is, unless the first is lowest
@@ -38,6 +40,11 @@ class Format:
     @property
     def needed(self) -> list[Stored]:
         return [stored for stored in (self.codes, self.scales, self.zeros, self.groups, self.input_scale) if stored]
+
+    @property
+    def awaited(self) -> list[Stored]:
+        """The tensors that are read if the checkpoint has them."""
+        return [*self.needed, self.optional_groups] if self.optional_groups else self.needed
 
 
 Cover = tuple[int | None, int | None]  # the rows and columns that share a scale
@@ -85,11 +92,14 @@ def packed_integers(bits: int, group: int | None, symmetric: bool, reordered: bo
 
 def gptq(bits: int, group: int | None, symmetric: bool, reordered: bool, version: int) -> Format:
     per_word = 32 // bits
+    groups = Stored("g_idx", ALL, 1, torch.int32)
     return Format(
         codes=Stored("qweight", 1, per_word, torch.int32, transposed=True),
         scales=Stored("scales", 1, group, transposed=True),
         zeros=None if symmetric else Stored("qzeros", per_word, group, torch.int32, transposed=True),
-        groups=Stored("g_idx", ALL, 1, torch.int32) if reordered else None,
+        groups=groups if reordered else None,
+        optional_groups=groups if group and not reordered else None,
+        assumed_zeros="qzeros" if symmetric else None,
         bits=bits,
         zeros_are_one_less=version == 1,
         unused=("qzeros", "g_idx"),

@@ -13,7 +13,7 @@ from torch import Tensor
 from vllm_gaudi.errors import StartupError
 from vllm_gaudi.ops.packed import Matrix, ScaledMatrix
 from vllm_gaudi.weights.decode import decode
-from vllm_gaudi.weights.formats import PLAIN, Format
+from vllm_gaudi.weights.formats import PLAIN, Format, Stored
 from vllm_gaudi.weights.packing import Packing, copy_of
 from vllm_gaudi.weights.share import Share, cut
 
@@ -44,7 +44,11 @@ class IncomingMatrix:
         """For one projection. It needs a `share` if the checkpoint has it stacked with others."""
         layout = self.layout
         projection = self.projections[index]
-        stored = next((stored for stored in layout.needed if stored.name == name), None)
+        stored = next((stored for stored in layout.awaited if stored.name == name), None)
+        if name == layout.assumed_zeros and (tensor != tensor.flatten()[0]).any():
+            raise StartupError(
+                f'The {name} of {projection.name} differ. Set "sym" to false in the checkpoint\'s config.'
+            )
         if name == PLAIN.name and layout.scales and (tensor.dtype in _PLAIN_DTYPES or not stored):
             stored = PLAIN
             projection.is_plain = True
@@ -56,7 +60,7 @@ class IncomingMatrix:
         if self._packed is None:
             tensor = tensor.to(self.packing.host)
             projection.tensors[name] = cut(projection.name, layout, stored, tensor, share or projection.share)
-            if not any(map(self._missing, self.projections)):
+            if not any(self._missing(each, layout.awaited) for each in self.projections):
                 self._packed = self._pack()
 
     def make_up(self) -> None:
@@ -76,14 +80,14 @@ class IncomingMatrix:
     def take(self) -> Matrix:
         """Once the whole checkpoint has been read."""
         if self._packed is None:
-            projection = next(filter(self._missing, self.projections))
-            missing = " and ".join(self._missing(projection))
-            raise StartupError(f"The checkpoint lacks {missing} of {projection.name}. {_REPAIR}")
+            for projection in self.projections:
+                if missing := " and ".join(self._missing(projection, self.layout.needed)):
+                    raise StartupError(f"The checkpoint lacks {missing} of {projection.name}. {_REPAIR}")
+            self._packed = self._pack()
         return self._packed
 
-    def _missing(self, projection: Projection) -> list[str]:
-        needed = () if projection.is_plain else self.layout.needed
-        return [stored.name for stored in needed if stored.name not in projection.arrived]
+    def _missing(self, projection: Projection, wanted: Sequence[Stored]) -> list[str]:
+        return [] if projection.is_plain else [each.name for each in wanted if each.name not in projection.arrived]
 
     def _pack(self) -> Matrix:
         parts = [self._decode(projection) for projection in self.projections]
@@ -115,7 +119,7 @@ class IncomingMatrix:
         first = parts[0]
         if len(parts) == 1:
             return first
-        if any(part.groups is not None and not torch.equal(part.groups, first.groups) for part in parts):  # type: ignore[arg-type]
+        if not all(_are_equal(part.groups, first.groups) for part in parts):
             raise StartupError(
                 f"{self.projections[0].name} runs as one matrix with its neighbours, but their g_idx differ. "
                 "Use a checkpoint without activation order."
@@ -135,3 +139,7 @@ class IncomingMatrix:
             if not (scale.isfinite() and max(scales) > 0):
                 raise StartupError(f"The {stored.name} of {projection.name} is not finite and above 0. {_REPAIR}")
         return torch.stack(scales).max()
+
+
+def _are_equal(one: Tensor | None, other: Tensor | None) -> bool:
+    return one is other if one is None or other is None else torch.equal(one, other)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from vllm_gaudi.errors import StartupError
+from vllm_gaudi.ops.fp8 import FP8
 from vllm_gaudi.weights.formats import Format, Stored
 
 
@@ -46,7 +47,7 @@ class Share(NamedTuple):
 
 def refuse_cut_blocks(name: str, layout: Format, share: Share, advice: str) -> None:
     for stored in layout.needed:
-        columns = None if _is_read_by_group(layout, stored) else stored.columns
+        columns = None if layout.groups and _is_read_by_group(layout, stored) else stored.columns
         for span, cover, axis in ((share.rows, stored.rows, "outputs"), (share.columns, columns, "inputs")):
             if cover and span.length < span.whole and span.length % cover:
                 raise StartupError(
@@ -57,6 +58,8 @@ def refuse_cut_blocks(name: str, layout: Format, share: Share, advice: str) -> N
 
 def cut(name: str, layout: Format, stored: Stored, tensor: Tensor, share: Share) -> Tensor:
     """A copy, with rows first. Scales come out in float32, one for each row."""
+    if stored is layout.scales and layout.codes.dtype == FP8 and tensor.dtype == torch.uint8:
+        tensor = tensor.view(torch.float8_e8m0fnu).float()  # each byte is an exponent
     _require_dtype(name, stored, tensor)
     if stored is layout.scales and stored.rows is None and tensor.numel() > 1:  # some checkpoints do not say so
         stored = Stored(stored.name, 1, stored.columns)
@@ -79,7 +82,7 @@ def cut(name: str, layout: Format, stored: Stored, tensor: Tensor, share: Share)
 
 def _is_read_by_group(layout: Format, stored: Stored) -> bool:
     """Then any column may need any group's entry."""
-    return layout.groups is not None and stored in (layout.scales, layout.zeros)
+    return bool(layout.groups or layout.optional_groups) and stored in (layout.scales, layout.zeros)
 
 
 def _require_dtype(name: str, stored: Stored, tensor: Tensor) -> None:

@@ -8,8 +8,9 @@ import torch
 from safetensors.torch import load_file
 
 from tests.support.devices import DEVICES, needs_standin
-from tests.support.models import tiny, within_a_multimodal_model
-from tests.support.offline import answer_in_batches, assert_rounds_like_transformers, generate, open_llm
+from tests.support.families import TOWERS, flags_of
+from tests.support.models import Judge, pretrained, tiny, within_a_multimodal_model
+from tests.support.offline import answer_in_batches, assert_answers, assert_rounds_like_transformers, generate, open_llm
 from tests.support.processes import isolated
 from tests.support.quantized import assert_like_twin, flags_for, quantized, rewritten
 from tests.support.schemes import SCHEMES
@@ -124,6 +125,7 @@ def test_each_way_around_the_kernels_is_exact(scheme, env):
         pytest.param("mixtral", "awq", True, marks=slow),
         pytest.param("mixtral", "w4a16-reordered", False, marks=slow),
         pytest.param("phi3", "gptq-asymmetric", False, marks=slow),
+        pytest.param("mixtral", "gptq-order-unstated", False, marks=slow),
     ],
 )
 def test_two_ranks(device_type, name, scheme, expert_parallel):
@@ -185,6 +187,42 @@ def test_experts_share_the_greatest_of_their_input_scales():
             tensors[name] /= 1000
 
     assert_like_twin(twin, served("hpu", rewritten(folder, shrink_the_first)), "fp8-static", rounds_inputs=True)
+
+
+def with_rules(name, rules):
+    """Attention's inputs and the last layer's MLP are in 8 bits, one matrix is in 16, and the rest is in 4."""
+    from transformers import AutoModelForImageTextToText
+
+    source, _ = tiny(name)
+    twins = {}
+
+    def quantize(tensors):
+        for key in [key for key in tensors if re.search(r"layers\.\d.*(_proj|\.w\d)\.weight", key)]:
+            if "0.mlp.gate_proj" not in key:
+                scheme = "gptq-8" if re.search(r"[qkv]_proj|1\.(mlp|block_sparse_moe)", key) else "gptq-asymmetric"
+                written, twins[key] = SCHEMES[scheme].write(tensors.pop(key))
+                tensors.update({key.removesuffix("weight") + own: tensor for own, tensor in written.items()})
+
+    folder = rewritten(source, quantize, quantization_config={**SCHEMES["gptq-asymmetric"].config, "dynamic": rules})
+    twin = rewritten(source, lambda tensors: tensors.update(twins))
+    return folder, Judge(AutoModelForImageTextToText.from_pretrained(twin)) if name in TOWERS else pretrained(twin)
+
+
+@pytest.mark.parametrize(
+    ("name", "stack"),
+    [
+        ("qwen3_vl", r"model\.language_model"),
+        *(pytest.param(name, "model", marks=slow) for name in ("llama", "mixtral")),
+    ],
+)
+def test_gptq_rules_name_the_checkpoints_modules(name, stack):
+    rules = {
+        rf"+:{stack}\.layers\.\d+\.self_attn\.[qkv]_proj": {"bits": 8},
+        rf"{stack}\.layers\.1\..*\.(gate_proj|up_proj|down_proj|w\d)$": {"bits": 8},
+        r"-:.*\.0\.mlp\.gate_": {},
+    }
+    folder, twin = with_rules(name, rules)
+    assert_answers(twin, served(DEVICES[0], folder, **flags_of(name)))
 
 
 def test_the_zero_biases_that_autogptq_writes():

@@ -27,6 +27,7 @@ CASES = [
     ({**AWQ, "bits": 8}, {}, "awq config .*8"),
     ({**GPTQ, "bits": 3}, {}, "gptq config .*bits=3"),
     ({**GPTQ, "checkpoint_format": "marlin"}, {}, "GPTQ's layout marlin"),
+    ({**GPTQ, "checkpoint_format": None, "format": "bitblas"}, {}, "GPTQ's layout bitblas"),
     ({**GPTQ, "lm_head": True}, {}, "a quantized output head"),
     ({**W4A16, "transform_config": {"config_groups": {}}}, {}, "with transforms"),
     ({**W4A16, "sparsity_config": {"format": "sparse-24-bitmask"}}, {}, "with sparse weights"),
@@ -115,3 +116,9 @@ def test_a_quantized_head():
     }
     log = refusal(rewritten(tiny("llama")[0], quantization_config=config))
     assert "does not support a quantized embedding or output head (lm_head)" in log
+
+
+@pytest.mark.slow
+def test_gptq_rules_that_differ_within_one_layer():
+    log = refusal(rewritten(tiny("llama")[0], quantization_config={**GPTQ, "dynamic": {".*v_proj": {"bits": 8}}}))
+    assert "self_attn.qkv_proj, which run as one, different schemes" in log

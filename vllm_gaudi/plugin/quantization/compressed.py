@@ -68,7 +68,7 @@ def _served_format(storage: str, weights: Any, inputs: Any) -> Format | None:
             return None
         return formats.fp8(cover, inputs and ("static" if static else "dynamic"))
 
-    reordered = weights.actorder == "group"
+    reordered = weights.actorder in ("group", "dynamic")
     if storage == "pack-quantized" and weights.num_bits in (4, 8) and cover[0] == 1:
         return formats.packed_integers(weights.num_bits, cover[1], weights.symmetric, reordered)
     if storage in _UNPACKED and weights.num_bits == 8 and weights.strategy != "block" and not reordered:

@@ -1,5 +1,6 @@
 """A config class for each method. It says in which format a layer is stored."""
 
+from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from torch import nn
@@ -26,7 +27,7 @@ class Fp8(Served, Fp8Config):
     def read_further(self, config: dict[str, Any]) -> None:
         if self.store_dtype not in (None, "fp8"):
             raise unserved(f"experts in {self.store_dtype}")
-        if config.get("fmt", "e4m3") not in ("e4m3", "float8_e4m3fn"):
+        if config.get("fmt") not in (None, "e4m3", "float8_e4m3fn"):
             raise unserved(f"FP8 weights in {config['fmt']}")
 
     def format_of(self, layer: nn.Module, name: str) -> Format | None:
@@ -83,20 +84,47 @@ class Gptq(Served, AutoGPTQConfig):
     # vLLM's own table lacks the asymmetric kinds. Only its keys are used.
     TYPE_MAP: ClassVar[dict[tuple[int, bool], None]] = {(bits, sym): None for bits in (4, 8) for sym in (True, False)}
     _VERSIONS: ClassVar[dict[str, int]] = {"gptq": 1, "gptq_v2": 2}
+    renamed_prefixes: Mapping[str, str | None] = {}  # from the checkpoint's names to vLLM's
 
     def read_further(self, config: dict[str, Any]) -> None:
-        layout = "marlin" if config.get("is_marlin_format") else config.get("checkpoint_format") or "gptq"
+        named = config.get("checkpoint_format") or config.get("format") or "gptq"
+        layout = "marlin" if config.get("is_marlin_format") else str(named).lower()
         if layout not in self._VERSIONS:
             raise unserved(f"GPTQ's layout {layout}")
         self.version = self._VERSIONS[layout]
         _refuse_quantized_head(self)
 
+    def apply_vllm_mapper(self, hf_to_vllm_mapper: Any) -> None:
+        super().apply_vllm_mapper(hf_to_vllm_mapper)
+        self.renamed_prefixes = {**hf_to_vllm_mapper.orig_to_new_prefix, **self.renamed_prefixes}
+
     def format_of(self, layer: nn.Module, name: str) -> Format | None:
-        own = get_dynamic_override(self, name)
-        if own is False:
-            return None
+        """The rules name the checkpoint's modules, and one layer may hold several. Unquantized ones fit any format."""
+        rules = [self._rule_for(module) for module in self._modules_in(layer, name)]
+        if all(rule is None for rule in rules):  # a rule that was written for vLLM may name the whole layer
+            rules = [get_dynamic_override(self, name)]
+        layouts = {self._format(rule or {}, name) for rule in rules if rule is not False}
+        if len(layouts) > 1:
+            raise unserved(f"GPTQ rules that give the matrices of {name}, which run as one, different schemes")
+        return layouts.pop() if layouts else None
+
+    def _modules_in(self, layer: nn.Module, name: str) -> list[str]:
+        if isinstance(layer, RoutedExperts):
+            projections = (layer.ckpt_gate_proj_name, layer.ckpt_up_proj_name, layer.ckpt_down_proj_name)
+            return [f"{name}.{expert}.{each}" for expert in range(layer.global_num_experts) for each in projections]
+        own_name = name.rpartition(".")[2]
+        return [name.removesuffix(own_name) + each for each in self.packed_modules_mapping.get(own_name, [own_name])]
+
+    def _rule_for(self, module: str) -> Any:
+        """Changes to the scheme, False for a module that is not quantized, or None."""
+        renamed = self.renamed_prefixes.items()
+        former_names = (old + module.removeprefix(new) for old, new in renamed if new and module.startswith(new))
+        rules = (get_dynamic_override(self, name) for name in (module, *former_names))
+        return next((rule for rule in rules if rule is not None), None)
+
+    def _format(self, rule: dict[str, Any], name: str) -> Format:
         usual = {"bits": self.weight_bits, "group_size": self.group_size, "sym": self.is_sym, "desc_act": self.desc_act}
-        scheme = {**usual, **(own or {})}
+        scheme = {**usual, **rule}
         if (scheme["bits"], scheme["sym"]) not in self.TYPE_MAP:
             raise unserved(f"GPTQ in {scheme['bits']} bits, which {name} has")
         group = _group(scheme["group_size"])
