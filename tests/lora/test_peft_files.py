@@ -26,6 +26,13 @@ def test_each_form_reads_alike(tmp_path, config, save, suffix):
     assert (list(saved.matrices), saved.scale("q")) == (["q"], 1.5)
 
 
+@pytest.mark.parametrize("key", ["bias", "peft_type", "modules_to_save", "init_lora_weights", "alpha_pattern"])
+def test_null_means_the_default(tmp_path, key):
+    (tmp_path / "adapter_config.json").write_text(json.dumps({**json.loads(CONFIG), key: None}))
+    save_file(TENSORS, tmp_path / "adapter_model.safetensors")
+    assert read_saved(tmp_path).scale("q") == 1.5
+
+
 @pytest.mark.parametrize(
     ("config", "tensors", "named"),
     [

@@ -13,14 +13,17 @@ ATTENTION = ("q_proj", "k_proj", "v_proj", "o_proj")
 LINEAR = (*ATTENTION, "gate_proj", "up_proj", "down_proj")
 
 
-def make_adapter(judge, rank=4, targets=LINEAR, seed=0, **config):
-    """Its folder, and its judge. `judge` is the base model's."""
+def make_adapter(judge, rank=4, targets=LINEAR, seed=0, untrained=None, **config):
+    """Its folder, and its judge. `judge` is the base model's. B is zero in the modules whose names hold `untrained`."""
     from peft import LoraConfig, get_peft_model
 
     torch.manual_seed(seed)
     targets = targets if isinstance(targets, str) else list(targets)
     config = {"r": rank, "lora_alpha": 2 * rank, "target_modules": targets, "init_lora_weights": False, **config}
     model = get_peft_model(copy.deepcopy(judge.model), LoraConfig(**config)).eval()
+    for name, weight in model.named_parameters():
+        if untrained and untrained in name and "lora_B" in name:
+            weight.data.zero_()
     folder = tempfile.mkdtemp(dir=scratch().name)
     model.save_pretrained(folder, save_embedding_layers=False)
     return folder, Judge(model)

@@ -39,6 +39,7 @@ class Fitter:
     def __call__(self, saved: Saved) -> Adapter:
         digest = hashlib.blake2b(digest_size=7)
         pairs: dict[int, list[tuple[Tensor, Tensor] | None]] = {}
+        saved = self._without_idle_modules(saved)
         for module, (a, b) in saved.matrices.items():
             target = self._target(module, a, b)
             a = a.to(self._space.dtype)
@@ -54,6 +55,15 @@ class Fitter:
         self._require_depth(saved)
         fitted = {layer: [pair and Pair(*pair) for pair in own] for layer, own in _paged_out(pairs).items()}
         return Adapter(1 + int.from_bytes(digest.digest(), "big"), fitted)
+
+    def _without_idle_modules(self, saved: Saved) -> Saved:
+        """A module that changes nothing needs no slot. An adapter that has only such modules is still refused."""
+        needed = {
+            module: pair
+            for module, pair in saved.matrices.items()
+            if self._rename(module) in self._targets or not saved.is_untrained(module)
+        }
+        return saved._replace(matrices=needed) if needed else saved
 
     def _target(self, module: str, a: Tensor, b: Tensor) -> Target:
         target = self._targets.get(self._rename(module))

@@ -40,6 +40,10 @@ class Saved(NamedTuple):
             math.sqrt(rank) if self.config.get("use_rslora") else rank
         )
 
+    def is_untrained(self, module: str) -> bool:
+        """peft starts each B as zeros, and it stays so in a part that training never ran, such as a tower."""
+        return not self.matrices[module][1].any()
+
     def is_meant_to_change(self, module: str) -> bool:
         named = self.config.get("target_modules") or []
         if isinstance(named, str):
@@ -58,7 +62,7 @@ def read_saved(folder: Path) -> Saved:
     halves: dict[str, dict[str, Tensor]] = {}
     for name, tensor in tensors.items():
         matrix = _MATRIX.fullmatch(name)
-        if matrix is None or tensor.dim() != 2 or not tensor.numel() or not tensor.is_floating_point():
+        if matrix is None or tensor.dim() < 2 or not tensor.numel() or not tensor.is_floating_point():
             raise AdapterError(f"{name} is no low-rank matrix of a linear layer, and only those are applied")
         halves.setdefault(matrix[1], {})[matrix[2]] = tensor
     if not halves:
@@ -77,7 +81,7 @@ def _read(file: Path, parse: Any) -> dict[str, Any]:
 
 
 def _refuse_other_kinds(config: dict[str, Any]) -> None:
-    if config.get("peft_type", "LORA") != "LORA":
+    if config.get("peft_type") not in (None, "LORA"):
         raise AdapterError(f"it is of the type {config['peft_type']}, and only LORA is applied")
     if not isinstance(config.get("lora_alpha"), int | float):
         raise AdapterError("its adapter_config.json has no number for lora_alpha")
@@ -85,7 +89,7 @@ def _refuse_other_kinds(config: dict[str, Any]) -> None:
     for key, meaning in {**variants, **_NOT_APPLIED}.items():
         if config.get(key):
             raise AdapterError(f"vllm_gaudi does not apply {meaning} ({key}). Merge the adapter into the model")
-    if config.get("bias", "none") != "none":
+    if config.get("bias") not in (None, "none"):
         raise AdapterError("vllm_gaudi does not apply biases. Merge the adapter into the model")
     start = config.get("init_lora_weights")
     if isinstance(start, str) and start.lower() not in _STARTS_THAT_KEEP_THE_BASE:

@@ -1,11 +1,13 @@
 """Adapters against peft, through the offline LLM."""
 
+import copy
+
 import pytest
 
 from tests.support.adapters import ATTENTION, assert_adapted, make_adapter, mixed_adapters
 from tests.support.devices import DEVICES
 from tests.support.families import flags_of
-from tests.support.models import tiny
+from tests.support.models import Judge, tiny
 from tests.support.offline import (
     EAGER,
     PROMPTS,
@@ -30,7 +32,10 @@ def answer_together(folder, adapters, **options):
     requests = [None, *(LoRARequest(f"a{number}", number + 1, path) for number, path in enumerate(adapters))]
     prompts = [tokens for tokens in OWN_PROMPTS for _ in requests]
     answers = generate(llm, prompts, requests * len(OWN_PROMPTS), logprobs=0)
-    assert llm.collective_rpc("compiled") == at_ready or options.get("enforce_eager")
+    at_end = llm.collective_rpc("compiled")
+    if not options.get("enforce_eager"):
+        assert at_ready[0]["graphs"] > 0
+        assert at_end == at_ready
     llm.llm_engine.engine_core.shutdown()
     return [answers[first :: len(requests)] for first in range(len(requests))]
 
@@ -46,8 +51,9 @@ def check(device_type, model, adapters, assert_like=assert_answers, **options):
 
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_mixed_adapters_match_peft(device_type, ranks):
+    compiled = (device_type, ranks) == (DEVICES[-1], 1)
     model = tiny("llama")
-    check(device_type, model, mixed_adapters(model[1]), tensor_parallel_size=ranks, **EAGER)
+    check(device_type, model, mixed_adapters(model[1]), tensor_parallel_size=ranks, **({} if compiled else EAGER))
 
 
 def test_in_bfloat16(device_type):
@@ -98,11 +104,33 @@ def test_other_models(name, ranks):
     check(DEVICES[-1], model, adapters, tensor_parallel_size=ranks, **EAGER, **flags_of(name))
 
 
+@pytest.mark.parametrize("name", ["qwen3_5", pytest.param("qwen3_vl", marks=slow)])
+def test_adapters_from_other_classes_and_with_an_untrained_tower(name):
+    """The tower's entries include a convolution. The last adapter was trained without the head."""
+    from transformers import AutoModelForCausalLM
+
+    folder, judge = tiny(name)
+    adapters = [make_adapter(judge, targets=("q_proj", "up_proj", "qkv", "proj"), untrained="visual")]
+    if name == "qwen3_5":
+        adapters.append(make_adapter(Judge(AutoModelForCausalLM.from_pretrained(folder)), seed=1))
+    path, adapted = make_adapter(Judge(judge.model.model), seed=2)
+    with_head = copy.deepcopy(judge.model)
+    with_head.model = adapted.model.base_model.model
+    check(DEVICES[-1], (folder, judge), [*adapters, (path, Judge(with_head))], **EAGER, **flags_of(name))
+
+
+@slow
+def test_a_trained_tower_is_refused():
+    folder, judge = tiny("qwen3_5")
+    path, _ = make_adapter(judge, targets=("q_proj", "qkv"))
+    with Child(DEVICES[0], answer_together, folder, [path], **EAGER, **flags_of("qwen3_5")) as child:
+        child.assert_refused("it changes model.visual.blocks.0.attn.qkv")
+
+
 @pytest.mark.parametrize(
     ("name", "options", "named"),
     [("gpt2", {}, "for GPT2LMHeadModel"), ("llama", {"lora_target_modules": ["none"]}, "--lora-target-modules")],
 )
 def test_a_model_that_can_take_no_adapter_is_refused(name, options, named):
     with Child(DEVICES[0], answer_together, tiny(name)[0], [], **EAGER, **options) as child:
-        child.process.join(200)
-        assert named in child.log.partition("Error: ")[2], child.failure
+        child.assert_refused(named)

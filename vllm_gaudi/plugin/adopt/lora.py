@@ -1,5 +1,6 @@
 """Gives the linear layers of a model's stack their low-rank terms, and finds what adapters call them."""
 
+import re
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
@@ -20,6 +21,7 @@ from vllm_gaudi.plugin.quantization.linear import whole_sizes
 from vllm_gaudi.weights.share import Span
 
 _PLAIN_FORWARDS = (ColumnParallelLinear.forward, RowParallelLinear.forward)
+_WRAPPERS = re.compile(r"^((model|language_model|text_model)\.)*")
 
 
 class WithLowRank:
@@ -59,7 +61,7 @@ def add_low_ranks(
             layer.quant_method = WithLowRank(layer.quant_method, low_ranks[-1])
     if not targets:
         raise StartupError("No layer of this model can take an adapter, within --lora-target-modules.")
-    return low_ranks, Fitter(targets, _renaming(model), space)
+    return low_ranks, Fitter(targets, _renaming(model, targets), space)
 
 
 def _plain_linears(model: nn.Module) -> Iterator[tuple[str, Any]]:
@@ -92,7 +94,19 @@ def _modules_in(model: Any, owner: nn.Module, name: str, rows: list[Span]) -> di
     return modules
 
 
-def _renaming(model: Any) -> Callable[[str], str]:
+def _renaming(model: Any, targets: Collection[str]) -> Callable[[str], str]:
+    """The modules around a stack depend on the class that an adapter was trained in: with a tower or head, or not."""
+    by_vllm = _vllms_renaming(model)
+    by_inner_name = {_WRAPPERS.sub("", target): target for target in targets}
+
+    def rename(module: str) -> str:
+        renamed = by_vllm(module)
+        return renamed if renamed in targets else by_inner_name.get(_WRAPPERS.sub("", renamed), renamed)
+
+    return rename
+
+
+def _vllms_renaming(model: Any) -> Callable[[str], str]:
     mapper = getattr(model, "hf_to_vllm_mapper", None)
     if mapper is None:
         return str
