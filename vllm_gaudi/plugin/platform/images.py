@@ -10,6 +10,7 @@ _UNSUPPORTED_FLAGS = (
     *("skip_mm_profiling", "video_pruning_rate"),
 )
 TEXT_ALONE = "(--language-model-only serves the text model)"
+COMPLEX_TOWER = f"a tower that computes with complex numbers, on a card {TEXT_ALONE}"
 
 
 def turn_off_other_media(model_config: Any) -> None:
@@ -19,6 +20,11 @@ def turn_off_other_media(model_config: Any) -> None:
     if media := model_config.multimodal_config:
         media.limit_per_prompt.setdefault("video", VideoDummyOptions(count=0))
         media.limit_per_prompt.setdefault("audio", AudioDummyOptions(count=0))
+
+
+def runs_in_transformers_code(model_config: Any) -> bool:
+    """By the class that vLLM has chosen, which it also does for some architectures that it lists as its own."""
+    return model_config._model_info.architecture.startswith("Transformers")
 
 
 def unsupported_media(config: Any) -> dict[str, object]:
@@ -34,7 +40,7 @@ def unsupported_media(config: Any) -> dict[str, object]:
         "a whole tower on each rank (--mm-encoder-tp-mode)": media.mm_encoder_tp_mode != "weights",
         "images in shared memory (--mm-processor-cache-type, --mm-tensor-ipc)": media.mm_processor_cache_type != "lru"
         or media.mm_tensor_ipc != "direct_rpc",
-        f"images in transformers' own code {TEXT_ALONE}": model.architecture.startswith("Transformers"),
+        f"images in transformers' own code {TEXT_ALONE}": runs_in_transformers_code(model),
         f"images with four-axis positions {TEXT_ALONE}": getattr(model, "uses_xdrope_dim", 0),
         f"images with a model as the drafter {TEXT_ALONE}": speculation and speculation.method in MODELS,
     }

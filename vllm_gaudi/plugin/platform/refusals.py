@@ -7,7 +7,7 @@ import vllm.envs
 
 from vllm_gaudi.errors import refuse_any
 from vllm_gaudi.plugin.compat import installed
-from vllm_gaudi.plugin.platform.images import TEXT_ALONE, unsupported_media
+from vllm_gaudi.plugin.platform.images import TEXT_ALONE, runs_in_transformers_code, unsupported_media
 from vllm_gaudi.plugin.platform.speculation import unsupported_speculation
 
 if TYPE_CHECKING:
@@ -18,7 +18,7 @@ def refuse_unsupported(config: "VllmConfig") -> None:
     model = config.model_config
     parallel = config.parallel_config
     cache = config.cache_config
-    in_transformers_code = model.architecture.startswith("Transformers")
+    in_transformers_code = runs_in_transformers_code(model)
     offload = config.offload_config
     further = config.additional_config if isinstance(config.additional_config, dict) else {}
     chooses_state_kernel = config.mamba_config.backend.name != "TRITON" or further.get("gdn_prefill_backend")
