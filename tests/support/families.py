@@ -29,7 +29,8 @@ _QWEN_EXPERTS = {
 }
 _NO_SHARED_EXPERT = {"shared_expert_intermediate_size": 0, "norm_topk_prob": True}
 _MAMBA2 = {"mamba_n_heads": 8, "mamba_d_state": 16, "mamba_chunk_size": 32}
-_UNCLAMPED_STEPS = {"time_step_min": 1e-9, "time_step_max": 1e5}  # transformers clamps to the first, and vLLM does not
+# These say how weights start. transformers 5.13 also clamps steps to the first, but only without its fused kernels.
+_UNCLAMPED_STEPS = {"time_step_min": 1e-9, "time_step_max": 1e5}
 _LFM2_SIZES = {"conv_L_cache": 3, "conv_dim": 128, "block_dim": 128}
 
 
@@ -120,7 +121,7 @@ RELATIVES = {
     ),
     "mistral": ("mistral", {"head_dim": 32, "sliding_window": 24}),
     "qwen2": ("qwen2", {}),
-    "granite": ("granite", {"attention_multiplier": 0.2, "residual_multiplier": 0.7}),
+    "granite": ("granite", {"attention_multiplier": 0.2, "residual_multiplier": 0.7, "logits_scaling": 2.0}),
     "gpt_bigcode": ("gpt_bigcode", {"tie_word_embeddings": True, "num_key_value_heads": 1}),
     "hunyuan": ("hunyuan_v1_dense", {"head_dim": 32, "use_qk_norm": True}),
     "minimax_m2": (

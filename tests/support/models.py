@@ -65,6 +65,7 @@ MOE = {
             "intermediate_size_mlp": 64,
             "attention_chunk_size": 24,
             "no_rope_layers": [1, 0],
+            "floor_scale": 8,  # so that a short prompt's temperature is tuned
         },
     ),
     "phimoe": (
@@ -79,6 +80,23 @@ MOE = {
     "kimi_k2": ("deepseek_v3", {**_DEEPSEEK, "n_routed_experts": 384, **_ONE_GROUP}),
 }
 
+# For --model-impl transformers.
+IN_TRANSFORMERS_CODE = {
+    "nanochat": ("nanochat", {"final_logit_softcapping": 2.0}),
+    "phi": ("phi", {}),
+    "youtu": ("youtu", {key: _DEEPSEEK[key] for key in _DEEPSEEK if key.endswith(("_rank", "_dim", "_heads"))}),
+}
+_WITHOUT_RESIDUAL = ("gpt2", "falcon_h1", "zamba2", "granite", "gpt_bigcode")
+_LATER_IN_TRANSFORMERS_CODE = ("llama", "phi3", "qwen2", "hunyuan")
+
+
+def has_residual(name):
+    """Whether its layers hand a residual on in this vLLM, so that the first needs the wrapper."""
+    from vllm_gaudi.plugin.compat import installed
+
+    in_transformers_code = installed.number != "0.26.0" and name in _LATER_IN_TRANSFORMERS_CODE
+    return name not in _WITHOUT_RESIDUAL and not in_transformers_code
+
 
 @functools.cache
 def scratch():
@@ -90,7 +108,7 @@ def tiny(name, **changes):
     """The folder of a saved model, and its Judge."""
     from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
-    kind, config = {**DENSE, **MOE, **FAMILIES, **RELATIVES}[name]
+    kind, config = {**DENSE, **MOE, **FAMILIES, **RELATIVES, **IN_TRANSFORMERS_CODE}[name]
     config = {**BASE, **config, **changes}
     if "layer_types" in changes:
         config["layer_types"] = list(changes["layer_types"])  # given as a tuple, for the same reason as below
@@ -116,7 +134,6 @@ def tiny(name, **changes):
 def vary_weights(model):
     for key, value in model.state_dict().items():
         # Norms and biases start as ones or zeros, which would hide their misuse.
-        # vLLM's Phi-MoE class ignores the bias of its head, on every platform.
         if key.endswith("sinks"):
             value.normal_(mean=1, std=2)
         elif key.endswith("A_log"):  # so that some heads remember a whole prompt
@@ -125,10 +142,12 @@ def vary_weights(model):
             value.normal_(std=0.5)
         elif key.endswith("gate_up_proj_bias"):  # large enough to be clamped
             value.normal_(std=4)
-        elif (value.dim() == 1 or key.endswith("_bias")) and key != "lm_head.bias":
+        elif value.dim() == 1 or key.endswith("_bias"):
             value += 0.1 * torch.randn_like(value)
         elif key.endswith(("gate.weight", "router.weight")):
             value.normal_(std=0.2)
+        elif key.endswith("position_embedding_table"):
+            value += 0.5 * torch.randn_like(value)
 
 
 def name_as_published(file):

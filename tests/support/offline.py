@@ -46,13 +46,17 @@ class Session(NamedTuple):
     compiled_at_end: list
     regions: list
 
-    def assert_served_compiled(self, wrapped=1, replayed=True):
-        """Nothing compiled after ready, every layer's launch was replayed, and the residual wrapper stayed."""
+    def assert_served_compiled(self, wrapped=None, replayed=True):
+        """Nothing compiled after ready, and every layer's launch was replayed.
+
+        `wrapped` says whether the residual wrapper must be there. Without it, a model may also be one that this vLLM
+        runs in transformers' code, which has no residual: so a test of the wrapper itself must give it.
+        """
         assert self.compiled_at_ready[0]["graphs"] > 0
         assert self.compiled_at_end == self.compiled_at_ready
         for rank in self.regions:
             assert (min(rank["replayed"]) > 3 * COUNT) == replayed, rank
-            assert rank["wrapped"] == (wrapped and rank["in_vllms_code"])
+            assert rank["wrapped"] == (rank["in_vllms_code"] if wrapped is None else wrapped), rank
 
 
 def answer_in_batches(folder, **options):

@@ -29,8 +29,8 @@ POOLING = {
     "qwen3": ("qwen3", "AutoModelForCausalLM", {**BASE, "head_dim": 16}, "LAST"),
     "qwen3_scores": ("qwen3", _SCORES, {**BASE, "head_dim": 16, "num_labels": 3, "pad_token_id": 287}, "LAST"),
 }
-# RoBERTa in transformers gives no position to the padding's id, and vLLM does.
-TEXTS = [[max(token, 2) for token in prompt(length)] for length in (1, 5, 16, 17, 33, 70, 128, 3, 100, 2)]
+TEXTS = [prompt(length) for length in (1, 5, 16, 17, 33, 70, 128, 3, 100, 2)]
+TEXTS[2][3] = TEXTS[2][9] = TEXTS[4][0] = TEXTS[5][-1] = _OFFSET["pad_token_id"]  # to which RoBERTa gives no position
 
 
 @functools.cache

@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.devices import DEVICES, needs_standin
 from tests.support.families import FAMILIES, RELATIVES, flags_of
-from tests.support.models import tiny
+from tests.support.models import has_residual, tiny
 from tests.support.offline import (
     EAGER,
     answer_under_pressure,
@@ -23,7 +23,6 @@ from vllm_gaudi.plugin.compat import installed
 slow = pytest.mark.slow
 COMPILED = {"cpu": ("lfm2",), "hpu": ("gpt_oss", "gemma4_e4b", "qwen3_5", "nemotron_h")}
 BLOCK_BYTES = 2 * 16 * 2 * 32 * 4  # of one layer
-WITHOUT_RESIDUAL = ("falcon_h1", "zamba2", "granite", "gpt_bigcode")
 NOT_REPLAYED = ("hunyuan",)  # its layers return a tuple within a tuple, so they go through Dynamo
 
 
@@ -36,7 +35,7 @@ def check(device_type, name, compiled, **options):
     else:
         assert_answers(judge, session.answers)
     if compiled:
-        session.assert_served_compiled(wrapped=name not in WITHOUT_RESIDUAL, replayed=name not in NOT_REPLAYED)
+        session.assert_served_compiled(wrapped=has_residual(name), replayed=name not in NOT_REPLAYED)
 
 
 @pytest.mark.parametrize("name", FAMILIES)
@@ -148,3 +147,9 @@ def test_too_many_rows_of_state_are_refused_with_the_number_that_fits():
         assert advice, child.failure
     assert 100 < int(advice[1]) < 512
     assert isolated("hpu", answers_on_one_prefix, folder, max_num_seqs=int(advice[1]), **options)[0]
+
+
+@slow
+def test_a_limit_on_time_steps_is_refused():
+    with Child(DEVICES[0], open_llm, tiny("granite4", time_step_limit=(0.0, 0.1))[0], **EAGER) as child:
+        child.assert_refused("state layers with a time_step_limit")

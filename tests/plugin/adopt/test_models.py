@@ -2,15 +2,21 @@
 
 import pytest
 
-from tests.support.devices import needs_standin
-from tests.support.models import DENSE, MOE, tiny, within_a_multimodal_model
-from tests.support.offline import answer_in_batches, assert_answers, assert_rounds_like_transformers, generate, open_llm
+from tests.support.devices import DEVICES, needs_standin
+from tests.support.models import DENSE, MOE, has_residual, tiny, within_a_multimodal_model
+from tests.support.offline import (
+    EAGER,
+    answer_in_batches,
+    assert_answers,
+    assert_rounds_like_transformers,
+    generate,
+    open_llm,
+)
 from tests.support.processes import Child, isolated
 
 NO_WARMUP = {"VLLM_SKIP_WARMUP": "1"}
 # Tracing takes most of a test's time. So by default each device compiles a few models and runs the rest eagerly.
 COMPILED = {"cpu": ("gemma3", "mixtral"), "hpu": ("gemma3", "deepseek_v3")}
-WITHOUT_RESIDUAL = ("gpt2",)
 
 
 @pytest.mark.parametrize("name", [name for name in (*DENSE, *MOE) if name != "llama"])
@@ -23,7 +29,7 @@ def test_it_matches_transformers(device_type, name):
         assert child.log.count("MoE gating:") == (name in MOE)
     assert_answers(judge, session.answers)
     if compiled:
-        session.assert_served_compiled()
+        session.assert_served_compiled(wrapped=True)
 
 
 @pytest.mark.slow
@@ -32,7 +38,7 @@ def test_every_model_compiled(device_type, name):
     folder, judge = tiny(name)
     session = isolated(device_type, answer_in_batches, folder)
     assert_answers(judge, session.answers)
-    session.assert_served_compiled(wrapped=name not in WITHOUT_RESIDUAL)
+    session.assert_served_compiled(wrapped=has_residual(name))
 
 
 @pytest.mark.parametrize(
@@ -59,6 +65,33 @@ def test_a_model_in_transformers_own_code(device_type):
     folder, judge = tiny("gemma3")
     options = {"model_impl": "transformers", "enforce_eager": True, "env": {"VLLM_SKIP_WARMUP": "1"}}
     assert_answers(judge, isolated(device_type, answer_in_batches, folder, **options).answers)
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "ranks"),
+    [
+        ("nanochat", {}, 1),  # a soft cap
+        ("youtu", {}, 1),  # latent attention
+        pytest.param("youtu", {"v_head_dim": 24}, 2, marks=pytest.mark.slow),
+        pytest.param("deepseek_v3", {"first_k_dense_replace": 2}, 1, marks=pytest.mark.slow),
+        pytest.param("gemma2", {"final_logit_softcapping": 2.0}, 2, marks=pytest.mark.slow),
+        pytest.param("granite", {}, 1, marks=pytest.mark.slow),  # it divides by logits_scaling
+        pytest.param("phi", {}, 1, marks=pytest.mark.slow),  # a bias
+    ],
+)
+def test_heads_and_latents_in_transformers_own_code(name, changes, ranks):
+    folder, judge = tiny(name, **changes)
+    options = {"model_impl": "transformers", "tensor_parallel_size": ranks, **EAGER}
+    assert_answers(judge, isolated(DEVICES[-1], answer_in_batches, folder, **options).answers)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["nanochat", "youtu"])
+def test_the_same_compiled(device_type, name):
+    folder, judge = tiny(name)
+    session = isolated(device_type, answer_in_batches, folder, model_impl="transformers")
+    assert_answers(judge, session.answers)
+    session.assert_served_compiled(wrapped=0)
 
 
 @needs_standin

@@ -89,7 +89,10 @@ def acceptance(folder, **options):
         now = (counts["vllm:spec_decode_num_accepted_tokens"], counts["vllm:spec_decode_num_draft_tokens"])
         shares.append((now[0] - before[0]) / (now[1] - before[1]))
         before = now
-    assert llm.collective_rpc("compiled") == at_ready or options.get("enforce_eager")
+    at_end = llm.collective_rpc("compiled")
+    if not options.get("enforce_eager"):
+        assert at_ready[0]["graphs"] > 0
+        assert at_end == at_ready
     llm.llm_engine.engine_core.shutdown()
     return *answers, shares
 
@@ -168,7 +171,7 @@ def eagle_with(method="eagle", change=None, **config):
     [
         (lambda: (tiny("lfm2")[0], NGRAMS), "speculative decoding with state layers"),
         (lambda: (tiny("llama")[0], by_model(tiny("lfm2")[0])), "speculative decoding with state layers"),
-        (lambda: (tiny("llama")[0], by_model(tiny("llama", vocab_size=320)[0])), "vocab"),
+        (lambda: (tiny("llama")[0], by_model(tiny("llama", vocab_size=320)[0])), "the same vocabulary size"),
         (lambda: (tiny("deepseek_v3")[0], by_model(tiny("deepseek_v3")[0])), "without MTP layers"),
         (lambda: eagle_with(hidden_size=64), "hidden size of 64"),
         (lambda: eagle_with(vocab_size=320), "vocabulary of 320"),
@@ -180,9 +183,7 @@ def eagle_with(method="eagle", change=None, **config):
 def test_a_drafter_that_does_not_fit_is_refused(pairing, named):
     folder, asked = pairing()
     with Child(DEVICES[0], generate_once, folder, speculative_config=asked, **EAGER) as child:
-        child.process.join(200)
-        assert child.process.exitcode == 1
-        assert named in child.log.partition("Error")[2], child.failure
+        child.assert_refused(named)
 
 
 def generate_once(folder, **options):

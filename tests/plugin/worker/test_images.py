@@ -92,6 +92,16 @@ def test_with_an_adapter_of_the_language_model():
     VisionJudge(adapted.model, judge.processor).assert_answers(2 * PROMPTS, answers)
 
 
+@pytest.mark.parametrize(
+    "sizing", [{"do_image_splitting": False}, pytest.param({"size": {"longest_edge": 32}}, marks=slow)]
+)
+def test_images_that_are_not_cut_into_tiles(sizing):
+    folder, judge = tiny_vision("smolvlm")
+    prompts = list(map(judge.prompt, PROMPTS))
+    answers, _ = isolated(DEVICES[-1], ask_under_pressure, folder, prompts, mm_processor_kwargs=sizing, **EAGER)
+    VisionJudge(judge.model, judge.processor, **sizing).assert_answers(2 * PROMPTS, answers)
+
+
 def errors_of(name, **options):
     """How far our logprobs are from those of transformers in float32, and how far its own are in bfloat16."""
     folder, judge = tiny_vision(name)
@@ -175,5 +185,39 @@ def test_refused_at_start_up(name, options, message):
     with Child(
         DEVICES[-1], open_pooler if "runner" in options else open_llm, tiny_vision(name)[0], **{**LIMITS, **options}
     ) as child:
-        child.process.join()
-        assert message in child.log
+        child.assert_refused(message)
+
+
+def open_with_a_complex_table(folder, **options):
+    """The tower makes its table as it first runs, with the function of Pixtral's."""
+    from vllm.model_executor.models.pixtral import precompute_freqs_cis_2d
+    from vllm.model_executor.models.siglip import SiglipVisionModel
+
+    forward = SiglipVisionModel.forward
+
+    def make_table_and_forward(tower, pixels, **others):
+        precompute_freqs_cis_2d(8, 2, 2, 1e4).to(pixels.device)
+        return forward(tower, pixels, **others)
+
+    SiglipVisionModel.forward = make_table_and_forward
+    open_llm(folder, **options)
+
+
+@pytest.mark.skipif("hpu" not in DEVICES, reason="the CPU has complex numbers")
+def test_a_tower_that_turns_to_complex_numbers_is_refused():
+    with Child("hpu", open_with_a_complex_table, tiny_vision("gemma3")[0], **LIMITS, **EAGER) as child:
+        child.assert_refused("a tower that computes with complex numbers, on a card")
+
+
+def configure(folder):
+    from vllm import EngineArgs
+
+    EngineArgs(model=folder, skip_tokenizer_init=True, max_model_len=128).create_engine_config()
+
+
+def test_images_are_refused_where_vllm_itself_chooses_transformers_code(tmp_path):
+    from transformers import Emu3Config
+
+    Emu3Config(architectures=["Emu3ForConditionalGeneration"], vocabulary_map={}).save_pretrained(tmp_path)
+    with Child(DEVICES[0], configure, str(tmp_path)) as child:
+        child.assert_refused("images in transformers' own code")

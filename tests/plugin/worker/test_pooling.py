@@ -32,6 +32,7 @@ def assert_pooled(device_type, name, task, tolerance=2e-4, **options):
         pytest.param("bert_scores", "classify", marks=slow),
         pytest.param("bert_tags", "token_classify", marks=slow),
         pytest.param("modernbert", "embed", marks=slow),
+        pytest.param("roberta", "embed", marks=slow),
         pytest.param("qwen3", "embed", marks=slow),
         pytest.param("qwen3", "token_embed", marks=slow),
     ],
@@ -108,5 +109,4 @@ def test_bad_options_are_refused_and_the_engine_lives():
 )
 def test_refused_at_start_up(name, options, message):
     with Child(DEVICES[0], open_pooler, tiny_pooler(name)[0], **options_of(name), **options) as child:
-        child.process.join()
-        assert message in child.log
+        child.assert_refused(message)

@@ -1,6 +1,7 @@
 """The one list of adopters, in the order in which they run."""
 
 import contextlib
+import math
 import traceback
 from collections.abc import Iterable, Iterator
 
@@ -17,9 +18,12 @@ from vllm_gaudi.plugin.adopt.attention import ATTENTION
 from vllm_gaudi.plugin.adopt.latent import LATENT
 from vllm_gaudi.plugin.adopt.moe import EXPERTS
 from vllm_gaudi.plugin.adopt.norm_and_rotary import GEMMA_NORM, MULTI_AXIS_ROTARY, PLAIN_NORM, ROTARY
+from vllm_gaudi.plugin.adopt.padding_positions import PADDING_POSITIONS
 from vllm_gaudi.plugin.adopt.state import DELTA_NET, MAMBA2, SHORT_CONVOLUTION
 from vllm_gaudi.plugin.adopt.tower_attention import TOWER_ATTENTION
+from vllm_gaudi.plugin.adopt.tower_rotary import TOWER_ROTARY
 from vllm_gaudi.plugin.adopt.transformers_backend import ATTENTION_KEPT_APART
+from vllm_gaudi.plugin.platform.images import COMPLEX_TOWER
 
 ADOPTERS = (
     ATTENTION_KEPT_APART,  # first, since it brings layers into the model for ATTENTION to find
@@ -31,6 +35,8 @@ ADOPTERS = (
     ATTENTION,
     LATENT,
     TOWER_ATTENTION,
+    TOWER_ROTARY,
+    PADDING_POSITIONS,
     MAMBA2,
     DELTA_NET,
     SHORT_CONVOLUTION,
@@ -39,6 +45,7 @@ ADOPTERS = (
 # Any other layer that nobody claims runs as vLLM's plain torch. These cannot. vLLM's state layers are of the first.
 _MUST_BE_CLAIMED = (AttentionLayerBase, MoERunnerInterface)
 _FOR_GPUS = ("vllm.model_executor.models.bert_with_rope.NomicMoE",)  # plain modules that call a GPU's kernels
+_NO_COMPLEX_NUMBERS = "Complex datatype is not supported"  # in the bridge's words
 
 
 def refuse_unknown_layers(model: nn.Module) -> None:
@@ -52,8 +59,15 @@ def refuse_unknown_layers(model: nn.Module) -> None:
                 if type_name(type(layer)) in _FOR_GPUS
             },
             "per-layer inputs of this model's kind": has_other_layer_inputs(model),
+            "state layers with a time_step_limit": _limits_time_steps(getattr(model, "config", None)),
         }
     )
+
+
+def _limits_time_steps(config: object) -> bool:
+    """vLLM's layers never read it."""
+    limits = getattr(config, "time_step_limit", None)
+    return bool(limits) and [float(limit) for limit in limits or ()] != [0, math.inf]
 
 
 @contextlib.contextmanager
@@ -67,7 +81,8 @@ def refusing_unbuildable_layers() -> Iterator[None]:
         frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
         built = [frame.f_locals.get("self") for frame in frames if frame.f_code.co_name == "__init__"]
         ungated = any(isinstance(each, FusedMoEConfig) and not each.is_act_and_mul for each in built)
-        refuse_any({**_unknown(built), "experts without a gate": ungated})
+        is_complex = _NO_COMPLEX_NUMBERS in str(error)
+        refuse_any({**_unknown(built), "experts without a gate": ungated, COMPLEX_TOWER: is_complex})
         raise
 
 

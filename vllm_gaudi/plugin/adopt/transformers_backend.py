@@ -6,15 +6,22 @@ That hides them from the runner, and would give each decoder layer a graph of it
 
 from typing import Any
 
+import torch.nn.functional as F
 from torch import Tensor
 
 from vllm_gaudi.device.base import Device
 from vllm_gaudi.errors import unsupported
 from vllm_gaudi.plugin.adopt.adopter import Adopter
+from vllm_gaudi.plugin.adopt.transformers_head import keep_what_follows_the_head
 from vllm_gaudi.plugin.compat import installed
 
 
-def _attach_attention(model: Any, device: Device) -> None:
+def _adopt(model: Any, device: Device) -> None:
+    keep_what_follows_the_head(model)
+    _attach_attention(model)
+
+
+def _attach_attention(model: Any) -> None:
     """Make each attention layer a child of the module that calls it."""
     from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
@@ -26,8 +33,17 @@ def _attach_attention(model: Any, device: Device) -> None:
         layer = layers[caller.layer_idx]
         caller.vllm_attention = layer
         layer.impl.scale = getattr(caller, "scaling", None) or layer.impl.scale
+        if hasattr(caller, "kv_b_proj"):
+            _size_for_whole_heads(layer, caller)
     model.attention_instances = None
     ALL_ATTENTION_FUNCTIONS["vllm"] = _attend
+
+
+def _size_for_whole_heads(layer: Any, caller: Any) -> None:
+    """vLLM has sized the layer for a latent, but this code expands that before it attends."""
+    expanded = sum(caller.kv_b_proj.output_partition_sizes)  # on this rank
+    layer.num_heads = layer.num_kv_heads = expanded // (caller.qk_nope_head_dim + caller.v_head_dim)
+    layer.head_size = layer.head_size_v = caller.qk_nope_head_dim + caller.qk_rope_head_dim
 
 
 def _attend(
@@ -39,7 +55,16 @@ def _attend(
         raise unsupported("attention with sinks")
     if options.get("scaling") not in (None, paged.spec.rule.scale):
         raise unsupported("attention whose scale is known only when it runs")
-    return paged(query[0].transpose(0, 1), key[0].transpose(0, 1), value[0].transpose(0, 1)), None
+    spec = paged.spec
+    value_size = value.shape[3]
+    sizes = (query.shape[1], key.shape[1], key.shape[3])
+    if sizes != (spec.heads, spec.kv_heads, spec.head_size) or value_size > spec.head_size:
+        raise unsupported("attention whose heads are not as the config says, in transformers' own code,")
+    if value_size == spec.head_size:
+        return paged(query[0].transpose(0, 1), key[0].transpose(0, 1), value[0].transpose(0, 1)), None
+    value = F.pad(value, (0, spec.head_size - value_size))
+    output = paged(query[0].transpose(0, 1), key[0].transpose(0, 1), value[0].transpose(0, 1))
+    return output.view(-1, spec.heads, spec.head_size)[..., :value_size], None
 
 
-ATTENTION_KEPT_APART = Adopter(installed.types_with_attention_apart, _attach_attention)
+ATTENTION_KEPT_APART = Adopter(installed.types_with_attention_apart, _adopt)

@@ -1,5 +1,6 @@
 """Connects a multimodal model's tower and language model to the runner's image pool."""
 
+import contextlib
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -22,8 +23,9 @@ from vllm_gaudi.model.regions import CompiledModel, Given, decoder_layers
 from vllm_gaudi.plugin.adopt.attention import PagedAttention
 from vllm_gaudi.plugin.adopt.norm_and_rotary import give_each_axis_its_position
 from vllm_gaudi.plugin.adopt.tower_attention import holds_tower_attention
-from vllm_gaudi.plugin.platform.images import TEXT_ALONE
+from vllm_gaudi.plugin.platform.images import COMPLEX_TOWER, TEXT_ALONE
 from vllm_gaudi.plugin.towers.choose import choose_tower
+from vllm_gaudi.plugin.towers.complex_numbers import RefusingComplexNumbers
 from vllm_gaudi.step.types import Image
 
 _UNPADDED = "This model's image tower cannot be padded to sizes that are known beforehand"
@@ -57,11 +59,12 @@ def build_vision(model: Any, config: Any, compiler: Compiler, settings: Settings
         if settings.full_warmup:
             raise StartupError(f"{_UNPADDED}, which VLLM_FULL_WARMUP needs. Unset it, or pass --language-model-only.")
         logger.warning("%s. Each new size compiles, and adds to vllm_gaudi:compiles_after_warmup.", _UNPADDED)
+    with contextlib.nullcontext() if device.type == "cpu" else RefusingComplexNumbers():
+        sample = tower.embed_sample()  # before its layers are compiled, or the check would be traced too
     if device.compiles_per_shape and tower.has_known_sizes:
         for layer in decoder_layers(model, holds_tower_attention):
             layer.forward = compiler.compile(layer.forward)
 
-    sample = tower.embed_sample()
     return Vision(
         ImagePool(tower, budget.encoder_cache_size, sample.shape[1], config.model_config.dtype, device), sample
     )
@@ -78,9 +81,7 @@ def _refuse_other_designs(model: nn.Module, config: Any, budget: Any) -> None:
         {
             **{f"{name} input {TEXT_ALONE}": name != "image" for name in budget.mm_max_toks_per_item},
             f"images in an encoder {TEXT_ALONE}": encoder_layers(model),
-            f"a tower that computes with complex numbers, on a card {TEXT_ALONE}": any(
-                table.is_complex() and not table.is_cpu for table in model.buffers()
-            ),
+            COMPLEX_TOWER: any(table.is_complex() and not table.is_cpu for table in model.buffers()),
             f"images with this model's multi-axis positions {TEXT_ALONE}": config.model_config.uses_mrope
             and not knows_axes,
         }
