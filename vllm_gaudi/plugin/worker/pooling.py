@@ -15,6 +15,7 @@ from vllm.v1.pool.metadata import PoolingMetadata, PoolingStates
 from vllm_gaudi.errors import StartupError, refuse_any
 from vllm_gaudi.plugin.frontend.pooling_options import SECOND_TEXT, TOKEN_TASKS
 from vllm_gaudi.plugin.platform.images import TEXT_ALONE
+from vllm_gaudi.plugin.worker.saved_head import install_saved_head, saved_width
 from vllm_gaudi.pooling.config import PoolingConfig, Reduction
 from vllm_gaudi.step.types import Pooling, Request
 
@@ -26,6 +27,8 @@ class HostPooler:
 
     def __init__(self, pooler: Any, config: Any) -> None:
         self._pooler = pooler
+        install_saved_head(pooler, config)
+        self._saved_width = saved_width(config.model_config, "embed")
         self.tasks = tuple(sorted(pooler.get_supported_tasks()))
         by_task = {task: _reduction_of(pooler, task) for task in self.tasks}
         reduction = next(filter(None, by_task.values()), None)
@@ -77,6 +80,11 @@ class HostPooler:
         )
         metadata.build_pooling_cursor(lengths, metadata.prompt_lens, torch.device("cpu"))
         results = self._pooler(hidden_states=torch.cat(tuple(states)), pooling_metadata=metadata)
+        if self._saved_width:
+            results = [
+                result[: self._saved_width] if asked.task == "embed" and not asked.dimensions else result
+                for result, asked in zip(results, params, strict=True)
+            ]
         return [result.clone(memory_format=torch.contiguous_format) for result in results]  # a view would travel whole
 
 
