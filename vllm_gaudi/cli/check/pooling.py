@@ -13,6 +13,8 @@ from vllm_gaudi.cli.check.engine import EngineCheck
 from vllm_gaudi.cli.check.reference_model import load_reference_model
 from vllm_gaudi.cli.check.results import Result, compared
 from vllm_gaudi.plugin.frontend.pooling_options import SECOND_TEXT
+from vllm_gaudi.plugin.worker.saved_head import modes_on_the_host, saved_projector, saved_width
+from vllm_gaudi.pooling.head import pool_text
 
 _BUILDERS = {
     "embed": transformers.AutoModel,
@@ -32,7 +34,7 @@ class PoolingCheck(EngineCheck):
         self.reference = None
         if builder := transformers.AutoModelForCausalLM if self.label_tokens else _BUILDERS.get(self.task):
             self.reference, _ = load_reference_model(self.config, builder)
-            self.projector = _load_st_projector(model) or torch.nn.Identity()
+            self.projector = (self.task == "embed" and saved_projector(model)) or _load_st_projector(model)
 
     def scenarios(self) -> Iterator[Result]:
         budget = self.config.scheduler_config.max_num_batched_tokens
@@ -77,7 +79,10 @@ class PoolingCheck(EngineCheck):
         if self.task.endswith("classify"):
             return output.logits[0]
         states = output.last_hidden_state[0]
-        if self.task == "embed":
+        if self.task == "embed" and (modes := modes_on_the_host(model)):
+            states = pool_text(states, modes)
+        elif self.task == "embed":
             reduced = {"CLS": states[0], "LAST": states[-1], "MEAN": states.mean(0)}
             states = reduced[model.pooler_config.seq_pooling_type]
-        return self.projector.float()(states)[..., : model.pooler_config.dimensions]
+        states = self.projector.float()(states) if self.projector else states
+        return states[..., : model.pooler_config.dimensions or saved_width(model, self.task)]
