@@ -77,6 +77,8 @@ MODELS = {
     "awq": lambda: quantized("llama", "awq"),
     "mxfp4": mxfp4,
     "images": lambda: tiny_vision("gemma3"),
+    "tiles": lambda: tiny_vision("smolvlm"),
+    "padded patches": lambda: tiny_vision("gemma4"),
     "encoder": lambda: tiny_pooler("bert"),
 }
 
@@ -96,7 +98,7 @@ MODELS = {
         slow("gemma3", ""),
         slow("qwen3_next", ""),
         slow("granite4", ""),
-        *(slow(name, "") for name in ("fp8", "fp8 experts", "awq", "mxfp4", "images")),
+        *(slow(name, "") for name in ("fp8", "fp8 experts", "awq", "mxfp4", "images", "tiles", "padded patches")),
         slow("encoder", "--max-model-len 128"),
     ],
 )
@@ -134,6 +136,26 @@ def assert_like_a_real_start(folder, flags, tmp_path, card_gib):
     assert report["weights_bytes"] == pytest.approx(real["weights_bytes"], abs=STRAY_BYTES)
     may_be_short = 0.1 if "--speculative-config" in flags else 0.05  # compiling spares the n-gram search its copies
     assert (1 - may_be_short) * real["kv_cache_tokens"] <= report["kv_cache_tokens"] <= 1.05 * real["kv_cache_tokens"]
+
+
+@pytest.mark.parametrize("name", ["tiles", "padded patches"])
+def test_a_tower_whose_shapes_depend_on_its_inputs_values(name):
+    report = planned(MODELS[name]()[0], "--card", "gaudi3", *LIMITS.split())
+    assert report["fits"], report["reason"]
+
+
+def plan_a_model_that_needs_values(*arguments):
+    from vllm.model_executor.models.qwen3 import Qwen3ForCausalLM
+
+    Qwen3ForCausalLM.compute_logits = lambda model, states: states[states.sum(1) > 0]
+    return run_plan(*arguments)
+
+
+def test_the_plans_own_failure_is_no_verdict():
+    with Child("cpu", plan_a_model_that_needs_values, tiny("qwen3")[0], "--card", "gaudi3", *LIMITS.split()) as child:
+        assert child.result() == 3
+        assert "No plan can be made" in child.log
+        assert "would not start" not in child.log
 
 
 def test_llama_70b_on_four_cards_where_no_bridge_is_installed(llama_70b, tmp_path):

@@ -8,6 +8,7 @@ from vllm_gaudi.cli.plan.report import Report
 from vllm_gaudi.errors import NO_VLLM
 
 CARD_GIB = {"gaudi2": 96, "gaudi3": 128}
+_NO_VERDICT = 3  # argparse exits with 2
 
 
 def plan(serve_flags: list[str], card: str, memory_gib: float | None, as_json: bool, output: TextIO) -> int:
@@ -18,6 +19,8 @@ def plan(serve_flags: list[str], card: str, memory_gib: float | None, as_json: b
     else:
         _fill(report, serve_flags)
     print(report.as_json() if as_json else report.as_text(), file=output)
+    if report.served is None:
+        return _NO_VERDICT
     return 0 if report.fits else 1
 
 
@@ -26,6 +29,7 @@ def _fill(report: Report, serve_flags: list[str]) -> None:
     from vllm_gaudi.cli.plan.alternatives import alternatives
     from vllm_gaudi.cli.plan.card import CardModel
     from vllm_gaudi.cli.plan.start import leave_this_machines_device, plan_start
+    from vllm_gaudi.cli.plan.worker import PlanError
     from vllm_gaudi.plugin.platform.start_failure import refusal_in
 
     card = CardModel(report.card, report.card_bytes)
@@ -33,6 +37,10 @@ def _fill(report: Report, serve_flags: list[str]) -> None:
         leave_this_machines_device()
         engine_args, _ = read_serve_flags(serve_flags)
         start = plan_start(engine_args, card)
+    except PlanError as error:
+        report.served = report.fits = None
+        report.reason = " ".join(str(error).split())
+        return
     except Exception as error:
         report.reason = " ".join((refusal_in(error) or f"{type(error).__name__}: {error}").split())
         return

@@ -36,7 +36,7 @@ class Ledger(TorchDispatchMode):
         kwargs = kwargs or {}
         if op in _READS and args[0].is_meta and (answer := _READS[op](*args, **kwargs)) is not None:
             return answer
-        if _is_composite(op):  # its parts take memory too
+        if is_composite(op):  # its parts take memory too
             with self:
                 return op.decompose(*args, **kwargs)
         result = op(*args, **kwargs) if op.is_view else _remembered(op, args, kwargs)
@@ -64,7 +64,7 @@ class Ledger(TorchDispatchMode):
 
 
 @cache
-def _is_composite(op: Any) -> bool:
+def is_composite(op: Any) -> bool:
     """Whether it is made of other ops. Ours may even take their time from the step, as the opaque op does."""
     return op.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd)
 

@@ -27,8 +27,8 @@ class Report:
 
     card: str
     card_bytes: int
-    served: bool = False
-    fits: bool = False
+    served: bool | None = False  # both are None if the plan itself has failed
+    fits: bool | None = False
     reason: str = ""  # why not
     replicas: int = 1
     cards: int = 0  # of one replica
@@ -44,6 +44,8 @@ class Report:
         return json.dumps({**asdict(self), "assumptions": ASSUMPTIONS}, indent=2)
 
     def as_text(self) -> str:
+        if self.served is None:
+            return f"No plan can be made of this model without its weights, so only a start can tell. {self.reason}"
         if not self.served:
             return f"It would not start. {self.reason}"
         cards = f"{self.cards} x {self.card} with {self.card_bytes / 2**30:g} GiB"

@@ -2,23 +2,32 @@
 
 import contextlib
 import copy
-from collections.abc import Iterator
+import traceback
+from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
 
-from torch import nn
+from torch import Tensor, nn
 from vllm.config import set_current_vllm_config
 from vllm.model_executor.layers import rotary_embedding
 from vllm.v1.executor.abstract import Executor
 from vllm.v1.worker.worker_base import CompilationTimes
 
+from vllm_gaudi.cli.plan import ledger
 from vllm_gaudi.cli.plan.card import CardModel, PlannedCard
+from vllm_gaudi.cli.plan.known_values import KnownValues
 from vllm_gaudi.cli.plan.ranks import as_rank
 from vllm_gaudi.config.settings import current_settings
 from vllm_gaudi.errors import NoRoomError
+from vllm_gaudi.plugin.platform.start_failure import refusal_in
+from vllm_gaudi.plugin.towers.whole import WholeTower
 from vllm_gaudi.plugin.worker import assemble, memory
 from vllm_gaudi.plugin.worker.worker import GaudiWorker
 from vllm_gaudi.runner.warmup import count_steps, every_shape
+
+
+class PlanError(RuntimeError):
+    """The plan itself has failed, as it may where a model needs values. That says nothing of a real start."""
 
 
 class PlannedWorker(GaudiWorker):
@@ -34,8 +43,19 @@ class PlannedWorker(GaudiWorker):
 
     @contextlib.contextmanager
     def at_work(self) -> Iterator[None]:
-        with set_current_vllm_config(self.vllm_config), as_rank(self.rank, self.parallel_config), self.hardware.ledger:
-            yield
+        with (
+            set_current_vllm_config(self.vllm_config),
+            as_rank(self.rank, self.parallel_config),
+            mock.patch.object(WholeTower, "_embed", _with_known_values(WholeTower._embed)),
+            self.hardware.ledger,
+        ):
+            try:
+                yield
+            except Exception as error:
+                is_built = self.weights_bytes > 0  # until then, a model's own code refuses with any kind of error
+                if refusal_in(error) is None and (is_built or _is_from_an_op(error)):
+                    raise PlanError(f"{type(error).__name__}: {error}") from error
+                raise
 
     def _build_models(self) -> assemble.Models:
         rotary_embedding._ROPE_DICT.clear()  # or this worker would share the tables of the one before
@@ -67,6 +87,18 @@ class PlannedWorker(GaudiWorker):
         if further_bytes > free:
             needed = (total - free + further_bytes) / memory.GIB
             raise NoRoomError(f"{what} need {needed:.2f} GiB of a card's {total / memory.GIB:.2f}. {advice}.")
+
+
+def _with_known_values(embed: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def embed_and_follow(*args: Any) -> Tensor:
+        with KnownValues():
+            return embed(*args)
+
+    return embed_and_follow
+
+
+def _is_from_an_op(error: Exception) -> bool:
+    return any(frame.f_code.co_filename == ledger.__file__ for frame, _ in traceback.walk_tb(error.__traceback__))
 
 
 def _drop_placeholders(model: nn.Module) -> None:
