@@ -40,6 +40,14 @@ def test_two_compiled_stages_under_preemption(device_type):
         ("gpt2", {}, {}),
         ("deepseek_v3", {}, {}),
         ("qwen3_5", {"num_hidden_layers": 4, "layer_types": ("linear_attention", "full_attention") * 2}, {}),
+        ("lfm2", {"num_hidden_layers": 4, "layer_types": ("conv", "full_attention") * 2}, {}),
+        ("nemotron_h", {"hybrid_override_pattern": "M*M*"}, {}),
+        ("falcon_h1", {}, {}),
+        ("gpt_oss", {}, {}),
+        ("phimoe", {}, {}),
+        ("nanochat", {}, {}),  # a norm without weights stands before and after its layers
+        ("granite", {"embedding_multiplier": 3.0}, {"model_impl": "transformers"}),
+        ("gpt_bigcode", {}, {}),
     ],
 )
 def test_other_models_and_layouts(name, changes, options):
