@@ -23,6 +23,7 @@ USUAL = {
     "hpu": {
         **dict.fromkeys(("fp8-static", "fp8-at-load", "modelopt-channel", "gptq-asymmetric", "w8a8"), "mixtral"),
         **dict.fromkeys(("compressed-fp8-channel", "modelopt-static", "w4a16-asymmetric"), "llama"),
+        "gptq-order-unstated": "llama",
     },
 }
 

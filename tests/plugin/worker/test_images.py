@@ -7,6 +7,7 @@ import pytest
 
 from tests.support.adapters import make_adapter
 from tests.support.devices import DEVICES, needs_standin
+from tests.support.models import byte_tokenizer
 from tests.support.offline import EAGER, open_llm, worker_of
 from tests.support.pooling import open_pooler
 from tests.support.processes import Child, isolated
@@ -212,12 +213,15 @@ def test_a_tower_that_turns_to_complex_numbers_is_refused():
 def configure(folder):
     from vllm import EngineArgs
 
-    EngineArgs(model=folder, skip_tokenizer_init=True, max_model_len=128).create_engine_config()
+    EngineArgs(model=folder, max_model_len=128).create_engine_config()
 
 
 def test_images_are_refused_where_vllm_itself_chooses_transformers_code(tmp_path):
-    from transformers import Emu3Config
+    from transformers import Emu3Config, Emu3ImageProcessor, Emu3Processor
 
+    names = ("image_token", "boi_token", "eoi_token", "image_wrapper_token", "eof_token")
+    tokenizer = byte_tokenizer({name: f"<{name}>" for name in names})
+    Emu3Processor(Emu3ImageProcessor(), tokenizer).save_pretrained(tmp_path)
     Emu3Config(architectures=["Emu3ForConditionalGeneration"], vocabulary_map={}).save_pretrained(tmp_path)
     with Child(DEVICES[0], configure, str(tmp_path)) as child:
         child.assert_refused("images in transformers' own code")

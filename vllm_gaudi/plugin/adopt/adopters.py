@@ -22,11 +22,11 @@ from vllm_gaudi.plugin.adopt.padding_positions import PADDING_POSITIONS
 from vllm_gaudi.plugin.adopt.state import DELTA_NET, MAMBA2, SHORT_CONVOLUTION
 from vllm_gaudi.plugin.adopt.tower_attention import TOWER_ATTENTION
 from vllm_gaudi.plugin.adopt.tower_rotary import TOWER_ROTARY
-from vllm_gaudi.plugin.adopt.transformers_backend import ATTENTION_KEPT_APART
+from vllm_gaudi.plugin.adopt.transformers_backend import TRANSFORMERS_CODE
 from vllm_gaudi.plugin.platform.images import COMPLEX_TOWER
 
 ADOPTERS = (
-    ATTENTION_KEPT_APART,  # first, since it brings layers into the model for ATTENTION to find
+    TRANSFORMERS_CODE,  # first, since it brings layers into the model for ATTENTION to find
     PLAIN_NORM,
     GEMMA_NORM,
     ROTARY,

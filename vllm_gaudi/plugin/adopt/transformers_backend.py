@@ -1,24 +1,32 @@
-"""Models that vLLM runs through transformers' own code, in the versions that keep their attention layers apart.
+"""Models that vLLM runs through transformers' own code.
 
-There, a dict beside the model holds those layers, and each is looked up by its index and told its scale at every call.
-That hides them from the runner, and would give each decoder layer a graph of its own.
+In some versions a dict beside the model holds their attention layers, and each is looked up by its index and told its
+scale at every call. That hides them from the runner, and would give each decoder layer a graph of its own.
 """
 
 from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor
+from vllm.model_executor.layers.attention import Attention
 
 from vllm_gaudi.device.base import Device
 from vllm_gaudi.errors import unsupported
-from vllm_gaudi.plugin.adopt.adopter import Adopter
+from vllm_gaudi.plugin.adopt.adopter import Adopter, type_name
 from vllm_gaudi.plugin.adopt.transformers_head import keep_what_follows_the_head
 from vllm_gaudi.plugin.compat import installed
 
+_TYPES = tuple(
+    f"vllm.model_executor.models.transformers.Transformers{kind}ForCausalLM"
+    for kind in ("", "MoE", "MultiModal", "MultiModalMoE")
+)
+
 
 def _adopt(model: Any, device: Device) -> None:
-    keep_what_follows_the_head(model)
-    _attach_attention(model)
+    if type_name(type(model)) in installed.types_with_attention_apart:
+        keep_what_follows_the_head(model)
+        _attach_attention(model)
+    _size_for_whole_heads(model)
 
 
 def _attach_attention(model: Any) -> None:
@@ -33,17 +41,17 @@ def _attach_attention(model: Any) -> None:
         layer = layers[caller.layer_idx]
         caller.vllm_attention = layer
         layer.impl.scale = getattr(caller, "scaling", None) or layer.impl.scale
-        if hasattr(caller, "kv_b_proj"):
-            _size_for_whole_heads(layer, caller)
     model.attention_instances = None
     ALL_ATTENTION_FUNCTIONS["vllm"] = _attend
 
 
-def _size_for_whole_heads(layer: Any, caller: Any) -> None:
-    """vLLM has sized the layer for a latent, but this code expands that before it attends."""
-    expanded = sum(caller.kv_b_proj.output_partition_sizes)  # on this rank
-    layer.num_heads = layer.num_kv_heads = expanded // (caller.qk_nope_head_dim + caller.v_head_dim)
-    layer.head_size = layer.head_size_v = caller.qk_nope_head_dim + caller.qk_rope_head_dim
+def _size_for_whole_heads(model: Any) -> None:
+    """This code expands a latent before it attends. vLLM may size the layer for the latent, or for too few heads."""
+    for caller in (module for module in model.modules() if hasattr(module, "kv_b_proj")):
+        for layer in (child for child in caller.children() if type(child) is Attention):
+            expanded = sum(caller.kv_b_proj.output_partition_sizes)  # on this rank
+            layer.num_heads = layer.num_kv_heads = expanded // (caller.qk_nope_head_dim + caller.v_head_dim)
+            layer.head_size = layer.head_size_v = caller.qk_nope_head_dim + caller.qk_rope_head_dim
 
 
 def _attend(
@@ -67,4 +75,4 @@ def _attend(
     return output.view(-1, spec.heads, spec.head_size)[..., :value_size], None
 
 
-ATTENTION_KEPT_APART = Adopter(installed.types_with_attention_apart, _adopt)
+TRANSFORMERS_CODE = Adopter(_TYPES, _adopt)

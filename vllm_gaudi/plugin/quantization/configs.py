@@ -94,6 +94,13 @@ class Gptq(Served, AutoGPTQConfig):
         self.version = self._VERSIONS[layout]
         _refuse_quantized_head(self)
 
+    @staticmethod
+    def get_checkpoint_weight_mapper() -> Any:
+        """vLLM 0.35.0 would drop each g_idx before we see it."""
+        from vllm.model_executor.models.utils import WeightsMapper
+
+        return WeightsMapper()
+
     def apply_vllm_mapper(self, hf_to_vllm_mapper: Any) -> None:
         super().apply_vllm_mapper(hf_to_vllm_mapper)
         self.renamed_prefixes = {**hf_to_vllm_mapper.orig_to_new_prefix, **self.renamed_prefixes}
