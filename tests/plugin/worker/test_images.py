@@ -4,6 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
+import torch
 
 from tests.support.adapters import make_adapter
 from tests.support.devices import DEVICES, needs_standin
@@ -189,24 +190,33 @@ def test_refused_at_start_up(name, options, message):
         child.assert_refused(message)
 
 
-def open_with_a_complex_table(folder, **options):
-    """The tower makes its table as it first runs, with the function of Pixtral's."""
+def open_with_a_complex_table(folder, when, **options):
+    """The tower makes its table as it is built, as Llama 4's does, or as it first runs, as Pixtral's does."""
     from vllm.model_executor.models.pixtral import precompute_freqs_cis_2d
     from vllm.model_executor.models.siglip import SiglipVisionModel
 
+    build = SiglipVisionModel.__init__
     forward = SiglipVisionModel.forward
+
+    def build_with_table(tower, *arguments, **others):
+        build(tower, *arguments, **others)
+        tower.register_buffer("table", torch.ones(2, dtype=torch.complex64), persistent=False)
 
     def make_table_and_forward(tower, pixels, **others):
         precompute_freqs_cis_2d(8, 2, 2, 1e4).to(pixels.device)
         return forward(tower, pixels, **others)
 
-    SiglipVisionModel.forward = make_table_and_forward
+    if when == "built":
+        SiglipVisionModel.__init__ = build_with_table
+    else:
+        SiglipVisionModel.forward = make_table_and_forward
     open_llm(folder, **options)
 
 
 @pytest.mark.skipif("hpu" not in DEVICES, reason="the CPU has complex numbers")
-def test_a_tower_that_turns_to_complex_numbers_is_refused():
-    with Child("hpu", open_with_a_complex_table, tiny_vision("gemma3")[0], **LIMITS, **EAGER) as child:
+@pytest.mark.parametrize("when", ["run", pytest.param("built", marks=slow)])
+def test_a_tower_that_turns_to_complex_numbers_is_refused(when):
+    with Child("hpu", open_with_a_complex_table, tiny_vision("gemma3")[0], when, **LIMITS, **EAGER) as child:
         child.assert_refused("a tower that computes with complex numbers, on a card")
 
 
