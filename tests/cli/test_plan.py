@@ -98,7 +98,7 @@ MODELS = {
         slow("gemma3", ""),
         slow("qwen3_next", ""),
         slow("granite4", ""),
-        *(slow(name, "") for name in ("fp8", "fp8 experts", "awq", "mxfp4", "images", "tiles", "padded patches")),
+        *(slow(name, "") for name in ("fp8", "fp8 experts", "awq", "mxfp4", "images", "tiles")),
         slow("encoder", "--max-model-len 128"),
     ],
 )

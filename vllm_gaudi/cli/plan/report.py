@@ -9,6 +9,7 @@ ASSUMPTIONS = (
     "All of the card's memory is free, and recipes and the kernels' workspace fit in the reserve.",
     "The checkpoint holds what its config says, and quantizes each layer that the config does not exempt.",
     "A drafter's head shares the target's embeddings and output layer, where their shapes agree.",
+    "A tower that calls torch's own attention holds all of its scores at once. A card may need less.",
     "The tokenizer, adapters and parsers that the flags name are sound. They are not opened.",
     "The zero-residual wrapper stays. Where it steps back, each shape compiles the layer twice.",
 )
