@@ -51,8 +51,7 @@ def test_a_sound_device_passes(device_type, mode):
     assert statuses["large scores"] == statuses["state layer"] == statuses["rotary angles"] == "ok"
     assert statuses["FusedSDPA"] == statuses["FusedSDPA in slices"] == ("ok" if device_type == "hpu" else "skip")
     assert set(statuses.values()) <= {"ok", "warn", "FAIL", "skip"}
-    for check in report["checks"]:
-        assert all(isinstance(check[field], str) for field in ("name", "detail", "advice"))
+    assert all(isinstance(each[field], str) for each in report["checks"] for field in ("name", "detail", "advice"))
 
 
 @pytest.mark.parametrize(

@@ -1,20 +1,35 @@
-"""Models that vLLM runs through transformers' own code, in the versions that keep their attention layers apart.
+"""Models that vLLM runs through transformers' own code.
 
-There, a dict beside the model holds those layers, and each is looked up by its index and told its scale at every call.
-That hides them from the runner, and would give each decoder layer a graph of its own.
+In some versions a dict beside the model holds their attention layers, and each is looked up by its index and told its
+scale at every call. That hides them from the runner, and would give each decoder layer a graph of its own.
 """
 
 from typing import Any
 
+import torch.nn.functional as F
 from torch import Tensor
+from vllm.model_executor.layers.attention import Attention
 
 from vllm_gaudi.device.base import Device
 from vllm_gaudi.errors import unsupported
-from vllm_gaudi.plugin.adopt.adopter import Adopter
+from vllm_gaudi.plugin.adopt.adopter import Adopter, type_name
+from vllm_gaudi.plugin.adopt.transformers_head import keep_what_follows_the_head
 from vllm_gaudi.plugin.compat import installed
 
+_TYPES = tuple(
+    f"vllm.model_executor.models.transformers.Transformers{kind}ForCausalLM"
+    for kind in ("", "MoE", "MultiModal", "MultiModalMoE")
+)
 
-def _attach_attention(model: Any, device: Device) -> None:
+
+def _adopt(model: Any, device: Device) -> None:
+    if type_name(type(model)) in installed.types_with_attention_apart:
+        keep_what_follows_the_head(model)
+        _attach_attention(model)
+    _size_for_whole_heads(model)
+
+
+def _attach_attention(model: Any) -> None:
     """Make each attention layer a child of the module that calls it."""
     from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
@@ -30,6 +45,15 @@ def _attach_attention(model: Any, device: Device) -> None:
     ALL_ATTENTION_FUNCTIONS["vllm"] = _attend
 
 
+def _size_for_whole_heads(model: Any) -> None:
+    """This code expands a latent before it attends. vLLM may size the layer for the latent, or for too few heads."""
+    for caller in (module for module in model.modules() if hasattr(module, "kv_b_proj")):
+        for layer in (child for child in caller.children() if type(child) is Attention):
+            expanded = sum(caller.kv_b_proj.output_partition_sizes)  # on this rank
+            layer.num_heads = layer.num_kv_heads = expanded // (caller.qk_nope_head_dim + caller.v_head_dim)
+            layer.head_size = layer.head_size_v = caller.qk_nope_head_dim + caller.qk_rope_head_dim
+
+
 def _attend(
     caller: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any
 ) -> tuple[Tensor, None]:
@@ -39,7 +63,16 @@ def _attend(
         raise unsupported("attention with sinks")
     if options.get("scaling") not in (None, paged.spec.rule.scale):
         raise unsupported("attention whose scale is known only when it runs")
-    return paged(query[0].transpose(0, 1), key[0].transpose(0, 1), value[0].transpose(0, 1)), None
+    spec = paged.spec
+    value_size = value.shape[3]
+    sizes = (query.shape[1], key.shape[1], key.shape[3])
+    if sizes != (spec.heads, spec.kv_heads, spec.head_size) or value_size > spec.head_size:
+        raise unsupported("attention whose heads are not as the config says, in transformers' own code,")
+    if value_size == spec.head_size:
+        return paged(query[0].transpose(0, 1), key[0].transpose(0, 1), value[0].transpose(0, 1)), None
+    value = F.pad(value, (0, spec.head_size - value_size))
+    output = paged(query[0].transpose(0, 1), key[0].transpose(0, 1), value[0].transpose(0, 1))
+    return output.view(-1, spec.heads, spec.head_size)[..., :value_size], None
 
 
-ATTENTION_KEPT_APART = Adopter(installed.types_with_attention_apart, _attach_attention)
+TRANSFORMERS_CODE = Adopter(_TYPES, _adopt)
