@@ -269,7 +269,7 @@ def test_the_report_says_why_it_could_not_start(arguments, env, row, reason):
 
 def precision_with_tables_built_on_the_card():
     from vllm_gaudi.cli.check.precision import check_precision
-    from vllm_gaudi.plugin.patches.host_rotary import base_tables
+    from vllm_gaudi.plugin.patches.models.host_rotary import base_tables
 
     base_tables.versions = ()
     return {result.name: result.status for result in check_precision(open_device("hpu"))}

@@ -1,9 +1,10 @@
 """Patches to how vLLM reads a model's files, and to what it makes of the model's inputs and results."""
 
-MODULES: tuple[str, ...] = (
+MODULES = (
     "attention_temperature",
     "chunked_embeddings",
     "head_bias",
+    "host_rotary",
     "other_stages",
     "saved_embedders",
     "untiled_images",
