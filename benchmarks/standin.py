@@ -152,10 +152,10 @@ class Engine:
         layout = self.runner.cache.layout
         pack = layout.pack
 
-        def count_and_pack(shape: Any, samples: Any, tokens: Any, attention: Any) -> Any:
+        def count_and_pack(shape: Any, contents: Any, attention: Any) -> Any:
             if isinstance(shape, DecodeShape):
                 blocks.update(listed=sum(shape.block_lists), needed=sum(len(each.ids) for each in attention))
-            return pack(shape, samples, tokens, attention)
+            return pack(shape, contents, attention)
 
         with mock.patch.object(layout, "pack", count_and_pack):
             yield blocks

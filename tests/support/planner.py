@@ -12,6 +12,7 @@ from vllm_gaudi.device.cpu import Cpu
 from vllm_gaudi.ops import AttentionRule
 from vllm_gaudi.runner.prepare import Prepare
 from vllm_gaudi.runner.rows import Rows
+from vllm_gaudi.runner.tokens import PlainTokens
 from vllm_gaudi.step.buckets import Buckets
 
 PLAIN = AttentionRule(1.0)
@@ -29,7 +30,7 @@ class Planner(Cpu):
 def planner(limits, rules=(PLAIN,), chosen=None):
     layers = [LayerAttention(AttentionSpec(1, 1, 1, torch.float32, rule)) for rule in rules]
     cache = CardCache(layers, Buckets(limits, chosen), Compiler(Planner(), enabled=False))
-    prepare = Prepare(Rows(limits.max_rows, cache.block_tables), cache)
+    prepare = Prepare(Rows(limits.max_rows, cache.block_tables), cache, PlainTokens(cache))
     return SimpleNamespace(cache=cache, buckets=cache.buckets, prepare=prepare)
 
 

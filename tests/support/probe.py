@@ -9,6 +9,8 @@ from tests.support.devices import REAL_CARD, load_bridge
 from vllm_gaudi.compile.compiler import count_traces
 from vllm_gaudi.compile.region import Region
 from vllm_gaudi.model.residual import ZeroResidual
+from vllm_gaudi.plugin.features.lora import Lora
+from vllm_gaudi.plugin.features.pipeline import Pipeline
 from vllm_gaudi.runner.warmup import every_shape
 
 PROBE = "tests.support.probe.Probe"
@@ -42,14 +44,14 @@ class Probe:
         return sorted(map(str, every_recipe - self.runner.monitor.recipes))
 
     def adapters_held(self):
-        return len(self.adapters.loaded)
+        return len(self.features[Lora].library.loaded)
 
     def hide_adapters_from_later_replicas(self):
         if self.vllm_config.parallel_config.data_parallel_index:
-            self.adapters.read = lambda path: "its files are on another machine"
+            self.features[Lora].library.read = lambda path: "its files are on another machine"
 
     def break_the_first_stage(self):
-        if self.runner.link.is_first:
+        if self.features[Pipeline].link.is_first:
             self.runner.forward = None
 
     def break_the_second_rank(self):

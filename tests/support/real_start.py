@@ -19,7 +19,7 @@ class MeasuredWorker(GaudiWorker):
         return models
 
     def compile_or_warm_up_model(self):
-        with mock.patch.object(warmup, "run_shape") as shapes, mock.patch.object(warmup, "run_tower") as towers:
+        with mock.patch.object(warmup, "run_shape") as shapes, mock.patch.object(warmup, "run_launch") as towers:
             times = super().compile_or_warm_up_model()
         self.shapes = shapes.call_count + towers.call_count
         return times

@@ -1,14 +1,14 @@
-"""Drives the sample and callback stages alone, on logits that the test supplies."""
+"""Drives the sampler and the callback stage alone, on logits that the test supplies."""
 
 import numpy as np
 import torch
 
 from vllm_gaudi.compile.compiler import Compiler
 from vllm_gaudi.runner.callback import callback
-from vllm_gaudi.runner.sample import Sample
 from vllm_gaudi.sampling.config import SamplerConfig
+from vllm_gaudi.sampling.sampler import PlainSampler, logits_of
 from vllm_gaudi.step.buckets import Buckets, Limits
-from vllm_gaudi.step.layout import Layout, Samples, Tokens
+from vllm_gaudi.step.layout import SAMPLES, Layout, Samples
 from vllm_gaudi.step.progress import LastTokens
 from vllm_gaudi.step.shapes import DecodeShape
 from vllm_gaudi.step.types import Batch, Hidden
@@ -26,7 +26,8 @@ class Bench:
         )
         config = SamplerConfig(vocabulary, **{"max_logprobs": vocabulary, **config})
         last_tokens = LastTokens(self.buckets, device)
-        self.sample = Sample(lambda states: states, last_tokens, self.buckets, config, Compiler(device, enabled=False))
+        compiler = Compiler(device, enabled=False)
+        self.sample = PlainSampler(logits_of(lambda states: states), last_tokens, self.buckets, config, compiler)
         for part in self.sample.parts:
             for row, request in enumerate(requests):
                 part.admit(row, request)
@@ -36,7 +37,7 @@ class Bench:
         rows = np.arange(len(self.requests))
         positions = [len(request.token_ids) - 1 + self.steps for request in self.requests]
         shape = DecodeShape(len(rows), self.buckets.rows[-1])
-        records = Layout(self.buckets, []).pack(shape, [Samples(rows, rows, positions)], [Tokens([], [], [])], ())
+        records = Layout(self.buckets, []).pack(shape, {SAMPLES: Samples(rows, rows, positions)}, ())
         batch = Batch(shape, self.device.upload(records), [], len(rows), self.requests, rows, (), ())
         self.steps += 1
         return self.sample(Hidden(batch, torch.from_numpy(np.array(logits)).float().to(self.device.type)), grammar)

@@ -13,11 +13,16 @@ from vllm_gaudi.cache.spec import AttentionSpec
 from vllm_gaudi.cache.state.layer import state_layers
 from vllm_gaudi.cache.state.rows import RowState
 from vllm_gaudi.compile.compiler import Compiler
-from vllm_gaudi.images.placing import ImagePlacer
+from vllm_gaudi.features.images.model import ModelWithImages
+from vllm_gaudi.features.images.placing import ImagePlacer
+from vllm_gaudi.features.speculation.tokens import DraftTokens
+from vllm_gaudi.features.speculation.verifier import Verifier
 from vllm_gaudi.model.regions import compile_regions
 from vllm_gaudi.ops import AttentionRule
 from vllm_gaudi.runner.runner import Runner
+from vllm_gaudi.runner.tokens import PlainTokens
 from vllm_gaudi.sampling.config import SamplerConfig
+from vllm_gaudi.sampling.sampler import PlainSampler, logits_of
 from vllm_gaudi.step.buckets import Buckets, Limits
 from vllm_gaudi.step.options import Options
 from vllm_gaudi.step.types import Request, StepPlan
@@ -117,6 +122,7 @@ def toy_runner(
     groups=(),
     drafting=None,
     images=None,
+    parts=(),
     **thinking,
 ):
     """`drafting` is one of `toy_drafters`, and `images` is a pool."""
@@ -135,8 +141,17 @@ def toy_runner(
     cache.allocate(blocks)
     regions = compile_regions(model, compiler, attention_layers, buckets.most_tokens)
     config = SamplerConfig(model.head.out_features, max_logprobs, **thinking)
-    placer = images and ImagePlacer(images, limits, two_way=True)
-    return Runner(regions, cache, config, compiler, drafter=drafting and drafting.build(cache, compiler), images=placer)
+    parts = [*parts, ImagePlacer(images, two_way=True)] if images else parts
+    logits_at = logits_of(model.compute_logits)
+    if drafting:
+        tokens = DraftTokens(cache)
+        head = Verifier(logits_at, drafting.drafter(tokens.on_device, limits.max_length, compiler), config, compiler)
+    else:
+        tokens = PlainTokens(cache)
+        head = PlainSampler(logits_at, tokens.on_device, buckets, config, compiler)
+    if images:
+        regions = ModelWithImages(**vars(regions))
+    return Runner(regions, cache, tokens, head, parts, compiler)
 
 
 @torch.inference_mode()

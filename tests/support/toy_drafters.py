@@ -9,12 +9,11 @@ from torch import nn
 
 from tests.support.toy import VOCABULARY, WIDTH, Layer
 from vllm_gaudi.cache.layer import attention_layers
+from vllm_gaudi.features.speculation.draft_model import DraftModel
+from vllm_gaudi.features.speculation.drafter import Drafter
+from vllm_gaudi.features.speculation.head import DraftHead
+from vllm_gaudi.features.speculation.ngram import NgramDrafter
 from vllm_gaudi.model.regions import compile_regions
-from vllm_gaudi.speculation.draft_model import DraftModel
-from vllm_gaudi.speculation.drafter import Drafter
-from vllm_gaudi.speculation.head import DraftHead
-from vllm_gaudi.speculation.ngram import NgramDrafter
-from vllm_gaudi.speculation.progress import Progress
 
 
 class Drafting:
@@ -28,15 +27,10 @@ class Drafting:
             max_tokens=limits.max_tokens + limits.max_rows * self.drafts,
             drafts=self.drafts,
             drafts_by_model=self.model is not None,
-            token_extras=isinstance(self.model, ToyHead),
         )
 
     def attention_layers(self, device):
         return attention_layers(self.model.to(device.type)) if self.model else []
-
-    def build(self, cache, compiler):
-        progress = Progress(cache.layout, compiler.device)
-        return self.drafter(progress, cache.buckets.limits.max_length, compiler)
 
 
 class ByNgrams(Drafting):

@@ -6,10 +6,11 @@ import numpy as np
 
 from vllm_gaudi.ops.cache import PADDING_BLOCK, BlockList
 from vllm_gaudi.step.buckets import Limits
+from vllm_gaudi.step.part import Part
 from vllm_gaudi.step.types import Request
 
 
-class BlockTable:
+class BlockTable(Part):
     def __init__(self, limits: Limits, blocks_per_page: int = 1) -> None:
         self._blocks_per_page = blocks_per_page
         self.block_size = limits.block_size

@@ -3,7 +3,7 @@
 The model's own `forward` stays eager and calls the compiled layers, so all like layers share one graph.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -15,16 +15,7 @@ from vllm_gaudi.model.final_states import FinalStates
 from vllm_gaudi.model.layer_inputs import LayerInputs, TableInputs, owner_of_layer_inputs
 from vllm_gaudi.step.context import current_step
 
-
-class Given(NamedTuple):
-    """What a step has for each token beside its id."""
-
-    image_embeddings: Tensor | None = None  # [tokens, at least hidden]
-    is_image: Tensor | None = None
-    token_types: Tensor | None = None
-
-
-IDS_ALONE = Given()
+TOKEN_TYPES_INPUT = "token_types"
 
 
 @dataclass(frozen=True)
@@ -34,17 +25,11 @@ class CompiledModel:
     final_states: FinalStates
     layer_inputs: LayerInputs | None = None
 
-    def embed(self, ids: Tensor, given: Given = IDS_ALONE) -> tuple[Any, ...]:
-        """The embeddings, zeros like them, and any per-layer inputs. Meant to be traced."""
-        levels = None
-        if given.is_image is None or given.image_embeddings is None:
-            embeddings = self.module.embed_input_ids(ids)
-        else:
-            ids = torch.where(given.is_image, 0, ids)
-            text = self.module.embed_input_ids(ids)
-            hidden = text.shape[1]
-            embeddings = torch.where(given.is_image[:, None], given.image_embeddings[:, :hidden], text)
-            levels = torch.where(given.is_image[:, None], given.image_embeddings[:, hidden:], 0)
+    def embed(self, ids: Tensor, inputs: Mapping[str, Tensor]) -> tuple[Any, ...]:
+        """Gives the embeddings, zeros like them, and any per-layer inputs. It is traced, with the parts' `inputs`."""
+        return self._with_other_inputs(ids, self.module.embed_input_ids(ids), None)
+
+    def _with_other_inputs(self, ids: Tensor, embeddings: Tensor, levels: Tensor | None) -> tuple[Any, ...]:
         made = self.layer_inputs.make(ids, embeddings, levels) if self.layer_inputs else ()
         return embeddings, torch.zeros_like(embeddings), *made
 
@@ -69,8 +54,10 @@ class CompiledModel:
 class CompiledEncoder(CompiledModel):
     """An encoder embeds its ids itself, with their positions and token types."""
 
-    def embed(self, ids: Tensor, given: Given = IDS_ALONE) -> tuple[Any, ...]:
-        return ids.int(), None, *(() if given.token_types is None else (given.token_types.clone(),))
+    def embed(self, ids: Tensor, inputs: Mapping[str, Tensor]) -> tuple[Any, ...]:
+        if TOKEN_TYPES_INPUT in inputs:
+            return ids.int(), None, inputs[TOKEN_TYPES_INPUT].clone()
+        return ids.int(), None
 
     def run(
         self, positions: Tensor, embeddings: Tensor, layer_inputs: Sequence[Tensor]

@@ -11,7 +11,7 @@ import torch
 from vllm_gaudi.compile.compiler import count_traces
 from vllm_gaudi.log import logger
 from vllm_gaudi.step.shapes import Recipe, Shape
-from vllm_gaudi.step.types import Encoding
+from vllm_gaudi.step.types import ExtraLaunch
 
 STAGES = ("prepare", "forward", "sample", "callback")
 T = TypeVar("T")
@@ -72,10 +72,10 @@ class Monitor:
         self.totals.stage_seconds[stage] += seconds
         return result
 
-    def ran(self, shape: Shape, num_tokens: int, encodings: Sequence[Encoding] = ()) -> None:
+    def ran(self, shape: Shape, num_tokens: int, launches: Sequence[ExtraLaunch] = ()) -> None:
         self.totals.real_tokens += num_tokens
         self.totals.padded_tokens += shape.tokens - num_tokens
-        recipes = {*shape.recipes(), *(encoding.launch.recipe for encoding in encodings)}
+        recipes = {*shape.recipes(), *(launch.recipe for launch in launches)}
         new_recipes = recipes - self.recipes
         self.recipes |= new_recipes
         new_traces = count_traces() - self._traces

@@ -3,22 +3,17 @@
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from operator import attrgetter
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from vllm_gaudi.runner.runner import Runner
-from vllm_gaudi.runner.sample import Sample
 from vllm_gaudi.step.options import Options
 from vllm_gaudi.step.shapes import Shape
-from vllm_gaudi.step.types import Hidden, Request, StepPlan, TowerLaunch
+from vllm_gaudi.step.types import ExtraLaunch, Hidden, Request, StepPlan
 
 _REQUEST_ID = "warm-up"
-_OWN_STATES = attrgetter("states")
-_EVERY_GRAPH = Options(temperature=1.0, top_p=0.9, seed=0, presence_penalty=0.1)
-_EVERY_DRAFT_GRAPH = (Options(), Options(temperature=1.0, seed=0), Options(temperature=1.0, top_p=0.9, seed=0))
 
 
 def run_shape(runner: Runner, shape: Shape) -> None:
@@ -26,52 +21,46 @@ def run_shape(runner: Runner, shape: Shape) -> None:
     if not shape.samples:
         _run(runner, shape, Options(), length=1)  # stops in mid-prompt
         return
-    if not isinstance(runner.sample, Sample):
-        _run(runner, shape, Options(), length=2)
-        return
-    if shape.drafting:
-        for options in _EVERY_DRAFT_GRAPH:
-            _run(runner, shape, options, length=2)
-        return
-    for best in runner.sample.config.logprob_buckets:
-        _run(runner, shape, replace(_EVERY_GRAPH, logprobs=best, prompt_logprobs=best), length=2)
+    for options in runner.head.warmup_options(shape):
+        _run(runner, shape, options, length=2)
 
 
-def run_through_pipeline(runner: Runner, shape: Shape) -> None:
-    """All stages together, so that their connections are open before a request needs them."""
+def run_across_ranks(runner: Runner, shape: Shape) -> None:
+    """Runs a step that the ranks hand on to each other, as they do a request's. All of them must call this."""
     _run(runner, shape, Options(), length=2, alone=False)
 
 
 def _run(runner: Runner, shape: Shape, options: Options, length: int, alone: bool = True) -> None:
     with _planned(runner, [0, 0], options, 0, length) as plan:
-        runner.execute_model(replace(plan, stays_in_stage=alone), shape)
-        finish = runner.sample_tokens()
-        if isinstance(runner.sample, Sample):
-            finish()
-        else:  # a pooler's head could not answer this request
-            runner.device.synchronize()
+        runner.execute_model(replace(plan, stays_on_rank=alone), shape)
+        runner.sample_tokens()
+        runner.device.synchronize()
 
 
 @torch.inference_mode()
-def run_tower(runner: Runner, launch: TowerLaunch) -> None:
-    assert runner.images
+def run_launch(runner: Runner, launch: ExtraLaunch) -> None:
     with runner.model_scope():
-        runner.images.rehearse(launch)
+        launch.run()
     runner.device.synchronize()
     runner.monitor.recipes.add(launch.recipe)
 
 
-def probe(runner: Runner, states_of: Callable[[Hidden], Tensor] = _OWN_STATES) -> Tensor:
-    """The final hidden states, on the host, of a short prompt of varied tokens. A drafter may give its own."""
+def _all_states(hidden: Hidden) -> Tensor:
+    length = hidden.batch.num_tokens
+    return torch.cat([states.cpu()[:length].flatten(1) for states in (hidden.states, *hidden.inner_states)], dim=1)
+
+
+def probe(runner: Runner, states_of: Callable[[Hidden], Tensor] = _all_states) -> Tensor:
+    """Gives the states, on the host, that the model makes of a short prompt of varied tokens."""
     limits = runner.buckets.limits
     length = min(16, limits.block_size, limits.longest_chunk)
-    token_ids = np.random.default_rng(0).integers(runner.sample.config.vocabulary, size=length).tolist()
+    token_ids = np.random.default_rng(0).integers(runner.head.vocabulary, size=length).tolist()
     return _forward(runner, token_ids, 0, states_of)
 
 
 def run_last_position(runner: Runner) -> None:
     length = runner.buckets.limits.max_length
-    _forward(runner, [0] * length, length - 1, _OWN_STATES)
+    _forward(runner, [0] * length, length - 1, _all_states)
 
 
 @torch.inference_mode()
@@ -92,7 +81,7 @@ def _planned(runner: Runner, token_ids: Sequence[int], options: Options, start: 
             request_ids=[_REQUEST_ID],
             num_computed_tokens=[start],
             num_scheduled_tokens=[length],
-            stays_in_stage=True,
+            stays_on_rank=True,
         )
     finally:
         runner.prepare(StepPlan(released=[_REQUEST_ID]))

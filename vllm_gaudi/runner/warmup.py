@@ -10,9 +10,9 @@ from vllm_gaudi.compile.compiler import count_traces
 from vllm_gaudi.log import logger
 from vllm_gaudi.runner.progress_log import ProgressLog
 from vllm_gaudi.runner.runner import Runner
-from vllm_gaudi.runner.synthetic import run_shape, run_through_pipeline, run_tower
+from vllm_gaudi.runner.synthetic import run_launch, run_shape
 from vllm_gaudi.step.shapes import DecodeShape, MixedShape, Recipe, Shape
-from vllm_gaudi.step.types import TowerLaunch
+from vllm_gaudi.step.types import ExtraLaunch
 
 Families = Sequence[Sequence[Shape]]
 
@@ -24,9 +24,11 @@ def every_shape(runner: Runner) -> Families:
     return [*families, [replace(smallest, samples=samples) for samples in runner.buckets.rows]]
 
 
-def tower_launches(runner: Runner) -> list[TowerLaunch]:
-    """Smallest first. The CPU runs a tower as it is, with nothing to compile."""
-    return runner.images.tower.samples() if runner.images and runner.device.compiles_per_shape else []
+def extra_launches(runner: Runner) -> list[ExtraLaunch]:
+    """The CPU runs the parts' own work as it is, with nothing to compile."""
+    if not runner.device.compiles_per_shape:
+        return []
+    return [launch for part in runner.parts for launch in part.warmup_launches()]
 
 
 def own_recipe(shape: Shape) -> Recipe:
@@ -65,15 +67,15 @@ def upload_index_ranges(runner: Runner) -> None:
 
 
 def count_steps(runner: Runner, families: Families) -> int:
-    return len(tower_launches(runner)) + sum(map(len, families))
+    return len(extra_launches(runner)) + sum(map(len, families))
 
 
 def warm_up(runner: Runner, families: Families, show_progress: bool = True) -> None:
     """A card runs every shape. The CPU compiles nothing per shape, so it leaves a family once a size traces nothing."""
     device = runner.device
     progress = ProgressLog("Warming up", count_steps(runner, families), show_progress)
-    for launch in tower_launches(runner):
-        run_tower(runner, launch)
+    for launch in extra_launches(runner):
+        run_launch(runner, launch)
         progress.advance()
     for family in families:
         for index, shape in enumerate(family):
@@ -83,8 +85,6 @@ def warm_up(runner: Runner, families: Families, show_progress: bool = True) -> N
                 progress.advance(len(family) - index)
                 break
             progress.advance()
-    if runner.link:
-        run_through_pipeline(runner, families[-1][0])
     device.synchronize()
     summary = f"{progress.total} steps and {count_traces()} graphs in {progress.seconds:.1f} s"
     logger.info("Warm-up done on %s: %s.", device.type, summary)

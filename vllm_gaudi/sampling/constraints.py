@@ -15,6 +15,7 @@ from vllm_gaudi.sampling.options import Column, column
 from vllm_gaudi.sampling.thinking import Thinking
 from vllm_gaudi.sampling.tracker import Objection, State, Tracker
 from vllm_gaudi.step.buckets import Buckets
+from vllm_gaudi.step.part import Part
 from vllm_gaudi.step.types import Request
 
 _MOST_BIAS = 1e15  # leaves room for the largest repetition penalty and a small temperature
@@ -34,7 +35,7 @@ class Tables(NamedTuple):
     marks: Tensor
 
 
-class Constraints:
+class Constraints(Part):
     """One row of state per request. Rows of unconstrained requests are stale; those read the spare row instead.
 
     The tables in which a step changes single entries are flat, since only a direct write stays in place on a card.

@@ -6,13 +6,23 @@ Ids and ranks stay below 2**24, where float32 is exact.
 """
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from vllm_gaudi.device.base import Download
 from vllm_gaudi.ops.sampling import batched_count_greater_than
-from vllm_gaudi.step.types import Logprobs, Report
+from vllm_gaudi.step.types import Logprobs
+
+
+class Report(NamedTuple):
+    """A report on its way to the host."""
+
+    download: Download
+    length: int  # its rows without padding
+    best: int  # how many of the best tokens each row lists
 
 
 def write_report(logits: Tensor, tokens: Tensor, best: int, normalize: bool, own_ids: Tensor | None = None) -> Tensor:

@@ -14,6 +14,7 @@ from vllm_gaudi.device.base import Device
 from vllm_gaudi.ops.sampling import candidates, draw
 from vllm_gaudi.step.buckets import Buckets
 from vllm_gaudi.step.options import MAX_LOGPROB_TOKEN_IDS, Needs
+from vllm_gaudi.step.part import Part
 from vllm_gaudi.step.types import Request
 
 MOST_REPETITION = 1e18  # and its inverse the least, so that no penalised logit overflows
@@ -71,7 +72,7 @@ def pick_random(logits: Tensor, options: Tensor, positions: Tensor, best_tokens:
     return tokens.flatten(), logits
 
 
-class OptionTable:
+class OptionTable(Part):
     def __init__(self, buckets: Buckets, vocabulary: int, seed: int, device: Device) -> None:
         self._vocabulary = vocabulary
         self._device = device

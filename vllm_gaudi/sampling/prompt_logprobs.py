@@ -8,8 +8,9 @@ from torch import Tensor
 
 from vllm_gaudi.compile.compiler import Compiler
 from vllm_gaudi.sampling.config import SamplerConfig
-from vllm_gaudi.sampling.logprobs import write_report
-from vllm_gaudi.step.types import Hidden, Report, Request, Run
+from vllm_gaudi.sampling.logprobs import Report, write_report
+from vllm_gaudi.step.part import Part
+from vllm_gaudi.step.types import Hidden, Request, Run
 
 POSITIONS_PER_LAUNCH = 128  # which bounds the logits' memory
 
@@ -20,7 +21,7 @@ class _Prompt(NamedTuple):
     reports: list[Report]
 
 
-class PromptLogprobs:
+class PromptLogprobs(Part):
     def __init__(
         self, logits_at: Callable[[Tensor, Tensor], Tensor], config: SamplerConfig, compiler: Compiler
     ) -> None:

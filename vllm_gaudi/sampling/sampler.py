@@ -1,25 +1,30 @@
 """Hidden states to tokens, on the device."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from vllm_gaudi.compile.compiler import Compiler
-from vllm_gaudi.device.base import Download
 from vllm_gaudi.sampling.config import SamplerConfig
 from vllm_gaudi.sampling.constraints import Constraints
 from vllm_gaudi.sampling.grammar import GrammarBits
-from vllm_gaudi.sampling.logprobs import write_report
+from vllm_gaudi.sampling.logprobs import Report, write_report
 from vllm_gaudi.sampling.options import OptionTable, keep_candidates, logprob_token_ids, pick_random
+from vllm_gaudi.sampling.prompt_logprobs import PromptLogprobs
+from vllm_gaudi.sampling.sampled import Sampled
 from vllm_gaudi.step.buckets import Buckets
+from vllm_gaudi.step.head import Head, Pending
 from vllm_gaudi.step.layout import SAMPLES, Samples
-from vllm_gaudi.step.options import Needs
-from vllm_gaudi.step.part import Part
+from vllm_gaudi.step.options import Needs, Options
 from vllm_gaudi.step.progress import LastTokens
-from vllm_gaudi.step.types import GrammarMask, Hidden, Report, Verdicts
+from vllm_gaudi.step.shapes import Shape
+from vllm_gaudi.step.types import GrammarMask, Hidden
 
 LogitsAt = Callable[[Tensor, Tensor], Tensor]  # from hidden states and token indexes
+
+_EVERY_GRAPH = Options(temperature=1.0, top_p=0.9, seed=0, presence_penalty=0.1)
 
 
 def logits_of(compute_logits: Callable[[Tensor], Tensor]) -> LogitsAt:
@@ -29,12 +34,13 @@ def logits_of(compute_logits: Callable[[Tensor], Tensor]) -> LogitsAt:
     return logits_at
 
 
-class Sampler:
+class Sampler(Head):
     """A greedy batch runs one graph. Each of `Needs` adds one for the whole batch, and may pick its tokens anew."""
 
     def __init__(
         self, logits_at: LogitsAt, constraints: Constraints, buckets: Buckets, config: SamplerConfig, compiler: Compiler
     ) -> None:
+        super().__init__(config.vocabulary)
         self._logits_at = logits_at
         self._config = config
         self._width = buckets.limits.width
@@ -42,7 +48,8 @@ class Sampler:
         self._index_range = compiler.index_range
         self._options = OptionTable(buckets, config.vocabulary, config.seed, self._device)
         self._constraints = constraints
-        self.parts: list[Part] = [self._options, constraints]
+        self._prompt_logprobs = PromptLogprobs(logits_at, config, compiler)
+        self.parts += [self._options, constraints, self._prompt_logprobs]
         self._grammar_bits = GrammarBits(buckets, config.vocabulary, self._device)
         self._greedy = compiler.compile(self._pick_greedy)
         self._constrain = compiler.compile(self._pick_constrained)
@@ -50,9 +57,8 @@ class Sampler:
         self._draw = compiler.compile(self._pick_random)
         self._report = compiler.compile(self._write_report)
 
-    def __call__(self, hidden: Hidden, grammar: GrammarMask | None) -> Download | Report | Verdicts | None:
-        """Starts the copy to the host of the tokens, or of what holds them."""
-        raise NotImplementedError
+    def warmup_options(self, shape: Shape) -> Sequence[Options]:
+        return [replace(_EVERY_GRAPH, logprobs=best, prompt_logprobs=best) for best in self._config.logprob_buckets]
 
     def _sample(self, hidden: Hidden, grammar: GrammarMask | None, needs: Needs) -> tuple[Tensor, Report | None]:
         batch = hidden.batch
@@ -138,11 +144,14 @@ class PlainSampler(Sampler):
         super().__init__(logits_at, Constraints(buckets, config, compiler), buckets, config, compiler)
         self._last_tokens = last_tokens
 
-    def __call__(self, hidden: Hidden, grammar: GrammarMask | None) -> Download | Report | None:
-        if not hidden.batch.sampling:
-            return None
-        tokens, report = self._sample(hidden, grammar, self._options.needs(hidden.batch.sampling_rows))
-        return report or self._device.download(tokens)
+    def __call__(self, hidden: Hidden, grammar: GrammarMask | None) -> Pending:
+        batch = hidden.batch
+        prompt_reports = self._prompt_logprobs(hidden)
+        if not batch.sampling:
+            return Pending(prefilling=batch.prefilling)
+        tokens, report = self._sample(hidden, grammar, self._options.needs(batch.sampling_rows))
+        download = None if report else self._device.download(tokens)
+        return Sampled(batch.sampling, batch.prefilling, download, report, prompt_reports)
 
     def _read(self, buffer: Tensor, sample_range: Tensor) -> Samples:
         return SAMPLES.read(buffer, sample_range)  # the buffer's first section

@@ -58,11 +58,6 @@ class Limits:
     fewest_tokens: int = 32
     drafts: int = 0  # that a step verifies for each decoding request
     drafts_by_model: bool = False  # then a step ends with passes of that model, of one token a row
-    # Whether the step buffer has these sections:
-    token_extras: bool = False
-    token_types: bool = False
-    image_slots: bool = False
-    axis_shifts: bool = False
 
     @property
     def width(self) -> int:

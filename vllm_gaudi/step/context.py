@@ -1,7 +1,7 @@
 """The running step, as the model's layers see it. It exists only while the forward stage runs the model."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,8 +26,12 @@ class StepContext:
     host_attention: list[Any]  # on the CPU, for each lane: what the cache laid out for it
     unused_zeros: list[Tensor]  # like the embeddings; whoever takes them out may write to them
     width: int = 1  # the tokens of each decoding request
-    adapter_slots: Tensor | None = None  # with LoRA: [tokens, 1]
-    axis_positions: Tensor | None = None  # with images and multi-axis rotary positions: [tokens, 3]
+
+    def add_inputs(self, names: Sequence[str], inputs: Sequence[Tensor]) -> None:
+        """They become attributes, since a replay follows only a context's own tensors."""
+        for name, tensor in zip(names, inputs, strict=True):
+            assert name not in vars(self), f"two inputs are named {name}"
+            vars(self)[name] = tensor
 
 
 _running: StepContext | None = None
@@ -36,6 +40,11 @@ _running: StepContext | None = None
 def current_step() -> StepContext:
     assert _running is not None, "no step is running"
     return _running
+
+
+def step_input(name: str) -> Tensor:
+    """Gives a layer one of the parts' `layer_inputs` for the running step. It may be traced."""
+    return getattr(current_step(), name)
 
 
 @contextlib.contextmanager

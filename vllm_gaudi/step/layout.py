@@ -1,13 +1,13 @@
 """The step buffer: all that the device needs to know about a step, as one int32 [records, 3] tensor.
 
-It is a row of sections. Each is declared here once: its columns, and the record that pads it. `Layout` gives
-their order and sizes, and the writer, the readers' offsets and the capacity follow from that.
+It is a row of sections. Each is declared once, here or beside its part, with its columns and its padding. `Layout`
+gives their order and sizes, and the writer, the readers' offsets and the capacity follow from that.
 
 The bridge compiles a graph anew for each storage offset of its inputs, so graphs never get slices. They get the whole
 buffer, whose size is fixed, with a record offset and an index range for the number of records to read.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -30,7 +30,7 @@ class Samples(NamedTuple):
     positions: Column
 
 
-class Trials(NamedTuple):
+class DraftSamples(NamedTuple):
     """The same under speculation."""
 
     token_indexes: Column  # of the token before the drafts
@@ -50,30 +50,6 @@ class Tokens(NamedTuple):
     ids: Column  # a negative one, ~row, stands for that row's last token, which only the device knows
     positions: Column
     slot_mapping: Column
-
-
-class TokenExtras(NamedTuple):
-    """For each token of the flat batch."""
-
-    adapter_slots: Column  # 0 for the base model
-    next_ids: Column = 0  # for a drafter that reads one token ahead; ~row for one that this step picks
-    picks: Column = 0  # and then which of that row's picks
-
-
-class TokenTypes(NamedTuple):
-    types: Column  # 1 in the second text of a pair
-
-
-class ImageSlots(NamedTuple):
-    slots: Column  # of each token's embedding in the image pool; 0 for text
-
-
-class AxisShifts(NamedTuple):
-    """What each token's rotary positions are beyond its plain one."""
-
-    time: Column
-    height: Column
-    width: Column
 
 
 class Queries(NamedTuple):
@@ -111,8 +87,10 @@ Records = TypeVar("Records", bound=tuple[Any, ...])
 
 @dataclass(frozen=True, eq=False)
 class Section(Generic[Records]):
+    """A named stretch of the buffer. Its columns are the fields of a NamedTuple, which has at most three."""
+
     columns: type[Records]
-    padding: Callable[[Buckets], tuple[int, int, int]]
+    padding: Callable[[Buckets], tuple[int, int, int]] = lambda buckets: (0, 0, 0)
 
     def read(self, buffer: Tensor, indexes: Tensor) -> Records:
         """The records at `indexes`: an index range plus the section's record offset. Meant to be traced."""
@@ -121,13 +99,10 @@ class Section(Generic[Records]):
 
 
 SAMPLES = Section(Samples, lambda buckets: (0, buckets.spare_row, 0))
-TRIALS = Section(Trials, lambda buckets: (0, buckets.spare_row, 0))
-DIRECTORY = Section(Directory, lambda buckets: (0, 0, 0))
-TOKENS = Section(Tokens, lambda buckets: (0, 0, 0))  # written to block 0, which no request owns
-TOKEN_EXTRAS = Section(TokenExtras, lambda buckets: (0, 0, 0))
-TOKEN_TYPES = Section(TokenTypes, lambda buckets: (0, 0, 0))
-IMAGE_SLOTS = Section(ImageSlots, lambda buckets: (0, 0, 0))
-AXIS_SHIFTS = Section(AxisShifts, lambda buckets: (0, 0, 0))
+DRAFT_SAMPLES = Section(DraftSamples, lambda buckets: (0, buckets.spare_row, 0))
+NEAR_BLOCKS = Section(BlockList, lambda buckets: PADDING_BLOCK)  # those that each sample's drafts can touch
+DIRECTORY = Section(Directory)
+TOKENS = Section(Tokens)  # padding is written to block 0, which no request owns
 QUERIES = Section(Queries, lambda buckets: (buckets.spare_token, -1, 0))
 LONG_RUN = Section(LongRun, lambda buckets: (0, 1, 0))  # only warm-up pads one, and a run is never empty
 BLOCKS = Section(BlockList, lambda buckets: PADDING_BLOCK)
@@ -135,7 +110,7 @@ STATE_ROWS = Section(StateRows, lambda buckets: (buckets.spare_row, 0, 0))
 STATE_RUN = Section(StateRun, lambda buckets: (0, 1, 0))
 
 SizedSections = list[tuple[Section[Any], int]]
-Contents = Sequence[tuple[Any, ...]]  # the records of some sections
+Contents = dict[Section[Any], tuple[Any, ...]]  # the records of the sections that occur once in a step
 
 
 def piece_sections(piece: Piece) -> SizedSections:
@@ -184,17 +159,10 @@ class Layout:
 
         self._samples: SizedSections = [(SAMPLES, buckets.rows[-1])]
         if limits.drafts:
-            self._samples = [(TRIALS, buckets.rows[-1]), (BLOCKS, buckets.rows[-1] * self.near_blocks)]
+            self._samples = [(DRAFT_SAMPLES, buckets.rows[-1]), (NEAR_BLOCKS, buckets.rows[-1] * self.near_blocks)]
         self._entries = len(lanes) + self._has_state + len(self.drafting_kinds)
-        wanted: dict[Section[Any], bool] = {
-            TOKENS: True,
-            TOKEN_EXTRAS: limits.token_extras,
-            TOKEN_TYPES: limits.token_types,
-            IMAGE_SLOTS: limits.image_slots,
-            AXIS_SHIFTS: limits.axis_shifts,
-        }
-        self._by_token = [section for section in wanted if wanted[section]]
-        self._places = {section.columns.__name__: place for place, section in enumerate(self._by_token)}
+        self._by_token: list[Section[Any]] = [TOKENS]
+        self._places: dict[str, int] = {}  # among those, by the name of their columns, which a trace can look up
         self.near_blocks_offset = buckets.rows[-1]
         self.directory_offset = count_records(self._samples)
         self.tokens_offset = self.directory_offset + self._entries
@@ -202,6 +170,15 @@ class Layout:
         lane_records = sum(lane.most_records + grouped * buckets.most_tokens for lane in lanes)
         drafting_records = len(self.drafting_kinds) * buckets.blocks[-1]
         self.capacity = count_records(self._head(buckets.most_tokens)) + lane_records + state_records + drafting_records
+
+    def add_token_sections(self, sections: Iterable[Section[Any]]) -> None:
+        """Makes room for a part's sections, before the first step."""
+        for section in sections:
+            name = section.columns.__name__
+            assert name not in self._places, f"two sections are named {name}"
+            self._places[name] = len(self._by_token)
+            self._by_token.append(section)
+            self.capacity += self.buckets.most_tokens
 
     def _head(self, tokens: int) -> SizedSections:
         """Up to the tokens, all begin at offsets that a trace can hold as constants."""
@@ -226,9 +203,13 @@ class Layout:
         ]
         return [*lanes, state] if self._has_state else lanes + drafting
 
-    def pack(self, shape: Shape, samples: Contents, tokens: Contents, listed: Contents) -> np.ndarray:
-        """The used part of the buffer. `listed` fills the last sections in order; any left over hold padding alone."""
+    def pack(self, shape: Shape, contents: Contents, listed: Sequence[tuple[Any, ...]]) -> np.ndarray:
+        """Gives the used part of the buffer. A section that is given no records holds padding alone.
+
+        `listed` fills attention's sections, which repeat, in their order.
+        """
         sections = self._head(shape.tokens)
+        named = [section for section, _ in sections]
         record_offsets = []
         for own_sections in self._listed(shape):
             record_offsets.append(count_records(sections))
@@ -237,8 +218,9 @@ class Layout:
         assert len(buffer) <= self.capacity, f"{shape} needs {len(buffer)} records, of {self.capacity}"
 
         offset = 0
-        contents = (*samples, Directory(record_offsets), *tokens, *listed)
-        for (section, size), records in zip_longest(sections, contents):
+        contents = {**contents, DIRECTORY: Directory(record_offsets)}
+        assert not contents.keys() - named, "a part has written a section that is not among its `sections`"
+        for (section, size), records in zip_longest(sections, (*map(contents.get, named), *listed)):
             self._write(buffer[offset : offset + size], section, records)
             offset += size
         return buffer

@@ -1,30 +1,17 @@
 """The immutable values that the stages pass on, in the order in which a step makes them."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from torch import Tensor
 
-from vllm_gaudi.device.base import Download
 from vllm_gaudi.step.context import StepContext
 from vllm_gaudi.step.options import Options
 from vllm_gaudi.step.shapes import Recipe, Shape
 
-
-class Image(NamedTuple):
-    key: str  # equal for equal images, in any request
-    positions: np.ndarray  # of the tokens that stand for it, ascending
-    data: Any  # for the tower
-
-
-class Pooling(NamedTuple):
-    """What a request wants in place of a next token."""
-
-    of_every_token: bool = False  # or else of one vector
-    second_text: int | None = None  # the position at which that of a pair begins
-    params: Any = None  # for the head
+Attachment = TypeVar("Attachment")
 
 
 @dataclass(frozen=True)
@@ -35,10 +22,13 @@ class Request:
     token_ids: np.ndarray  # the prompt, then any output so far; later tokens exist only on the device
     prompt_length: int
     options: Options = field(default_factory=Options)
-    adapter: Any = None  # with LoRA: a `lora.adapter.Adapter`
-    images: Sequence[Image] = ()
-    axis_shifts: np.ndarray | None = None  # [3, prompt + 1], see `layout`; the last holds for all later tokens
-    pooling: Pooling | None = None
+    attachments: Mapping[type, Any] = field(default_factory=dict)  # what features need of it, by its type
+
+    def attached(self, kind: type[Attachment]) -> Attachment | None:
+        return self.attachments.get(kind)
+
+    def with_attached(self, attachment: object) -> "Request":
+        return replace(self, attachments={**self.attachments, type(attachment): attachment})
 
     @property
     def wants_prompt_logprobs(self) -> bool:
@@ -56,8 +46,7 @@ class StepPlan:
     request_ids: Sequence[str] = ()  # the requests that run, with for each:
     num_computed_tokens: Sequence[int] = ()  # the position of its first token, if no draft in flight is rejected
     num_scheduled_tokens: Sequence[int] = ()
-    dropped_images: Collection[str] = ()  # keys whose embeddings make room for this step's
-    stays_in_stage: bool = False  # of a pipeline, as the steps of warm-up do
+    stays_on_rank: bool = False  # as the steps of warm-up do, which each rank runs by itself
 
 
 class Run(NamedTuple):
@@ -116,17 +105,11 @@ class FlatBatch:
         return np.concatenate([self.singles.firsts, *(np.arange(run.start, run.end) for run in self.chunks)])
 
 
-class TowerLaunch(NamedTuple):
-    """An image, or a part of one, that the tower takes at once."""
+class ExtraLaunch(NamedTuple):
+    """Work of a part that has recipes of its own, as an image's tower has."""
 
-    run: Callable[[], Tensor]  # gives [tokens and any padding, width]
-    tokens: int
+    run: Callable[[], None]
     recipe: Recipe
-
-
-class Encoding(NamedTuple):
-    launch: TowerLaunch
-    slots: np.ndarray  # where the image pool keeps its tokens
 
 
 @dataclass(frozen=True)
@@ -141,8 +124,8 @@ class Batch:
     prompt_runs: Sequence[Run]  # the tokens that came from the host
     scheduled_drafts: np.ndarray | None = None  # under speculation, for each sample
     drafting_attention: Sequence[Any] = ()  # as `host_attention`, for the drafter's passes
-    encodings: Sequence[Encoding] = ()  # of the images that the pool lacks
-    stays_in_stage: bool = False
+    launches: Sequence[ExtraLaunch] = ()  # which come before the model
+    stays_on_rank: bool = False
 
 
 @dataclass(frozen=True)
@@ -158,49 +141,6 @@ class GrammarMask:
     request_ids: Sequence[str]
     bits: np.ndarray  # int32 [masks, words]: 32 tokens to a word, set if allowed. One more for each scheduled draft.
     follows_drafts: bool = False  # whether those were made from the real drafts
-
-
-class Report(NamedTuple):
-    """Logprobs under way to the host; see `sampling.logprobs`."""
-
-    download: Download
-    length: int  # its rows without padding
-    best: int  # how many of the best tokens each row lists
-
-
-class Verdicts(NamedTuple):
-    """What became of a step's drafts, under way to the host; see `speculation.progress`."""
-
-    download: Download
-    scheduled_drafts: np.ndarray
-    report: Report | None  # it has a row for each single and each draft
-
-
-@dataclass(frozen=True)
-class Sampled:
-    """Copies under way to the host, and the snapshot needed to read them."""
-
-    requests: Sequence[Request]
-    prefilling: Sequence[str]
-    tokens: Download | Report | Verdicts | None = None  # int32 [samples], or what holds them; None without samples
-    prompt_reports: Mapping[str, Sequence[Report]] = field(default_factory=dict)
-
-
-class Stretch(NamedTuple):
-    """Some rows of final states under way to the host."""
-
-    download: Download
-    rows: slice
-
-
-@dataclass(frozen=True)
-class Pooled:
-    """As `Sampled`, for a pooling model."""
-
-    requests: Sequence[Request]
-    prefilling: Sequence[str]
-    states: Sequence[Sequence[Stretch]]  # for each request: its one vector, or its chunks
-    head: Callable[[Sequence[Request], Sequence[Tensor]], Sequence[Tensor]]  # makes their results, on the host
 
 
 class Logprobs(NamedTuple):

@@ -14,6 +14,7 @@ from tests.support.pooling import open_pooler
 from tests.support.processes import Child, isolated
 from tests.support.speculation import NGRAMS, needs_speculation
 from tests.support.vision import LIMITS, VISION, VisionJudge, ask, picture, tiny_vision
+from vllm_gaudi.features.images.placing import ImagePlacer
 
 SQUARE, OTHER_SQUARE, WIDE, TALL = picture(64, 64), picture(64, 64, seed=1), picture(120, 40), picture(70, 130)
 PROMPTS = [
@@ -138,7 +139,7 @@ def test_fp8_weights(name):
 def stream_of_images(folder, prompts):
     """The answers, and the most images that the pool held."""
     llm = open_llm(folder, **LIMITS, enforce_eager=True)
-    pool = worker_of(llm).runner.images
+    (pool,) = (part.pool for part in worker_of(llm).runner.parts if isinstance(part, ImagePlacer))
     answers = ask(llm, prompts)
     held = len(pool.slots_by_key)
     llm.llm_engine.reset_encoder_cache()

@@ -13,8 +13,8 @@ from vllm_gaudi.cli.check.images import image_prompts
 from vllm_gaudi.cli.check.reference import Reference
 from vllm_gaudi.cli.check.reference_model import load_reference_model
 from vllm_gaudi.cli.check.results import Result
+from vllm_gaudi.plugin.platform.images import takes_media
 from vllm_gaudi.plugin.platform.quantized import FP8_CACHES
-from vllm_gaudi.plugin.worker.images import takes_media
 
 OUTPUT_TOKENS = 12
 Job = tuple[Any, SamplingParams]  # token ids, or a prompt with an image

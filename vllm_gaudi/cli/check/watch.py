@@ -32,5 +32,5 @@ class WatchedWorker:
         return {
             "compiles": max(recipes, self.runner.monitor.late_compiles),
             "fallbacks": [str(op) for op in fallbacks],
-            "has_known_sizes": self.runner.images is None or self.runner.images.tower.has_known_sizes,
+            "has_known_sizes": self.runner.has_known_sizes,
         }

@@ -13,8 +13,8 @@ from vllm.model_executor.models.interfaces import supports_lora
 from vllm_gaudi.cache.layer import attention_layers
 from vllm_gaudi.compile.compiler import Compiler
 from vllm_gaudi.errors import StartupError, unsupported
-from vllm_gaudi.lora.adapter import Fitter, Target
-from vllm_gaudi.lora.linear import LowRank, SlotSpace
+from vllm_gaudi.features.lora.adapter import Fitter, Target
+from vllm_gaudi.features.lora.linear import LowRank, SlotSpace
 from vllm_gaudi.model.regions import decoder_layers
 from vllm_gaudi.plugin.compat import installed
 from vllm_gaudi.plugin.quantization.linear import whole_sizes

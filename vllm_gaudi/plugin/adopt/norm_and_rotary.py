@@ -8,11 +8,12 @@ from torch import Tensor
 from vllm.model_executor.layers.rotary_embedding.mrope import apply_interleaved_rope
 
 from vllm_gaudi.device.base import Device
+from vllm_gaudi.features.images.axes import AXIS_POSITIONS_INPUT
 from vllm_gaudi.ops import rms_norm
 from vllm_gaudi.ops.rotary import rotation
 from vllm_gaudi.plugin.adopt.adopter import Adopter
 from vllm_gaudi.plugin.compat import installed
-from vllm_gaudi.step.context import current_step
+from vllm_gaudi.step.context import step_input
 
 _NORMS = "vllm.model_executor.layers.layernorm"
 _TRANSFORMERS_NORMS = "vllm.model_executor.models.transformers.fusers.rms_norm"  # these gather a split input first
@@ -92,8 +93,7 @@ def _rotary(layer: Any, positions: Tensor, query: Tensor, key: Tensor | None = N
 
 def _multi_axis_rotary(layer: Any, positions: Tensor, query: Tensor, key: Tensor) -> tuple[Tensor, Tensor | None]:
     """Each column of the table is read at the position of its own axis."""
-    by_axis = current_step().axis_positions
-    assert by_axis is not None
+    by_axis = step_input(AXIS_POSITIONS_INPUT)
     time, height, width = layer.cos_sin_cache.index_select(0, by_axis.flatten()).unflatten(0, (-1, 3)).unbind(1)
     entries = torch.where(layer.column_axes == 0, time, torch.where(layer.column_axes == 1, height, width))
     return _turn(layer, entries, query, key)

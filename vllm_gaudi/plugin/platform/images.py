@@ -22,6 +22,14 @@ def turn_off_other_media(model_config: Any) -> None:
         media.limit_per_prompt.setdefault("audio", AudioDummyOptions(count=0))
 
 
+def takes_media(model_config: Any) -> bool:
+    from vllm.multimodal import MULTIMODAL_REGISTRY
+
+    if model_config.multimodal_config is None or model_config.multimodal_config.language_model_only:
+        return False
+    return any(MULTIMODAL_REGISTRY.get_processing_info(model_config).allowed_mm_limits.values())
+
+
 def runs_in_transformers_code(model_config: Any) -> bool:
     """By the class that vLLM has chosen, which it also does for some architectures that it lists as its own."""
     return model_config._model_info.architecture.startswith("Transformers")

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from vllm.transformers_utils.repo_utils import file_or_path_exists, get_hf_file_to_dict
 
 from vllm_gaudi.errors import StartupError, refuse_any
-from vllm_gaudi.pooling.head import MODES, SENTENCE, is_known_layer
+from vllm_gaudi.features.pooling.head import MODES, SENTENCE, is_known_layer
 
 VLLMS_MODES: dict[tuple[str, ...], str] = {("cls",): "CLS", ("lasttoken",): "LAST", ("mean",): "MEAN"}
 _OLDER_MODE_FLAGS = {

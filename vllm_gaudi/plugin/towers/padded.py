@@ -15,10 +15,10 @@ from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.models.interfaces import supports_encoder_cudagraph
 
 from vllm_gaudi.device.base import Device
+from vllm_gaudi.features.images.tower import TowerLaunch
 from vllm_gaudi.plugin.towers.whole import Sample, WholeTower, as_batch
 from vllm_gaudi.step.buckets import cdiv, make_ladder, round_up
 from vllm_gaudi.step.shapes import Recipe
-from vllm_gaudi.step.types import TowerLaunch
 
 FEWEST_TOKENS = 64
 _STRIP = 1024  # tokens. The interface makes up images one token high, and a longer one would pass its rotary table.

@@ -9,8 +9,8 @@ from torch import Tensor
 from vllm.multimodal.inputs import MultiModalFlatField, MultiModalKwargsItem
 
 from vllm_gaudi.device.base import Device
+from vllm_gaudi.features.images.tower import TowerLaunch
 from vllm_gaudi.plugin.towers.whole import Sample, WholeTower, sizes_of
-from vllm_gaudi.step.types import TowerLaunch
 
 
 class TiledTower(WholeTower):

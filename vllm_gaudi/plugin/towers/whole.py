@@ -11,9 +11,9 @@ from vllm.multimodal.utils import group_and_batch_mm_kwargs
 
 from vllm_gaudi.device.base import Device
 from vllm_gaudi.errors import refuse_any
+from vllm_gaudi.features.images.tower import TowerLaunch
 from vllm_gaudi.plugin.platform.images import TEXT_ALONE
 from vllm_gaudi.step.shapes import Recipe
-from vllm_gaudi.step.types import TowerLaunch
 
 
 class Sample(NamedTuple):

@@ -2,6 +2,8 @@
 
 import copy
 import gc
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -17,7 +19,7 @@ from vllm_gaudi.cache.encoder.card import CardEncoder
 from vllm_gaudi.cache.encoder.exact import ExactEncoder
 from vllm_gaudi.cache.encoder.layer import encoder_layers
 from vllm_gaudi.cache.exact import ExactCache
-from vllm_gaudi.cache.layer import attention_layers
+from vllm_gaudi.cache.layer import LayerAttention, attention_layers
 from vllm_gaudi.cache.state.layer import state_layers
 from vllm_gaudi.cache.state.rows import RowState
 from vllm_gaudi.compile.compiler import Compiler
@@ -26,36 +28,29 @@ from vllm_gaudi.device.base import Device
 from vllm_gaudi.device.card import Card
 from vllm_gaudi.device.cpu import Cpu
 from vllm_gaudi.device.host import limit_threads
-from vllm_gaudi.errors import StartupError, unsupported
-from vllm_gaudi.images.placing import ImagePlacer
-from vllm_gaudi.lora.linear import SlotSpace
-from vllm_gaudi.lora.slots import AdapterSlots
+from vllm_gaudi.errors import StartupError
 from vllm_gaudi.model.layer_inputs import owner_of_layer_inputs
 from vllm_gaudi.model.regions import CompiledModel, compile_regions
 from vllm_gaudi.model.residual import install_zero_residual
 from vllm_gaudi.plugin.adopt.adopters import adopt_model
 from vllm_gaudi.plugin.adopt.attention import adopted_attention
 from vllm_gaudi.plugin.adopt.large_scores import mark_large_scores
-from vllm_gaudi.plugin.adopt.lora import add_low_ranks
 from vllm_gaudi.plugin.adopt.moe import compile_kernels_without_eager_form
 from vllm_gaudi.plugin.adopt.rotary_tables import tabulate_rotaries
-from vllm_gaudi.plugin.compat import installed
+from vllm_gaudi.plugin.features.feature import STEP_FLAGS, Assembly, Feature, Setup
+from vllm_gaudi.plugin.features.listed import FEATURES
+from vllm_gaudi.plugin.platform.images import takes_media
 from vllm_gaudi.plugin.platform.speculation import HEADS, MODELS
 from vllm_gaudi.plugin.worker import memory
-from vllm_gaudi.plugin.worker.adapters import AdapterLibrary
 from vllm_gaudi.plugin.worker.cache_groups import plan_groups
 from vllm_gaudi.plugin.worker.cpu_weights import halve_weights
-from vllm_gaudi.plugin.worker.drafters import build_drafter, config_for_drafter, connect_head
-from vllm_gaudi.plugin.worker.encoder import compile_encoder, takes_token_types
-from vllm_gaudi.plugin.worker.images import Vision, build_vision, takes_media, with_images
-from vllm_gaudi.plugin.worker.pipeline import all_states, as_stage, open_link
-from vllm_gaudi.plugin.worker.pooling import HostPooler
+from vllm_gaudi.plugin.worker.draft_models import config_for_drafter, connect_head
+from vllm_gaudi.plugin.worker.encoder import compile_encoder
 from vllm_gaudi.plugin.worker.positions import require_every_position
 from vllm_gaudi.plugin.worker.weights import load_weights
 from vllm_gaudi.runner.runner import Runner
 from vllm_gaudi.runner.synthetic import probe
-from vllm_gaudi.sampling.config import SamplerConfig
-from vllm_gaudi.speculation.draft_model import DraftModel
+from vllm_gaudi.runner.tokens import PlainTokens
 from vllm_gaudi.step.buckets import SMALLEST, Buckets, Limits
 from vllm_gaudi.step.user_buckets import user_ladders
 
@@ -97,70 +92,44 @@ def _build_model(config: Any, model_config: Any, device: Device, settings: Setti
 
 
 @torch.inference_mode()
-def build_runner(
-    models: Models, config: Any, device: Device, settings: Settings
-) -> tuple[Runner, AdapterLibrary | None, HostPooler | None]:
+def build_runner(models: Models, config: Any, device: Device, settings: Settings) -> tuple[Runner, list[Feature]]:
     """The runner starts with a tiny cache, enough to check the residual wrapper and to measure a step."""
     compiler = Compiler(device, enabled=not config.model_config.enforce_eager, verify_replay=settings.verify_replay)
     model_scope = partial(override_forward_context, create_forward_context(None, config))
     if not compiler.enabled and device.type == Card.type:  # a planned card runs no kernel
         compile_kernels_without_eager_form(nn.ModuleList(filter(None, models)), Compiler(device))
-    pooler = _build_pooler(models.target, config)
-    vision = None
-    if takes_media(config.model_config):
-        with memory.out_of_memory(device, "setting up the image tower", memory.IMAGE_FLAGS), model_scope():
-            vision = build_vision(models.target, config, compiler, settings)
     if isinstance(device, Cpu) and compiler.enabled:
-        traced = (_language_model(models.target) if vision else models.target, models.drafter)  # a tower is not
-        halve_weights(nn.ModuleList(filter(None, traced)), memory.free_host_share(device, config) // 4)
-    with memory.out_of_memory(device, "making room for adapters", memory.ADAPTER_FLAGS):
-        slots, library = _build_adapters(models.target, config, compiler) if config.lora_config else (None, None)
-    with memory.out_of_memory(device, "setting up the runner", memory.STEP_FLAGS):
-        cache = _build_cache(models, config, compiler, settings, vision is not None)
+        without_tower = _language_model(models.target) if takes_media(config.model_config) else models.target
+        traced = nn.ModuleList(filter(None, (without_tower, models.drafter)))
+        halve_weights(traced, memory.free_host_share(device, config) // 4)
+
+    setup = Setup(config, settings, compiler, model_scope, *models)
+    features = [_make(feature, setup) for feature in FEATURES if feature.is_on(config)]
+    with memory.out_of_memory(device, "setting up the runner", STEP_FLAGS):
+        cache = _build_cache(models, setup, features)
         cache.allocate(SMALLEST)
-        compiled = _compile(models.target, vision, compiler, cache.buckets.most_tokens)
-        if link := open_link():
-            compiled = as_stage(compiled, link, config.model_config.dtype, device)
-        drafter = config.speculative_config and build_drafter(models.drafter, config, cache, model_scope, compiler)
-        head = pooler.config if pooler else _sampler_config(config)
-        images = ImagePlacer(vision.pool, cache.buckets.limits, config.model_config.is_mm_prefix_lm) if vision else None
-        runner = Runner(compiled, cache, head, compiler, model_scope, drafter, slots, images, link)
+        assembly = Assembly(cache, _compile(models.target, compiler, cache.buckets.most_tokens), PlainTokens(cache))
+        for feature in features:
+            feature.build(assembly)
+        assert assembly.head is not None, "no feature has given a head"
+        runner = Runner(assembly.model, cache, assembly.tokens, assembly.head, assembly.parts, compiler, model_scope)
         require_every_position(runner)
         if settings.zero_residual and compiler.enabled:
-            own_probe = partial(probe, runner, all_states) if link else partial(probe, runner)
-            install_zero_residual(compiled.first_layers, own_probe, _all_ranks_agree)
-            if isinstance(drafter, DraftModel):
-                install_zero_residual(
-                    drafter.model.first_layers, partial(probe, runner, drafter.follow), _all_ranks_agree
-                )
-    return runner, library, pooler
+            install_zero_residual(assembly.model.first_layers, partial(probe, runner), _all_ranks_agree)
+            for stack in assembly.other_stacks:
+                install_zero_residual(stack.first_layers, partial(probe, runner, stack.run), _all_ranks_agree)
+    return runner, features
 
 
-def _build_pooler(model: Any, config: Any) -> HostPooler | None:
-    is_encoder = bool(encoder_layers(model))
-    if config.model_config.runner_type != "pooling":
-        if is_encoder:
-            raise unsupported("generating with attention that is not causal")
-        return None
-    pooler = HostPooler(model.pooler, config)
-    pooler.require_whole_texts(config, is_encoder, takes_media(config.model_config))
-    return pooler
+def _make(feature: type[Feature], setup: Setup) -> Feature:
+    with memory.out_of_memory(setup.compiler.device, feature.doing, feature.memory_advice):
+        return feature(setup)
 
 
-def _compile(model: nn.Module, vision: Vision | None, compiler: Compiler, most_tokens: int) -> CompiledModel:
+def _compile(model: nn.Module, compiler: Compiler, most_tokens: int) -> CompiledModel:
     if encoder_layers(model):
         return compile_encoder(model, compiler, most_tokens)
-    compiled = compile_regions(_text_model(model), compiler, attention_layers, most_tokens)
-    return with_images(compiled, model, vision.sample) if vision else compiled
-
-
-def _build_adapters(model: nn.Module, config: Any, compiler: Compiler) -> tuple[AdapterSlots, AdapterLibrary]:
-    lora = config.lora_config
-    space = SlotSpace(lora.max_loras, lora.max_lora_rank, config.model_config.dtype)
-    layers, fit = add_low_ranks(model, space, lora.target_modules, compiler)
-    slots = AdapterSlots(layers, space, config.scheduler_config.max_num_seqs, compiler.device)
-    slots.warm_up()
-    return slots, AdapterLibrary(fit)
+    return compile_regions(_text_model(model), compiler, attention_layers, most_tokens)
 
 
 def _language_model(model: Any) -> nn.Module:
@@ -173,30 +142,31 @@ def _text_model(model: Any) -> nn.Module:
     return _language_model(model) if feeds_layers else model
 
 
-def _build_cache(models: Models, config: Any, compiler: Compiler, settings: Settings, images: bool) -> Cache:
-    layers = [layer for model in filter(None, models) for layer in attention_layers(model)]
-    drafts = config.num_speculative_tokens
-    method = config.speculative_config and config.speculative_config.method
-    scheduler = config.scheduler_config
-    block_size = config.cache_config.block_size
-    max_length = config.model_config.max_model_len
-    scheduled_tokens = min(scheduler.max_num_batched_tokens, scheduler.max_num_seqs * max_length)
+def _limits(layers: list[LayerAttention], setup: Setup, features: Sequence[Feature]) -> Limits:
+    device = setup.compiler.device
+    scheduler = setup.config.scheduler_config
+    max_length = setup.config.model_config.max_model_len
     limits = Limits(
-        max_tokens=scheduled_tokens + scheduler.max_num_seqs * drafts,  # drafts that are not scheduled are padding
+        max_tokens=min(scheduler.max_num_batched_tokens, scheduler.max_num_seqs * max_length),
         max_rows=scheduler.max_num_seqs,
         max_length=max_length,
-        block_size=block_size,
-        gather_blocks=_least_of_ranks(memory.gather_blocks(compiler.device, layers, block_size, 1 + drafts)),
-        fewest_rows=compiler.device.fewest_rows,
-        fewest_tokens=compiler.device.fewest_tokens,
-        drafts=drafts,
-        drafts_by_model=method in MODELS,
-        token_extras=method in HEADS or config.lora_config is not None,
-        token_types=takes_token_types(models.target),
-        image_slots=images,
-        axis_shifts=images and config.model_config.uses_mrope,
+        block_size=setup.config.cache_config.block_size,
+        gather_blocks=0,  # which depends on the other sizes
+        fewest_rows=device.fewest_rows,
+        fewest_tokens=device.fewest_tokens,
     )
-    buckets = Buckets(limits, user_ladders(settings, limits))
+    for feature in features:
+        limits = feature.widen(limits)
+    gather_blocks = memory.gather_blocks(device, layers, limits.block_size, limits.width)
+    return replace(limits, gather_blocks=_least_of_ranks(gather_blocks))
+
+
+def _build_cache(models: Models, setup: Setup, features: Sequence[Feature]) -> Cache:
+    config = setup.config
+    compiler = setup.compiler
+    layers = [layer for model in filter(None, models) for layer in attention_layers(model)]
+    limits = _limits(layers, setup, features)
+    buckets = Buckets(limits, user_ladders(setup.settings, limits))
     if two_way := encoder_layers(models.target):
         if isinstance(compiler.device, Cpu):
             return ExactEncoder(two_way, buckets, compiler.device)
@@ -216,22 +186,6 @@ def _build_state(model: nn.Module, config: Any, buckets: Buckets, compiler: Comp
         raise StartupError("This model has state layers, which cached blocks lack. Pass --no-enable-prefix-caching.")
     memory.require_room_for_state(compiler.device, config, layers, attention_layers(model))
     return RowState(layers, buckets, compiler)
-
-
-def _sampler_config(config: Any) -> SamplerConfig:
-    model = config.model_config
-    vocabulary = model.get_vocab_size()
-    reasoning = config.reasoning_config if config.reasoning_config and config.reasoning_config.enabled else None
-    ends = (reasoning.reasoning_end_token_ids, installed.natural_thinking_end(config)) if reasoning else ()
-    return SamplerConfig(
-        vocabulary=vocabulary,
-        max_logprobs=vocabulary if model.max_logprobs < 0 else min(model.max_logprobs, vocabulary),
-        processed=model.logprobs_mode.startswith("processed"),
-        normalize=model.logprobs_mode.endswith("logprobs"),
-        seed=(model.seed or 0) + (config.parallel_config.data_parallel_index << 64),  # replicas must not draw alike
-        thinking_start=tuple(reasoning.reasoning_start_token_ids) if reasoning else (),
-        thinking_ends=tuple(dict.fromkeys(tuple(end) for end in ends if end)),
-    )
 
 
 def _all_ranks_agree(agreed: bool) -> bool:

@@ -1,6 +1,5 @@
 """What an encoder needs beyond a decoder's regions."""
 
-import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -18,10 +17,6 @@ def compile_encoder(model: nn.Module, compiler: Compiler, most_tokens: int) -> C
         block.forward = _on_a_copy_of_the_ids(block.forward)
         compile_beside_stack(block, compiler)
     return CompiledEncoder(model, compiled.first_layers, compiled.final_states)
-
-
-def takes_token_types(model: nn.Module) -> bool:
-    return bool(encoder_layers(model)) and "token_type_ids" in inspect.signature(model.forward).parameters
 
 
 def _on_a_copy_of_the_ids(forward: Callable[..., Any]) -> Callable[..., Any]:

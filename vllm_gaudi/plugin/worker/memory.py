@@ -14,19 +14,17 @@ from vllm_gaudi.device.card import Card
 from vllm_gaudi.errors import NoRoomError, StartupError, is_out_of_memory
 from vllm_gaudi.log import logger
 from vllm_gaudi.plugin.compat import installed
+from vllm_gaudi.plugin.features.feature import STEP_FLAGS
 from vllm_gaudi.runner.progress_log import ProgressLog
 from vllm_gaudi.runner.runner import Runner
-from vllm_gaudi.runner.synthetic import run_shape, run_tower
-from vllm_gaudi.runner.warmup import largest_shapes, tower_launches, upload_index_ranges
+from vllm_gaudi.runner.synthetic import run_launch, run_shape
+from vllm_gaudi.runner.warmup import largest_shapes, upload_index_ranges
 from vllm_gaudi.step.buckets import Limits, cdiv
 
 GIB = 1 << 30
 GATHER_SHARE = 32  # one decode launch may gather a copy of this fraction of the device's memory
 CPU_CACHE_BYTES = 4 * GIB  # unless one request of full length needs more
 WEIGHT_FLAGS = "Raise --tensor-parallel-size, or use --quantization fp8, a smaller model or a smaller --dtype"
-STEP_FLAGS = "Lower --max-num-batched-tokens, --max-num-seqs or --max-model-len"
-IMAGE_FLAGS = "Allow smaller images, with --mm-processor-kwargs, or pass --language-model-only"
-ADAPTER_FLAGS = "Lower --max-loras or --max-lora-rank, or name fewer --lora-target-modules"
 CACHE_FLAGS = "Lower --gpu-memory-utilization, or --kv-cache-memory-bytes or --num-gpu-blocks-override if set"
 _STATE_COPIES = 6  # in float32
 
@@ -76,15 +74,15 @@ def free_host_share(cpu: Device, config: Any) -> int:
 
 
 def largest_step_bytes(card: Card, runner: Runner) -> int:
-    """Or the largest image's, if that takes more."""
+    """Gives the peak of the largest step, or of a part's largest launch if that takes more."""
 
     def run_largest() -> None:
-        launches = tower_launches(runner)[-1:]
+        launches = [(part, launch) for part in runner.parts for launch in part.warmup_launches()[-1:]]
         shapes = largest_shapes(runner)
         progress = ProgressLog("Measuring memory", len(launches) + len(shapes))
-        for launch in launches:
-            with out_of_memory(card, "encoding the largest image", IMAGE_FLAGS):
-                run_tower(runner, launch)
+        for part, launch in launches:
+            with out_of_memory(card, f"running the largest {launch.recipe.family}", part.memory_advice):
+                run_launch(runner, launch)
             progress.advance()
         for shape in shapes:
             run_shape(runner, shape)

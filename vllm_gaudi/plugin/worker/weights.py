@@ -18,11 +18,11 @@ from vllm_gaudi.errors import StartupError
 from vllm_gaudi.plugin.adopt.adopters import refuse_unknown_layers, refusing_unbuildable_layers
 from vllm_gaudi.plugin.adopt.latent import expect_cache_scales, register_latent
 from vllm_gaudi.plugin.adopt.moe import register_moe
+from vllm_gaudi.plugin.features.host_pooler import parts_of
 from vllm_gaudi.plugin.quantization.cache_scales import LatentScales
 from vllm_gaudi.plugin.quantization.linear import QuantizedLinear
 from vllm_gaudi.plugin.quantization.loaders import refuse_half_reordered, refuse_replaced_loaders
 from vllm_gaudi.plugin.quantization.served import Loading
-from vllm_gaudi.plugin.worker.pooling import parts_of
 from vllm_gaudi.plugin.worker.unused_weights import excusing_unused
 from vllm_gaudi.weights.packing import Packing
 

@@ -16,6 +16,11 @@ from vllm_gaudi.config.settings import current_settings
 from vllm_gaudi.device.choose import open_device
 from vllm_gaudi.log import logger
 from vllm_gaudi.plugin.compat import installed
+from vllm_gaudi.plugin.features.feature import Feature
+from vllm_gaudi.plugin.features.images import Images
+from vllm_gaudi.plugin.features.lora import Lora
+from vllm_gaudi.plugin.features.pooling import Pooling
+from vllm_gaudi.plugin.features.speculation import Speculation
 from vllm_gaudi.plugin.frontend.metrics import WorkerState, to_stats
 from vllm_gaudi.plugin.platform import environment
 from vllm_gaudi.plugin.platform.speculation import say_how_to_keep_the_delay
@@ -65,10 +70,9 @@ class GaudiWorker(installed.worker_methods, WorkerBase):  # type: ignore[name-de
         models = self._build_models()
         self.model = models.target
         self.attention_layers = models.cached_layers()
-        built = assemble.build_runner(models, self.vllm_config, self.hardware, self.settings)
-        self.runner, self.adapters, self.pooler = built
-        multi_axis_model = self.model if self.runner.buckets.limits.axis_shifts else None
-        self.read_plan = PlanReader(self.model_config.get_vocab_size(), self.adapters, self.pooler, multi_axis_model)
+        self.runner, features = assemble.build_runner(models, self.vllm_config, self.hardware, self.settings)
+        self.features: dict[type[Feature], Any] = {type(feature): feature for feature in features}
+        self.read_plan = PlanReader(features)
         if self.vllm_config.speculative_config and self.settings.delayed_sampling and self.rank == 0:
             say_how_to_keep_the_delay(self.vllm_config)
         kernels = {**vars(self.hardware.kernels), **vars(self.hardware.packed_kernels)}
@@ -117,16 +121,17 @@ class GaudiWorker(installed.worker_methods, WorkerBase):  # type: ignore[name-de
         families = self.quick_warmup.coarse if self.quick_warmup else every_shape(self.runner)
         with memory.out_of_memory(self.hardware, "warming up", memory.CACHE_FLAGS):
             warm_up(self.runner, families, show_progress=self.rank == 0)
+            for feature in self.features.values():
+                feature.after_warm_up(self.runner, families[-1][0])
         if self.quick_warmup:
             self.quick_warmup.start()
 
     def get_supported_tasks(self) -> tuple[str, ...]:
-        return self.pooler.tasks if self.pooler else ("generate",)
+        return self.features[Pooling].on_host.tasks if Pooling in self.features else ("generate",)
 
     def may_take_long_steps(self) -> bool:
         """Whether a sound step can take minutes, as one does that compiles or runs on the CPU."""
-        has_unpadded_tower = self.runner.images is not None and not self.runner.images.tower.has_known_sizes
-        return self.settings.skip_warmup or has_unpadded_tower or self.hardware.type == "cpu"
+        return self.settings.skip_warmup or not self.runner.has_known_sizes or self.hardware.type == "cpu"
 
     def execute_model(self, scheduler_output: Any) -> ModelRunnerOutput | DelayedOutput | None:
         if self.profiler:
@@ -134,7 +139,7 @@ class GaudiWorker(installed.worker_methods, WorkerBase):  # type: ignore[name-de
         launched = self.runner.execute_model(self.read_plan(scheduler_output))
         if not launched:
             return to_output(StepResult([], []))
-        return self.sample_tokens(None) if self.pooler else None  # vLLM asks a pooling model for no sample
+        return self.sample_tokens(None) if Pooling in self.features else None  # vLLM asks those for no sample
 
     def sample_tokens(self, grammar_output: Any) -> DelayedOutput:
         grammar = None
@@ -148,19 +153,18 @@ class GaudiWorker(installed.worker_methods, WorkerBase):  # type: ignore[name-de
     def take_draft_token_ids(self) -> DraftTokenIds:
         """vLLM asks after every step without the delay. With it, it asks only before a step whose grammars wait."""
         self.scheduler_has_drafts = True
-        drafts = self.runner.drafts()
+        drafts = self.features[Speculation].verifier.latest_drafts.by_request_id()
         return DraftTokenIds(list(drafts), list(drafts.values()))
 
     def update_adapters(self, path: str | None, unused: list[int]) -> None:
         """See `frontend.adapters`."""
-        assert self.adapters, "LoRA is off"
-        self.adapters.drop(unused)
+        library = self.features[Lora].library
+        library.drop(unused)
         if path:
-            self.adapters.start_reading(path)
+            library.start_reading(path)
 
     def collect_adapter(self, wait: bool = False) -> int | str | None:
-        assert self.adapters, "LoRA is off"
-        return self.adapters.collect(wait)
+        return self.features[Lora].library.collect(wait)
 
     def continue_warm_up(self) -> tuple[bool, Any]:
         """Compile one shape that a quick warm-up has left. Says whether that was all; see the patch `idle_warmup`."""
@@ -202,8 +206,8 @@ class GaudiWorker(installed.worker_methods, WorkerBase):  # type: ignore[name-de
         self.hardware.synchronize()
 
     def reset_encoder_cache(self) -> None:
-        if pool := self.runner.images:
-            pool.drop(list(pool.slots_by_key))
+        if images := self.features.get(Images):
+            images.pool.drop(list(images.pool.slots_by_key))
 
     def execute_dummy_batch(self) -> None:
         """Dense data-parallel replicas share no collective, so an idle one has nothing to join."""

@@ -1,0 +1,70 @@
+"""The low-rank term of one linear layer, for all slots at once.
+
+Every token goes through every slot's A, and keeps only its own slot's part. That is one graph for any mix of adapters.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from vllm_gaudi.compile.compiler import Compiler
+from vllm_gaudi.step.context import step_input
+
+SLOTS_INPUT = "adapter_slots"  # [tokens, 1]
+
+
+class Pair(NamedTuple):
+    """This rank's share of an adapter's matrices for one projection. The scale is in `b`."""
+
+    a: Tensor  # [rank, inputs]
+    b: Tensor  # [rank, outputs]
+
+
+class SlotSpace(NamedTuple):
+    slots: int
+    rank: int
+    dtype: torch.dtype
+
+
+class LowRank:
+    """A layer may hold several projections side by side, such as queries, keys and values."""
+
+    def __init__(self, inputs: int, outputs: Sequence[int], space: SlotSpace, compiler: Compiler) -> None:
+        self._space = space
+        self._device = compiler.device.type
+        self._columns = space.slots * space.rank  # of each projection
+        self._sizes = (len(outputs) * inputs, *outputs)  # of an upload's columns
+        self._a = torch.zeros(len(outputs) * self._columns, inputs, dtype=space.dtype, device=self._device)
+        self._bs = [self._a.new_zeros(self._columns, size) for size in outputs]
+        owners = torch.arange(1, space.slots + 1, device="cpu").repeat_interleave(space.rank).repeat(len(outputs))
+        self._owners = owners.to(self._device)
+        self._store = compiler.compile(self._store_slot)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        """Meant to be traced. A select, unlike a product with 0, lets no other adapter's overflow through."""
+        slots = step_input(SLOTS_INPUT)
+        low = torch.where(slots == self._owners, F.linear(x, self._a), 0)
+        if len(self._bs) == 1:
+            return low @ self._bs[0]
+        parts = low.split(self._columns, dim=-1)
+        return torch.cat([part @ b for part, b in zip(parts, self._bs, strict=True)], dim=-1)
+
+    def fill(self, slot_rows: Tensor, pairs: Sequence[Pair | None]) -> None:
+        """One upload and one launch, of the same shape for any rank. `slot_rows` are the slot's, in any B."""
+        packed = torch.zeros(self._space.rank, sum(self._sizes), dtype=self._space.dtype, device="cpu")
+        all_a, *bs = packed.split(self._sizes, dim=1)
+        for a, b, pair in zip(all_a.chunk(len(bs), dim=1), bs, pairs, strict=False):
+            if pair is not None:
+                a[: len(pair.a)] = pair.a
+                b[: len(pair.b)] = pair.b
+        self._store(slot_rows, packed.to(self._device, non_blocking=True))
+
+    def _store_slot(self, slot_rows: Tensor, packed: Tensor) -> None:
+        all_a, *bs = packed.split(self._sizes, dim=1)
+        rows_of_a = slot_rows[:, None] + torch.arange(len(bs), device=packed.device) * self._columns
+        self._a.index_copy_(0, rows_of_a.flatten(), all_a.reshape(-1, self._a.shape[1]))
+        for stored, b in zip(self._bs, bs, strict=True):
+            stored.index_copy_(0, slot_rows, b)

@@ -1,0 +1,74 @@
+"""Which adapter is in which slot of the device. An adapter is copied in when a step needs it."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from vllm_gaudi.device.base import Device
+from vllm_gaudi.features.lora.adapter import Adapter
+from vllm_gaudi.features.lora.linear import SLOTS_INPUT, LowRank, SlotSpace
+from vllm_gaudi.step.layout import Column, Section
+from vllm_gaudi.step.part import Part, StepReader, StepWriter
+from vllm_gaudi.step.types import Request
+
+
+class TokenSlots(NamedTuple):
+    slots: Column  # of each token's adapter; 0 for the base model
+
+
+TOKEN_SLOTS = Section(TokenSlots)
+
+
+class AdapterSlots(Part):
+    """Slots count from 1. A step in flight is not disturbed by a swap, since the device works in order."""
+
+    sections = (TOKEN_SLOTS,)
+    layer_inputs = (SLOTS_INPUT,)
+
+    def __init__(self, layers: Sequence[LowRank], space: SlotSpace, max_rows: int, device: Device) -> None:
+        self._layers = layers
+        self._count = space.slots
+        self._slot_rows = [device.upload(np.arange(space.rank) + slot * space.rank) for slot in range(space.slots)]
+        self._adapters: dict[int, Adapter] = {}  # by row
+        self._slots: dict[int, int] = {}  # by fingerprint, the least recently used first
+        self._by_row = np.zeros(max_rows, np.int32)
+
+    def admit(self, row: int, request: Request) -> None:
+        if adapter := request.attached(Adapter):
+            self._adapters[row] = adapter
+
+    def release(self, row: int) -> None:
+        self._adapters.pop(row, None)
+        self._by_row[row] = 0
+
+    def write(self, step: StepWriter) -> None:
+        step.records[TOKEN_SLOTS] = TokenSlots(self.for_tokens(step.batch.rows()))
+
+    def inputs(self, step: StepReader) -> dict[str, Tensor]:
+        return {SLOTS_INPUT: step.read(TOKEN_SLOTS).slots[:, None].long()}
+
+    @torch.inference_mode()
+    def warm_up(self) -> None:
+        self._fill(1, Adapter(0, {}))
+
+    def for_tokens(self, rows: np.ndarray) -> np.ndarray:
+        """The slot of each token's row, once this step's adapters are in place."""
+        running = {row: self._adapters[row] for row in sorted(self._adapters.keys() & set(rows.tolist()))}
+        needed = {adapter.fingerprint: adapter for adapter in running.values()}
+        assert len(needed) <= self._count, "the plan holds more adapters than there are slots"
+        for fingerprint in [each for each in needed if each in self._slots]:
+            self._slots[fingerprint] = self._slots.pop(fingerprint)
+        for adapter in [each for each in needed.values() if each.fingerprint not in self._slots]:
+            is_full = len(self._slots) == self._count
+            slot = self._slots.pop(next(iter(self._slots))) if is_full else len(self._slots) + 1
+            self._slots[adapter.fingerprint] = slot
+            self._fill(slot, adapter)
+        self._by_row[list(running)] = [self._slots[adapter.fingerprint] for adapter in running.values()]
+        return self._by_row[rows]
+
+    def _fill(self, slot: int, adapter: Adapter) -> None:
+        for index, layer in enumerate(self._layers):
+            layer.fill(self._slot_rows[slot - 1], adapter.pairs.get(index, ()))

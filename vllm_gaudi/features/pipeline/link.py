@@ -1,0 +1,66 @@
+"""What passes between the ranks of a pipeline: each step's states go forwards, and its tokens back to the first."""
+
+from collections import deque
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch.distributed
+from torch import Tensor
+
+from vllm_gaudi.step.part import Part
+from vllm_gaudi.step.progress import LastTokens
+from vllm_gaudi.step.types import Batch
+
+
+class _Awaited(NamedTuple):
+    work: torch.distributed.Work
+    request_ids: set[str]
+
+
+class PipelineLink(Part):
+    """Only real tokens travel, so each rank pads and warms up by itself."""
+
+    _batch: Batch  # of the running step
+
+    def __init__(
+        self, group: torch.distributed.ProcessGroup, ranks: Sequence[int], place: int, last_tokens: LastTokens
+    ) -> None:
+        """`ranks` are those of the pipeline in order, and `place` is this one's among them."""
+        self.is_first = place == 0
+        self.is_last = place == len(ranks) - 1
+        self._group = group
+        self._ranks = ranks
+        self._place = place
+        self._last_tokens = last_tokens
+        self._awaited: deque[_Awaited] = deque()
+
+    def before_model(self, batch: Batch) -> None:
+        """Waits only for the tokens that this step reads. Other requests' steps may still be on the later ranks."""
+        self._batch = batch
+        needed = {request.id for request in batch.sampling}
+        while len(self._awaited) > len(self._ranks) or any(each.request_ids & needed for each in self._awaited):
+            self._awaited.popleft().work.wait()
+
+    def receive_states(self, into: Sequence[Tensor]) -> None:
+        if self.is_first or self._batch.stays_on_rank:
+            return
+        for states in into:
+            torch.distributed.recv(states[: self._batch.num_tokens], self._ranks[self._place - 1], self._group)
+
+    def send_states(self, made: Sequence[Tensor]) -> None:
+        if self.is_last or self._batch.stays_on_rank:
+            return
+        for states in made:
+            real = states[: self._batch.num_tokens].contiguous()
+            torch.distributed.send(real, self._ranks[self._place + 1], self._group)
+
+    def after_head(self, batch: Batch) -> None:
+        """Sends the whole table over the first rank's. A token that a step is reading is the same in any later one."""
+        if batch.stays_on_rank or not batch.sampling:
+            return
+        if self.is_last:
+            torch.distributed.send(self._last_tokens.table, self._ranks[0], self._group)
+        elif self.is_first:
+            work = torch.distributed.irecv(self._last_tokens.table, self._ranks[-1], self._group)
+            assert work is not None
+            self._awaited.append(_Awaited(work, {request.id for request in batch.sampling}))

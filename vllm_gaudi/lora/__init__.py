@@ -1,1 +1,0 @@
-"""LoRA: many adapters in one batch. Nothing here imports vLLM."""

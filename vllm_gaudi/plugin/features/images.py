@@ -1,0 +1,182 @@
+"""Connects a multimodal model's tower and language model to the runner's image pool."""
+
+import contextlib
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from vllm.config import VllmConfig
+from vllm.model_executor.layers.rotary_embedding import MRotaryEmbedding
+from vllm.multimodal import MULTIMODAL_REGISTRY
+from vllm.multimodal.encoder_budget import MultiModalBudget
+from vllm.v1.core.sched.output import SchedulerOutput
+
+from vllm_gaudi.cache.encoder.layer import encoder_layers
+from vllm_gaudi.compile.compiler import Compiler
+from vllm_gaudi.config.settings import Settings
+from vllm_gaudi.errors import StartupError, refuse_any
+from vllm_gaudi.features.images.axes import AxisPositions, RequestShifts
+from vllm_gaudi.features.images.model import IMAGE_EMBEDDINGS, IS_IMAGE, ModelWithImages
+from vllm_gaudi.features.images.placing import IMAGE_FLAGS, ImagePlacer, RequestImages
+from vllm_gaudi.features.images.pool import ImagePool
+from vllm_gaudi.features.images.tower import Image
+from vllm_gaudi.log import logger
+from vllm_gaudi.model.layer_inputs import Deepstack, owner_of_deepstack
+from vllm_gaudi.model.regions import CompiledModel, decoder_layers
+from vllm_gaudi.plugin.adopt.attention import PagedAttention
+from vllm_gaudi.plugin.adopt.norm_and_rotary import give_each_axis_its_position
+from vllm_gaudi.plugin.adopt.tower_attention import holds_tower_attention
+from vllm_gaudi.plugin.compat.version import Arrival
+from vllm_gaudi.plugin.features.feature import Assembly, Feature, Setup
+from vllm_gaudi.plugin.platform.images import COMPLEX_TOWER, TEXT_ALONE, takes_media
+from vllm_gaudi.plugin.towers.choose import choose_tower
+from vllm_gaudi.plugin.towers.complex_numbers import RefusingComplexNumbers
+from vllm_gaudi.step.types import Request
+
+_UNPADDED = "This model's image tower cannot be padded to sizes that are known beforehand"
+
+
+class Images(Feature):
+    doing = "setting up the image tower"
+    memory_advice = IMAGE_FLAGS
+
+    @staticmethod
+    def is_on(config: VllmConfig) -> bool:
+        return takes_media(config.model_config)
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        with setup.model_scope():
+            self.pool, self._sample = _build_pool(setup.model, setup.config, setup.compiler, setup.settings)
+
+    def build(self, assembly: Assembly) -> None:
+        config = self.setup.config
+        assembly.model = _with_images(assembly.model, self.setup.model, self._sample)
+        assembly.parts.append(ImagePlacer(self.pool, config.model_config.is_mm_prefix_lm))
+        if config.model_config.uses_mrope:
+            assembly.parts.append(AxisPositions(config.scheduler_config.max_num_seqs))
+
+    def before_step(self, scheduled: SchedulerOutput) -> None:
+        self.pool.drop(scheduled.free_encoder_mm_hashes)
+
+    def attach(self, request: Request, arrival: Arrival) -> Request:
+        if not arrival.mm_features:
+            return request
+        model_config = self.setup.config.model_config
+        if model_config.uses_mrope:
+            prompt = request.token_ids[: request.prompt_length].tolist()
+            request = request.with_attached(_axis_shifts(self.setup.model, prompt, arrival.mm_features))
+        has_embedding = request.token_ids < model_config.get_vocab_size()  # an image's placeholder may have none
+        request = replace(request, token_ids=np.where(has_embedding, request.token_ids, 0))
+        return request.with_attached(RequestImages(_to_images(arrival.mm_features)))
+
+
+def _build_pool(
+    model: nn.Module, config: VllmConfig, compiler: Compiler, settings: Settings
+) -> tuple[ImagePool, Tensor]:
+    """Gives the pool, and some image's embeddings."""
+    device = compiler.device
+    budget = MultiModalBudget(config, MULTIMODAL_REGISTRY)
+    _refuse_other_designs(model, config, budget)
+    for rotary in _multi_axis_rotaries(model) if config.model_config.uses_mrope else ():
+        give_each_axis_its_position(rotary)
+    most_tokens = min(budget.mm_max_toks_per_item["image"], config.model_config.max_model_len)
+    if config.model_config.is_mm_prefix_lm:
+        _require_room_for_an_image(config.scheduler_config, most_tokens)
+        _let_images_look_ahead(model, most_tokens)
+
+    tower = choose_tower(model, budget.processor, most_tokens, device)
+    if device.compiles_per_shape and not tower.has_known_sizes:
+        if settings.full_warmup:
+            raise StartupError(f"{_UNPADDED}, which VLLM_FULL_WARMUP needs. Unset it, or pass --language-model-only.")
+        logger.warning("%s. Each new size compiles, and adds to vllm_gaudi:compiles_after_warmup.", _UNPADDED)
+    with contextlib.nullcontext() if device.type == "cpu" else RefusingComplexNumbers():
+        sample = tower.embed_sample()  # before its layers are compiled, or the check would be traced too
+    if device.compiles_per_shape and tower.has_known_sizes:
+        for layer in decoder_layers(model, holds_tower_attention):
+            layer.forward = compiler.compile(layer.forward)
+
+    return ImagePool(tower, budget.encoder_cache_size, sample.shape[1], config.model_config.dtype, device), sample
+
+
+def _multi_axis_rotaries(model: nn.Module) -> list[nn.Module]:
+    return [layer for layer in model.modules() if isinstance(layer, MRotaryEmbedding)]
+
+
+def _refuse_other_designs(model: nn.Module, config: Any, budget: Any) -> None:
+    rotaries = _multi_axis_rotaries(model)
+    knows_axes = rotaries and all(hasattr(layer, "column_axes") for layer in rotaries)
+    refuse_any(
+        {
+            **{f"{name} input {TEXT_ALONE}": name != "image" for name in budget.mm_max_toks_per_item},
+            f"images in an encoder {TEXT_ALONE}": encoder_layers(model),
+            COMPLEX_TOWER: any(table.is_complex() and not table.is_cpu for table in model.buffers()),
+            f"images with this model's multi-axis positions {TEXT_ALONE}": config.model_config.uses_mrope
+            and not knows_axes,
+        }
+    )
+
+
+def _require_room_for_an_image(scheduler: Any, tokens: int) -> None:
+    for flag, limit in (
+        ("--max-num-batched-tokens", scheduler.max_num_batched_tokens),
+        ("--long-prefill-token-threshold", scheduler.long_prefill_token_threshold or tokens),
+    ):
+        if limit < tokens:
+            raise StartupError(
+                f"This model attends both ways within an image, so a step must hold a whole one. Raise {flag} "
+                f"from {limit} to {tokens} or more."
+            )
+
+
+def _let_images_look_ahead(model: nn.Module, tokens: int) -> None:
+    """vLLM marks the models in which only some layers do, and those layers."""
+    mark = "mm_prefix_clamp_sliding_window"
+    for layer in model.modules():
+        if isinstance(layer, PagedAttention) and (getattr(layer, mark, False) or not getattr(model, mark, False)):
+            spec = layer.paged.spec
+            layer.paged.spec = replace(spec, rule=replace(spec.rule, ahead=tokens))
+
+
+def _with_images(compiled: CompiledModel, model: Any, sample: Tensor) -> CompiledModel:
+    """We put an image's embeddings in its tokens' place. A model that does anything else with them is refused."""
+    ids = torch.zeros(2, dtype=torch.long).to(sample.device)
+    is_image = torch.tensor([True, False]).to(sample.device)
+    text = model.embed_input_ids(ids)
+    has_levels = sample.shape[1] > text.shape[1]
+    owner = owner_of_deepstack(model)
+    layer_inputs = Deepstack(owner) if has_levels and owner is not None else compiled.layer_inputs
+    compiled = ModelWithImages(compiled.module, compiled.first_layers, compiled.final_states, layer_inputs)
+
+    fits = owner is not None or not has_levels
+    if fits:
+        image = torch.randn(1, sample.shape[1], generator=torch.Generator().manual_seed(0)).to(text.dtype)
+        ours = compiled.embed(ids, {IMAGE_EMBEDDINGS: image.repeat(2, 1).to(sample.device), IS_IMAGE: is_image})[0]
+        switches = _switches(model)
+        theirs = model.embed_input_ids(ids, [image.to(sample.device)], is_multimodal=is_image)
+        fits = torch.equal(ours.cpu(), theirs.cpu()) and _switches(model) == switches
+    refuse_any({f"the way in which this model joins images to text {TEXT_ALONE}": not fits})
+    return compiled
+
+
+def _switches(model: nn.Module) -> dict[str, bool]:
+    """A model may note that it has seen an image, and then run otherwise."""
+    return {name: value for name, value in vars(model).items() if isinstance(value, bool)}
+
+
+def _to_images(features: Sequence[Any]) -> list[Image]:
+    images = []
+    for feature in features:
+        place = feature.mm_position
+        offsets = np.arange(place.length) if place.is_embed is None else np.flatnonzero(place.is_embed.numpy())
+        images.append(Image(feature.identifier, place.offset + offsets, feature.data))
+    return images
+
+
+def _axis_shifts(model: Any, prompt: list[int], features: Sequence[Any]) -> RequestShifts:
+    positions, later_shift = model.get_mrope_input_positions(list(prompt), features)
+    of_prompt = positions.numpy() - np.arange(len(prompt))
+    return RequestShifts(np.pad(of_prompt, ((0, 0), (0, 1)), constant_values=later_shift))

@@ -1,0 +1,95 @@
+"""LoRA, and the adapters that a worker has read. A request names one by its fingerprint; see `frontend.adapters`."""
+
+import threading
+from collections.abc import Iterable
+from concurrent.futures import Future
+from pathlib import Path
+
+from vllm.config import VllmConfig
+from vllm.lora.utils import get_adapter_absolute_path
+from vllm.v1.core.sched.output import SchedulerOutput
+
+from vllm_gaudi.features.lora.adapter import Adapter, Fitter
+from vllm_gaudi.features.lora.linear import SlotSpace
+from vllm_gaudi.features.lora.peft_files import AdapterError, read_saved
+from vllm_gaudi.features.lora.slots import AdapterSlots
+from vllm_gaudi.plugin.adopt.lora import add_low_ranks
+from vllm_gaudi.plugin.compat.version import Arrival
+from vllm_gaudi.plugin.features.feature import Assembly, Feature, Setup
+from vllm_gaudi.step.types import Request
+
+
+class Lora(Feature):
+    doing = "making room for adapters"
+    memory_advice = "Lower --max-loras or --max-lora-rank, or name fewer --lora-target-modules"
+
+    @staticmethod
+    def is_on(config: VllmConfig) -> bool:
+        return config.lora_config is not None
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        asked = setup.config.lora_config
+        space = SlotSpace(asked.max_loras, asked.max_lora_rank, setup.config.model_config.dtype)
+        layers, fit = add_low_ranks(setup.model, space, asked.target_modules, setup.compiler)
+        self._slots = AdapterSlots(layers, space, setup.config.scheduler_config.max_num_seqs, setup.compiler.device)
+        self._slots.warm_up()
+        self.library = AdapterLibrary(fit)
+
+    def build(self, assembly: Assembly) -> None:
+        assembly.parts.append(self._slots)
+
+    def before_step(self, scheduled: SchedulerOutput) -> None:
+        self.library.let_go(scheduled.finished_req_ids)
+
+    def attach(self, request: Request, arrival: Arrival) -> Request:
+        if not arrival.lora_request:
+            return request
+        return request.with_attached(self.library.hold(request.id, arrival.lora_request.lora_int_id))
+
+
+class AdapterLibrary:
+    _reading: Future[Adapter | str]
+
+    def __init__(self, fit: Fitter) -> None:
+        self._fit = fit
+        self.loaded: dict[int, Adapter] = {}
+        self._held: dict[str, Adapter] = {}  # by unfinished request
+
+    def start_reading(self, path: str) -> None:
+        """It reads on a thread, since a download or a large file would hold up every step."""
+        reading = self._reading = Future[Adapter | str]()
+        threading.Thread(target=lambda: reading.set_result(self.read(path)), name="adapter", daemon=True).start()
+
+    def collect(self, wait: bool) -> int | str | None:
+        """The fingerprint of what was read, or what is wrong with it. None while it is still being read."""
+        if not (wait or self._reading.done()):
+            return None
+        adapter = self._reading.result()
+        if isinstance(adapter, str):
+            return adapter
+        self.loaded.setdefault(adapter.fingerprint, adapter)
+        return adapter.fingerprint
+
+    def read(self, path: str) -> Adapter | str:
+        """It returns what is wrong, since raising would leave the other ranks' answers unread."""
+        try:
+            return self._fit(read_saved(Path(get_adapter_absolute_path(path))))
+        except AdapterError as error:
+            return str(error)
+        except Exception as error:
+            return f"reading it raised {type(error).__name__}: {error}"
+
+    def drop(self, fingerprints: Iterable[int]) -> None:
+        for fingerprint in fingerprints:
+            self.loaded.pop(fingerprint, None)
+
+    def hold(self, request_id: str, fingerprint: int) -> Adapter:
+        """The front end may be done with a request that the scheduler still resumes."""
+        if request_id not in self._held:
+            self._held[request_id] = self.loaded[fingerprint]
+        return self._held[request_id]
+
+    def let_go(self, request_ids: Iterable[str]) -> None:
+        for request_id in request_ids:
+            self._held.pop(request_id, None)

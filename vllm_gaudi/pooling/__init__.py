@@ -1,1 +1,0 @@
-"""The third stage of a pooling model. No vLLM is imported here."""

@@ -1,1 +1,0 @@
-"""Speculative decoding. Drafting, verifying and accepting all run on the device."""
