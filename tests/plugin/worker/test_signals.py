@@ -39,6 +39,6 @@ def test_ctrl_c_with_no_time_to_drain_leaves_no_traceback():
 @pytest.mark.slow
 def test_a_rank_that_alone_is_told_to_stop_does():
     env = {**EAGER["env"], "VLLM_WORKER_MULTIPROC_METHOD": "spawn"}  # a forked one's signal wakes the front end too
-    with Server(DEVICES[0], "--enforce-eager -tp 2", env=env) as server:
+    with Server(DEVICES[0], "--enforce-eager -tp 2 --shutdown-timeout 2", env=env) as server:
         server.process_named("Worker_TP1").terminate()
         assert server.exit_status() == 1
