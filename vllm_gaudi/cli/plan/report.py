@@ -9,6 +9,7 @@ ASSUMPTIONS = (
     "All of the card's memory is free, and recipes and the kernels' workspace fit in the reserve.",
     "The checkpoint holds what its config says, and quantizes each layer that the config does not exempt.",
     "A drafter's head shares the target's embeddings and output layer, where their shapes agree.",
+    "A tower that calls torch's own attention holds all of its scores at once. A card may need less.",
     "The tokenizer, adapters and parsers that the flags name are sound. They are not opened.",
     "The zero-residual wrapper stays. Where it steps back, each shape compiles the layer twice.",
 )
@@ -27,8 +28,8 @@ class Report:
 
     card: str
     card_bytes: int
-    served: bool = False
-    fits: bool = False
+    served: bool | None = False  # both are None if the plan itself has failed
+    fits: bool | None = False
     reason: str = ""  # why not
     replicas: int = 1
     cards: int = 0  # of one replica
@@ -44,6 +45,8 @@ class Report:
         return json.dumps({**asdict(self), "assumptions": ASSUMPTIONS}, indent=2)
 
     def as_text(self) -> str:
+        if self.served is None:
+            return f"No plan can be made of this model without its weights, so only a start can tell. {self.reason}"
         if not self.served:
             return f"It would not start. {self.reason}"
         cards = f"{self.cards} x {self.card} with {self.card_bytes / 2**30:g} GiB"
