@@ -22,6 +22,11 @@ def open_llm(folder, **options):
     return LLM(folder, **{**SMALL, "worker_extension_cls": PROBE, **options})
 
 
+def only_start(opener, folder, **options):
+    """For a refusal's test. An LLM cannot be sent back, so returning one would also end the child with status 1."""
+    opener(folder, **options)
+
+
 def worker_of(llm):
     return llm.llm_engine.engine_core.engine_core.model_executor.driver_worker.worker
 

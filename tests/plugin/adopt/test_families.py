@@ -13,6 +13,7 @@ from tests.support.offline import (
     assert_answers,
     assert_rounds_like_transformers,
     generate,
+    only_start,
     open_llm,
 )
 from tests.support.processes import Child, isolated
@@ -151,5 +152,5 @@ def test_too_many_rows_of_state_are_refused_with_the_number_that_fits():
 
 @slow
 def test_a_limit_on_time_steps_is_refused():
-    with Child(DEVICES[0], open_llm, tiny("granite4", time_step_limit=(0.0, 0.1))[0], **EAGER) as child:
+    with Child(DEVICES[0], only_start, open_llm, tiny("granite4", time_step_limit=(0.0, 0.1))[0], **EAGER) as child:
         child.assert_refused("state layers with a time_step_limit")

@@ -9,7 +9,7 @@ import torch
 from tests.support.adapters import make_adapter
 from tests.support.devices import DEVICES, needs_standin
 from tests.support.models import byte_tokenizer
-from tests.support.offline import EAGER, open_llm, worker_of
+from tests.support.offline import EAGER, only_start, open_llm, worker_of
 from tests.support.pooling import open_pooler
 from tests.support.processes import Child, isolated
 from tests.support.speculation import NGRAMS, needs_speculation
@@ -184,9 +184,8 @@ def test_larger_images_leave_less_memory_for_the_cache():
     ],
 )
 def test_refused_at_start_up(name, options, message):
-    with Child(
-        DEVICES[-1], open_pooler if "runner" in options else open_llm, tiny_vision(name)[0], **{**LIMITS, **options}
-    ) as child:
+    opener = open_pooler if "runner" in options else open_llm
+    with Child(DEVICES[-1], only_start, opener, tiny_vision(name)[0], **{**LIMITS, **options}) as child:
         child.assert_refused(message)
 
 

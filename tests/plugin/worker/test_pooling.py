@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.support.devices import DEVICES
-from tests.support.offline import EAGER
+from tests.support.offline import EAGER, only_start
 from tests.support.pooling import TEXTS, PoolingJudge, open_pooler, options_of, pool, pool_in_batches, tiny_pooler
 from tests.support.processes import Child, isolated
 
@@ -108,5 +108,5 @@ def test_bad_options_are_refused_and_the_engine_lives():
     ],
 )
 def test_refused_at_start_up(name, options, message):
-    with Child(DEVICES[0], open_pooler, tiny_pooler(name)[0], **options_of(name), **options) as child:
+    with Child(DEVICES[0], only_start, open_pooler, tiny_pooler(name)[0], **options_of(name), **options) as child:
         child.assert_refused(message)
