@@ -1,7 +1,9 @@
 """Tells what kind of tower a model has from what its processor makes of three images."""
 
+from dataclasses import replace
 from typing import Any
 
+from PIL import Image
 from vllm.config.multimodal import ImageDummyOptions
 from vllm.multimodal.processing import TimingContext
 
@@ -27,15 +29,17 @@ def choose_tower(model: Any, processor: Any, most_tokens: int, device: Device) -
 
 def _samples(processor: Any) -> list[Sample]:
     model_config = processor.info.ctx.model_config
-
-    def make_up(**size: int) -> Any:
-        options = type(model_config.multimodal_config.limit_per_prompt)(image=ImageDummyOptions(count=1, **size))
-        return installed.made_up_prompt(processor)(model_config.max_model_len, {"image": 1}, options)
-
-    largest = make_up()
+    options = type(model_config.multimodal_config.limit_per_prompt)(image=ImageDummyOptions(count=1))
+    largest = installed.made_up_prompt(processor)(model_config.max_model_len, {"image": 1}, options)
     width = min(_SMALL, *largest.mm_data_items["image"].get_image_size(0))
+
+    def with_height(share: float) -> Any:
+        """If vLLM were asked for this size, it might choose another that gives the most tokens."""
+        image = Image.new("RGB", (width, max(int(width * share), 1)), "red")
+        return replace(largest, mm_data_items=processor.info.parse_mm_data({"image": [image]}))
+
     samples = []
-    for prompt in (*(make_up(width=width, height=max(int(width * share), 1)) for share in _HEIGHTS), largest):
+    for prompt in (*map(with_height, _HEIGHTS), largest):
         inputs = processor.apply(prompt, TimingContext(enabled=False))
         samples.append(Sample(inputs["mm_kwargs"]["image"][0], inputs["mm_placeholders"]["image"][0].get_num_embeds()))
     return samples
