@@ -97,7 +97,6 @@ def test_without_slices_a_long_prompt_never_calls_their_op(card, monkeypatch):
 def test_the_host_waits_for_each_chunk_of_a_prompt(card):
     """As the engine does with the delay: it launches a step, and then asks for the result of the one before."""
     runner = toy_runner(card)
-    card.synchronize()
     bridge = load_bridge()._compile
     bridge.clear_findings()
     steps = [plan([request("a", [1] * 60)], {"a": [1, 2, 3, 4]}, a=(0, 10))]

@@ -41,7 +41,6 @@ def test_a_gather_of_more_than_512_mib_is_refused(standin):
 @pytest.mark.parametrize(("delay", "is_found"), [(0, False), (1, False), (2, True)])
 def test_at_most_two_steps_may_be_unawaited(standin, delay, is_found):
     hpu = load_bridge().hpu
-    hpu.synchronize()
     standin.compiler.clear_findings()
     events = []
     for _ in range(4):
@@ -52,7 +51,6 @@ def test_at_most_two_steps_may_be_unawaited(standin, delay, is_found):
         events[-1].record()
         if len(events) > delay:
             events.pop(0).synchronize()
-    hpu.synchronize()
     assert any("running ahead" in line for line in standin.findings()) == is_found
 
 

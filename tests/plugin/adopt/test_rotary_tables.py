@@ -7,6 +7,7 @@ from tests.support.devices import needs_standin
 from tests.support.models import tiny
 from tests.support.offline import EAGER, open_llm
 from tests.support.processes import Child, isolated
+from tests.support.quantized import rewritten
 
 pytestmark = needs_standin
 slow = pytest.mark.slow
@@ -18,9 +19,14 @@ LONGROPE = {
     "rope_type": "longrope",
     "rope_theta": 1e4,
     "original_max_position_embeddings": 4096,
-    "short_factor": (1.0,) * 16,
-    "long_factor": (1.0,) + (2.0,) * 15,
+    "short_factor": [1.0] * 16,
+    "long_factor": [1.0] + [2.0] * 15,
 }
+
+
+def long_model(name, rope):
+    changes = {"rope_parameters": rope, "partial_rotary_factor": 1.0} if rope else {}
+    return rewritten(tiny(name)[0], max_position_embeddings=LENGTH, **changes)
 
 
 def cosines_of(worker):
@@ -50,9 +56,10 @@ def cosines(folder, **options):
     ],
 )
 def test_every_rank_has_the_angles_of_transformers(name, rope, options):
-    changes = {"rope_parameters": tuple(rope.items()), "partial_rotary_factor": 1.0} if rope else {}
-    folder, judge = tiny(name, max_position_embeddings=LENGTH, **changes)
-    expected = judge.model.model.rotary_emb(torch.zeros(0), torch.tensor([POSITIONS]))[0][0, :, :16]
+    from transformers import AutoModel
+
+    folder = long_model(name, rope)
+    expected = AutoModel.from_pretrained(folder).rotary_emb(torch.zeros(0), torch.tensor([POSITIONS]))[0][0, :, :16]
     first, *others = isolated("hpu", cosines, folder, **EAGER, **options)
     torch.testing.assert_close(torch.tensor(first), expected, atol=0.02, rtol=0)  # an angle is rounded by up to 0.016
     assert others == [first] * (options.get("tensor_parallel_size", 1) - 1)
@@ -60,8 +67,7 @@ def test_every_rank_has_the_angles_of_transformers(name, rope, options):
 
 @slow
 def test_angles_that_only_the_card_could_compute_are_refused():
-    changes = {"rope_parameters": tuple(LONGROPE.items()), "partial_rotary_factor": 1.0}
-    folder, _ = tiny("phi3", max_position_embeddings=LENGTH, **changes)
+    folder = long_model("phi3", LONGROPE)
     with Child("hpu", cosines, folder, model_impl="transformers", **EAGER) as child:
         child.process.join(200)
         assert child.process.exitcode == 1

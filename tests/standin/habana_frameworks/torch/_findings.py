@@ -84,5 +84,6 @@ def clear_findings():
     """Empties `findings` and `unknown_ops`. The counts go on."""
     _read_eager_ops()
     _read_steps()
+    torch.ops.standin.forget_steps()
     _descriptions.clear()
     _unknown.clear()

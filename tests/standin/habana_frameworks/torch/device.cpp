@@ -325,6 +325,7 @@ TORCH_LIBRARY(standin, m) {
     memory.take(bytes);
     memory.used -= bytes;
   });
+  m.def("forget_steps", []() { ledger.forget_steps(); });
   m.def("is_in_graph", []() { return in_graph; });
   m.def("reset_peak", []() { memory.peak = memory.used.load(); });
   m.def("set_memory_limit", [](int64_t bytes) { memory.limit = bytes; });

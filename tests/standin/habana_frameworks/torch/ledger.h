@@ -56,6 +56,11 @@ struct Ledger {
     unawaited_steps.push_back(launches);
   }
 
+  void forget_steps() {
+    std::lock_guard<std::mutex> hold(lock);
+    unawaited_steps.clear();
+  }
+
   void note(char event) {
     if (event == 'G' || event == 'E') ++launches;
     if (event == 'E') ++eager_ops;
