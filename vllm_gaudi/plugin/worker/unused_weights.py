@@ -17,8 +17,8 @@ def excusing_unused(require_all: Callable[..., None]) -> Callable[..., None]:
 
 def _unused(model: nn.Module) -> set[str]:
     """A layer that reads another's cache has no keys to norm. transformers saves no such norm."""
-    return {
-        f"{name}.k_norm.weight"
-        for name, owner in model.named_modules()
-        if any(getattr(child, "kv_sharing_target_layer_name", None) for child in owner.children())
-    }
+    return {f"{name}.k_norm.weight" for name, owner in model.named_modules() if reads_another_cache(owner)}
+
+
+def reads_another_cache(owner: nn.Module) -> bool:
+    return any(getattr(child, "kv_sharing_target_layer_name", None) for child in owner.children())

@@ -1,20 +1,17 @@
 """Builds a model and loads its weights, with vLLM's own loader."""
 
-import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from torch import nn
-from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 from vllm.model_executor.model_loader import get_model_loader
 from vllm.model_executor.parameter import BasevLLMParameter
 
 from vllm_gaudi.config.settings import Settings
 from vllm_gaudi.device.base import Device
 from vllm_gaudi.device.card import Card
-from vllm_gaudi.errors import StartupError
 from vllm_gaudi.plugin.adopt.adopters import refuse_unknown_layers, refusing_unbuildable_layers
 from vllm_gaudi.plugin.adopt.latent import expect_cache_scales, register_latent
 from vllm_gaudi.plugin.adopt.moe import register_moe
@@ -22,6 +19,7 @@ from vllm_gaudi.plugin.quantization.cache_scales import LatentScales
 from vllm_gaudi.plugin.quantization.linear import QuantizedLinear
 from vllm_gaudi.plugin.quantization.loaders import refuse_half_reordered, refuse_replaced_loaders
 from vllm_gaudi.plugin.quantization.served import Loading
+from vllm_gaudi.plugin.worker.missing_weights import requiring_every_matrix
 from vllm_gaudi.plugin.worker.pooling import parts_of
 from vllm_gaudi.plugin.worker.unused_weights import excusing_unused
 from vllm_gaudi.weights.packing import Packing
@@ -37,8 +35,8 @@ def load_weights(config: Any, model_config: Any, device: Device, settings: Setti
     if config.quant_config is not None:
         config.quant_config.loading = _loading(config, device, settings)
         loader.enable_weights_track = True  # for quantized models, vLLM would let a missing norm pass
-    if model_config is not config.model_config:
-        loader.load_weights = _requiring_every_matrix(loader.load_weights)
+    if config.load_config.load_format != "dummy":
+        loader.load_weights = requiring_every_matrix(loader.load_weights, model_config is not config.model_config)
     if config.quant_config is not None:
         is_target = model_config is config.model_config  # a drafter's head is seldom calibrated
         promised = bool(getattr(config.quant_config, "kv_cache_scheme", None)) and is_target
@@ -103,22 +101,6 @@ def _keep_pooler_unpacked(model: Any) -> None:
     for layer in (layer for part in parts for layer in part.modules()):
         if isinstance(method := getattr(layer, "quant_method", None), QuantizedLinear):
             method.load_unpacked()
-
-
-def _requiring_every_matrix(load: Callable[[nn.Module, Any], None]) -> Callable[..., None]:
-    """vLLM's EAGLE heads do not say what they have loaded, so its own check passes whatever they lack."""
-
-    def load_or_refuse(head: nn.Module, model_config: Any) -> None:
-        matrices = {
-            f"{name}.weight": head.get_parameter(f"{name}.weight").data.fill_(math.nan)
-            for name, layer in head.named_modules()
-            if isinstance(getattr(layer, "quant_method", None), UnquantizedLinearMethod)
-        }
-        load(head, model_config)
-        if missing := [name for name, matrix in matrices.items() if matrix.cpu().isnan().any()]:
-            raise StartupError(f"The drafter {model_config.model} lacks all or part of {', '.join(missing)}.")
-
-    return load_or_refuse
 
 
 def _with_bounded_queue(read_weights: Callable[..., Iterator[Any]], device: Device) -> Callable[..., Iterator[Any]]:
