@@ -29,7 +29,7 @@ def requiring_every_matrix(load: Load, is_drafter: bool) -> Load:
         for _, first_values in _first_values(model, with_tables=not is_drafter):
             first_values.fill_(math.nan)
         for layer in model.modules():
-            if _has_method(layer, UnquantizedLinearMethod) and layer.bias is not None:
+            if _has_method(layer, UnquantizedLinearMethod) and isinstance(layer.bias, Tensor):
                 layer.bias.data.zero_()  # as transformers takes a bias that is missing
         load(model, model_config)
 
