@@ -32,10 +32,10 @@ def parse(flags):
 
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-    from vllm_gaudi.plugin.compat import installed
+    from vllm_gaudi.plugin.compat import vllm_version
 
     args = (
-        importlib.import_module(installed.serve_flags_module)
+        importlib.import_module(vllm_version.serve_flags_module)
         .make_arg_parser(FlexibleArgumentParser())
         .parse_args(flags)
     )

@@ -1,4 +1,4 @@
-"""How a card's steps are cut into pieces. These tests prepare steps, and run none."""
+"""How a card's steps are cut into calls. These tests prepare steps, and run none."""
 
 import random
 from dataclasses import replace
@@ -9,11 +9,12 @@ import pytest
 
 from tests.support.planner import PLAIN, planner, recipes_of
 from tests.support.toy import plan, request
-from vllm_gaudi.cache.tiles import FEWEST_QUERIES, TILE_AREA
+from vllm_gaudi.cache.kernels.slices import DIAGONAL
+from vllm_gaudi.cache.kernels.tiles import FEWEST_QUERIES, TILE, TILE_AREA
 from vllm_gaudi.runner.quick_warmup import QuickWarmup
 from vllm_gaudi.runner.warmup import every_shape
 from vllm_gaudi.step.buckets import Ladders, Limits, cdiv
-from vllm_gaudi.step.shapes import MixedShape, PieceKind
+from vllm_gaudi.step.shapes import MixedShape
 from vllm_gaudi.step.types import Request, StepPlan
 
 RULES = [(PLAIN,), (replace(PLAIN, window=256),), (replace(PLAIN, chunk=300), replace(PLAIN, soft_cap=5.0))]
@@ -67,8 +68,8 @@ def test_every_legal_step_fits_the_buffer_and_the_shapes_of_either_warm_up(limit
             quick.start()
         shape = runner.prepare(random_step(rng, limits)).shape
         assert set(shape.recipes()) <= (every_recipe if number < 70 else runner.monitor.recipes)
-        for pieces in shape.pieces if isinstance(shape, MixedShape) else ():
-            for tile in (piece for piece in pieces if piece.kind is PieceKind.TILE):
+        for calls in shape.attention_calls if isinstance(shape, MixedShape) else ():
+            for tile in (call for call in calls if call.type is TILE):
                 assert tile.queries * tile.blocks * limits.block_size <= TILE_AREA or tile.queries <= FEWEST_QUERIES
 
 
@@ -83,23 +84,23 @@ def test_many_short_prompts_share_few_launches():
     request_ids = [str(number) for number in range(64)]
     admitted = [request(request_id, [1] * 10) for request_id in request_ids]
     step = plan(admitted, dict.fromkeys(request_ids, (1,)), **dict.fromkeys(request_ids, (0, 10)))
-    assert len(planner(Limits(1024, 64, 2048, 128, 1024)).prepare(step).shape.pieces[0]) == cdiv(64, 16)
+    assert len(planner(Limits(1024, 64, 2048, 128, 1024)).prepare(step).shape.attention_calls[0]) == cdiv(64, 16)
 
 
 def test_a_long_run_lists_each_earlier_block_once_and_needs_no_tile():
     limits = Limits(8192, 4, 131072, 128, 1024)
-    (pieces,) = planner(limits).prepare(step_on_one_prefix(limits, [100_000], [8000])).shape.pieces
-    assert {piece.kind for piece in pieces} == {PieceKind.DIAGONAL, PieceKind.SLICE}
-    assert 100_000 <= sum(piece.blocks for piece in pieces) * 128 < 100_000 + 1024
-    assert max(piece.blocks for piece in pieces) * 128 == 8192
+    (calls,) = planner(limits).prepare(step_on_one_prefix(limits, [100_000], [8000])).shape.attention_calls
+    assert {call.type for call in calls} == {DIAGONAL.SLICE}
+    assert 100_000 <= sum(call.blocks for call in calls) * 128 < 100_000 + 1024
+    assert max(call.blocks for call in calls) * 128 == 8192
 
 
 def test_a_window_lists_only_its_own_blocks():
     limits = Limits(1024, 8, 32768, 128, 4096)
     prepare = planner(limits, (PLAIN, replace(PLAIN, window=256))).prepare
     assert prepare(step_on_one_prefix(limits, [32000] * 8, [1] * 8)).shape.block_lists == (2048, 8 * 3)
-    _, windowed = prepare(step_on_one_prefix(limits, [32000] * 2, [1, 256])).shape.pieces
-    assert [piece.blocks for piece in windowed] == [4, 4]
+    _, windowed = prepare(step_on_one_prefix(limits, [32000] * 2, [1, 256])).shape.attention_calls
+    assert [call.blocks for call in windowed] == [4, 4]
 
 
 def test_a_shortened_context_drops_buckets_and_stays_covered():
@@ -115,6 +116,6 @@ def test_a_shortened_context_drops_buckets_and_stays_covered():
 def test_a_layer_with_large_scores_takes_tiles_since_slices_would_round_them():
     limits = Limits(2048, 4, 16384, 128, 1024)
     prepare = planner(limits, (PLAIN, replace(PLAIN, large_scores=True))).prepare
-    usual, large = prepare(step_on_one_prefix(limits, [8000], [2048])).shape.pieces
-    assert {piece.kind for piece in usual} == {PieceKind.DIAGONAL, PieceKind.SLICE}
-    assert {piece.kind for piece in large} == {PieceKind.TILE}
+    usual, large = prepare(step_on_one_prefix(limits, [8000], [2048])).shape.attention_calls
+    assert {call.type for call in usual} == {DIAGONAL.SLICE}
+    assert {call.type for call in large} == {TILE}

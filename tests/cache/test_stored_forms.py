@@ -1,4 +1,4 @@
-"""An FP8 cache and a latent one, through every piece of attention, against plain attention on what they should hold."""
+"""An FP8 cache and a latent one, through every kernel, against plain attention on what they should hold."""
 
 from dataclasses import replace
 
@@ -8,7 +8,6 @@ import torch
 from tests.support.toy import LIMITS, VOCABULARY, Layer, Toy, forward_logits, plan, request, toy_runner
 from vllm_gaudi.cache.fp8_scales import Fp8Scales
 from vllm_gaudi.cache.layer import LayerAttention
-from vllm_gaudi.step.shapes import PieceKind
 
 LENGTH = 2400
 SCALES = torch.tensor([[2**-8, 2**-6], [2**-7, 2**-9]])  # for keys and values, by head. Many entries saturate.
@@ -40,7 +39,7 @@ def toy(device, latent, fp8):
 
 
 @pytest.mark.parametrize(("latent", "fp8"), [(True, False), (False, True), (True, True)])
-def test_every_piece(device, latent, fp8):
+def test_every_kernel(device, latent, fp8):
     model, reference = toy(device, latent, fp8)
     runner = toy_runner(device, model=model, limits=replace(LIMITS, max_tokens=LENGTH, max_length=LENGTH), blocks=152)
     tokens = torch.randint(VOCABULARY, (LENGTH,), generator=torch.Generator().manual_seed(0)).tolist()
@@ -55,7 +54,7 @@ def test_every_piece(device, latent, fp8):
 
     def watched(batch):
         planned = plan_attention(batch)
-        kinds.update(piece.kind for pieces in getattr(planned[0], "pieces", ()) for piece in pieces)
+        kinds.update(call.type.name for calls in getattr(planned[0], "attention_calls", ()) for call in calls)
         return planned
 
     runner.cache.plan = watched
@@ -65,5 +64,5 @@ def test_every_piece(device, latent, fp8):
     assert errors.quantile(0.99) < 1e-3  # a number on the edge between two codes may go either way
     assert errors.max() < (0.05 if fp8 else 1e-3)
     if device.attends_in_slices:
-        assert kinds == set(PieceKind) - {PieceKind.SINGLES, PieceKind.RUN, PieceKind.TEXTS}
+        assert kinds == {"decode group", "prefill tile", "prefill diagonal", "prefill slice"}
     assert len(runner.cache.layers[0].cache.tensors()) == (1 if latent else 2)

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from vllm_gaudi.cache.card import CardCache
-from vllm_gaudi.cache.exact import ExactCache
+from vllm_gaudi.cache.cpu import CpuCache
 from vllm_gaudi.cache.layer import LayerAttention, attention_layers
 from vllm_gaudi.cache.spec import AttentionSpec
 from vllm_gaudi.cache.state.layer import state_layers
@@ -137,7 +137,7 @@ def toy_runner(
     if device.compiles_per_shape:
         cache = CardCache(layers, buckets, compiler, groups, state)
     else:
-        cache = ExactCache(layers, buckets, device, groups, state)
+        cache = CpuCache(layers, buckets, device, groups, state)
     cache.allocate(blocks)
     regions = compile_regions(model, compiler, attention_layers, buckets.most_tokens)
     config = SamplerConfig(model.head.out_features, max_logprobs, **thinking)

@@ -22,10 +22,11 @@ class LayerAttention:
 
     # The cache sets these.
     cache: KVCache
-    kind: int
-    opaque: Opaque  # shared by all layers of this kind
+    attention_type: int
+    opaque: Opaque  # shared by all layers of this attention type
     layout: Layout
-    lane: Tensor | None = None  # [1], with several cache groups; a tensor, so that their layers share a graph
+    # With several cache groups, this is a tensor [1], so that the layers of all groups share a graph.
+    attention_group: Tensor | None = None
 
     def __init__(
         self,
@@ -40,7 +41,7 @@ class LayerAttention:
         self.scales = scales
         self.sinks = sinks
         if sinks is not None:
-            mark_bucketed((sinks,))  # as the first piece would, after which newer torch traces the layers again
+            mark_bucketed((sinks,))  # as the first call would, after which newer torch traces the layers again
         self.source = source
         self.writes = source is None
 
@@ -67,19 +68,19 @@ class LayerAttention:
 
     def _locate(self) -> tuple[Tensor, Extras]:
         step = current_step()
-        if self.lane is None:
+        if self.attention_group is None:
             return step.slot_mapping, Extras(self.sinks)
-        tokens_offset = self.layout.read_lane_offset(step.buffer, self.lane)
+        tokens_offset = self.layout.read_group_offset(step.buffer, self.attention_group)
         records = step.token_range + tokens_offset
         slot_mapping = TOKENS.read(step.buffer, records).slot_mapping.long()
-        return slot_mapping, Extras(self.sinks, self.lane, tokens_offset, offset_after(records))
+        return slot_mapping, Extras(self.sinks, self.attention_group, tokens_offset, offset_after(records))
 
     def _attend(self, query: Tensor, extras: Extras) -> Tensor:
         step = current_step()
         if not step.block_ranges:
             return self.opaque.call(query, self.cache.tensors(), extras)
-        offset = step.record_offsets[self.kind] if extras.record_offset is None else extras.record_offset
-        block_list = BLOCKS.read(step.buffer, step.block_ranges[self.kind] + offset)
+        offset = step.record_offsets[self.attention_type] if extras.record_offset is None else extras.record_offset
+        block_list = BLOCKS.read(step.buffer, step.block_ranges[self.attention_type] + offset)
         if step.width > 1:
             positions = step.positions.view(-1, step.width)
             return paged_attention_of_runs(query, positions, self.cache, block_list, self.spec.rule, self.sinks)

@@ -17,7 +17,7 @@ Stored = tuple[Tensor, ...]  # a layer's cache or state
 
 
 class Opaque:
-    """Serves all layers of one kind. `call` is traced into a layer's graph, and `run` is what the op does."""
+    """Serves all layers that are alike. `call` is traced into a layer's graph, and `run` is what the op does."""
 
     def __init__(self, result_size: tuple[int, ...]) -> None:
         self.result_size = result_size  # for each token

@@ -14,15 +14,15 @@ from vllm_gaudi.cache.pool import CacheGroup, allocate_pool
 from vllm_gaudi.cache.state.rows import RowState
 from vllm_gaudi.device.base import Device
 from vllm_gaudi.step.buckets import Buckets
-from vllm_gaudi.step.layout import LaneSize, Layout, Tokens
+from vllm_gaudi.step.layout import GroupSize, Layout, Tokens
 from vllm_gaudi.step.shapes import MixedShape, Shape
 from vllm_gaudi.step.types import FlatBatch, Spans
 
 
 class AttentionPlan(NamedTuple):
     shape: Shape  # the smallest that holds the step
-    records: Sequence[Sequence[Records]]  # for each lane that the step buffer holds: its sections, in order
-    on_host: list[Any]  # for each lane
+    records: Sequence[Sequence[Records]]  # for each attention group that the step buffer holds: its sections, in order
+    on_host: list[Any]  # for each attention group
 
 
 class DraftingPlan(NamedTuple):
@@ -31,11 +31,11 @@ class DraftingPlan(NamedTuple):
     on_host: list[Any]
 
 
-class Lane(NamedTuple):
-    """The layers of one kind within one cache group. They read the same blocks."""
+class AttentionGroup(NamedTuple):
+    """The layers of one attention type within one cache group. They read the same blocks."""
 
-    kind: int
-    group: int
+    attention_type: int
+    cache_group: int
 
 
 class PagedCache(Cache):
@@ -58,24 +58,27 @@ class PagedCache(Cache):
         self.grouped = len(self.groups) > 1
         assert not (buckets.limits.drafts and (self.grouped or state)), "drafts need one block table, and no state"
         self.block_tables = [BlockTable(buckets.limits, group.blocks_per_page) for group in self.groups]
-        self.specs = list(dict.fromkeys(layer.spec for layer in layers))  # by kind
+        self.specs = list(dict.fromkeys(layer.spec for layer in layers))  # by attention type
         group_of = {layer: index for index, group in enumerate(self.groups) for layer in group.layers}
-        self._lane_of = {layer: Lane(self.specs.index(layer.spec), group_of[layer.source or layer]) for layer in layers}
-        self.lanes = sorted(set(self._lane_of.values()))
+        self._attention_group_of = {
+            layer: AttentionGroup(self.specs.index(layer.spec), group_of[layer.source or layer]) for layer in layers
+        }
+        self.attention_groups = sorted(set(self._attention_group_of.values()))
 
     def _lay_out(self, most_records: Sequence[int] | None) -> None:
-        """`most_records` is for each kind. None if attention reads nothing from the step buffer but its slots."""
-        lanes = self.lanes if most_records or self.grouped else []
-        sizes = [LaneSize(lane.kind, most_records[lane.kind] if most_records else 0) for lane in lanes]
+        """`most_records` is for each attention type. It is None if attention reads only slots from the step buffer."""
+        listed = self.attention_groups if most_records or self.grouped else []
+        types = [group.attention_type for group in listed]
+        sizes = [GroupSize(each, most_records[each] if most_records else 0) for each in types]
         self.layout = Layout(self.buckets, sizes, self.grouped, self.state.most_records() if self.state else 0)
 
-    def _connect(self, by_kind: Sequence[Opaque]) -> None:
-        for layer, lane in self._lane_of.items():
-            layer.kind = lane.kind
-            layer.opaque = by_kind[lane.kind]
+    def _connect(self, by_type: Sequence[Opaque]) -> None:
+        for layer, attention_group in self._attention_group_of.items():
+            layer.attention_type = attention_group.attention_type
+            layer.opaque = by_type[attention_group.attention_type]
             layer.layout = self.layout
             if self.grouped:
-                layer.lane = self.device.upload(np.array([self.lanes.index(lane)]))
+                layer.attention_group = self.device.upload(np.array([self.attention_groups.index(attention_group)]))
 
     def allocate(self, pages: int) -> None:
         allocate_pool(self.groups, pages, self.buckets.limits.block_size, self.device.type)
@@ -87,17 +90,20 @@ class PagedCache(Cache):
         return self.block_tables[0].slot_mapping(rows, positions)
 
     def plan(self, batch: FlatBatch) -> CachePlan:
-        shape, by_lane, on_host = self._plan_attention(batch)
+        shape, by_group, on_host = self._plan_attention(batch)
         if self.grouped:
             rows = batch.rows()
             positions = batch.positions()
             own_tokens = [Tokens(rows, positions, table.slot_mapping(rows, positions)) for table in self.block_tables]
-            by_lane = [[own_tokens[lane.group], *records] for lane, records in zip(self.lanes, by_lane, strict=True)]
-        records = [section for sections in by_lane for section in sections]
+            by_group = [
+                [own_tokens[attention_group.cache_group], *records]
+                for attention_group, records in zip(self.attention_groups, by_group, strict=True)
+            ]
+        records = [section for sections in by_group for section in sections]
         if self.state:
-            pieces, state_records = self.state.cut(batch)
+            calls, state_records = self.state.cut(batch)
             records += state_records
-            shape = replace(shape, state_pieces=pieces) if isinstance(shape, MixedShape) else shape
+            shape = replace(shape, state_calls=calls) if isinstance(shape, MixedShape) else shape
         if batch.drafting is None:
             return CachePlan(shape, records, on_host)
         drafting = self._plan_drafting(batch.drafting)
@@ -109,8 +115,8 @@ class PagedCache(Cache):
         families = self._attention_shapes()
         smallest = families[0][0]
         assert isinstance(smallest, MixedShape)
-        for pieces in self.state.pieces() if self.state else ():
-            families.append([replace(smallest, state_pieces=(piece,)) for piece in pieces])
+        for calls in self.state.families() if self.state else ():
+            families.append([replace(smallest, state_calls=(call,)) for call in calls])
         if self.buckets.limits.drafts_by_model:
             # These run only part of the sampler, so they take the size of it that even a quick warm-up compiles whole.
             sampling = replace(smallest, samples=self.buckets.rows[-1])
@@ -128,5 +134,5 @@ class PagedCache(Cache):
         raise NotImplementedError
 
     def _attention_shapes(self) -> list[list[Shape]]:
-        """The first is the smallest mixed step, with no piece."""
+        """The first is the smallest mixed step, with no call."""
         raise NotImplementedError

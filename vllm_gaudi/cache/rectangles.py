@@ -85,14 +85,14 @@ class LooseRectangle(Rectangle):
 class ImageRectangle(Rectangle):
     """One run, whose keys go on to the end of the image that its last query is in."""
 
-    def __init__(self, run: Run, rule: AttentionRule, block_table: BlockTable, horizons: np.ndarray) -> None:
-        own = horizons[run.first_token : run.first_token + run.length]
+    def __init__(self, run: Run, rule: AttentionRule, block_table: BlockTable, last_visible: np.ndarray) -> None:
+        own = last_visible[run.first_token : run.first_token + run.length]
         super().__init__([run._replace(length=int(own[-1]) + 1 - run.start)], rule, block_table, run.length)
         self._query_positions = torch.arange(run.start, run.end)[:, None]
-        self._horizons = torch.from_numpy(own)[:, None]
+        self._last_visible = torch.from_numpy(own)[:, None]
 
     def _visible(self) -> Tensor:
-        return self.rule.visible(self._query_positions, self.positions, self._horizons)
+        return self.rule.visible(self._query_positions, self.positions, self._last_visible)
 
 
 def rectangles(runs: Sequence[Run], rule: AttentionRule, block_table: BlockTable) -> list[Rectangle]:
@@ -140,4 +140,4 @@ def bounded_runs(chunks: Sequence[Run]) -> Iterator[Run]:
     for chunk in chunks:
         length = max(1, min(MOST_QUERIES, MOST_PAIRS // chunk.end))
         for done in range(0, chunk.length, length):
-            yield chunk.part(done, length)
+            yield chunk.slice(done, length)

@@ -12,7 +12,7 @@ from vllm_gaudi.ops.fp8 import FP8
 
 @dataclass(frozen=True)
 class AttentionSpec:
-    """Layers of equal spec are of one *kind*."""
+    """Layers of equal spec are of one *attention type*."""
 
     heads: int
     kv_heads: int
@@ -45,6 +45,6 @@ class Extras(NamedTuple):
     """One layer's own tensors, beside its cache. The last three are None unless the model has several cache groups."""
 
     sinks: Tensor | None = None  # [heads], float32: a score for each head that joins the softmax, and has no value
-    lane: Tensor | None = None  # each [1]
-    tokens_offset: Tensor | None = None  # of the lane's own tokens, with its group's slots
+    attention_group: Tensor | None = None  # each [1]
+    tokens_offset: Tensor | None = None  # of the attention group's own tokens, with its group's slots
     record_offset: Tensor | None = None  # of its other sections

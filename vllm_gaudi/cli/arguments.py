@@ -8,7 +8,7 @@ from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from vllm_gaudi.errors import StartupError
-from vllm_gaudi.plugin.compat import installed
+from vllm_gaudi.plugin.compat import vllm_version
 
 
 class _Parser(FlexibleArgumentParser):
@@ -23,7 +23,7 @@ class _Parser(FlexibleArgumentParser):
 
 def read_serve_flags(flags: list[str], default_model: str | None = None) -> tuple[Any, list[Any]]:
     """The engine's arguments, and the entries of `--lora-modules`."""
-    serve_flags = importlib.import_module(installed.serve_flags_module)
+    serve_flags = importlib.import_module(vllm_version.serve_flags_module)
     args = serve_flags.make_arg_parser(_Parser(prog="vllm-gaudi")).parse_args(flags)
     try:
         serve_flags.validate_parsed_serve_args(args)

@@ -58,7 +58,9 @@ class Forward:
             positions=positions,
             slot_mapping=slot_mapping,
             record_offsets=record_offsets,
-            block_ranges=tuple(self._index_range(size, f"blocks {kind}") for kind, size in enumerate(block_lists)),
+            block_ranges=tuple(
+                self._index_range(size, f"blocks {attention_type}") for attention_type, size in enumerate(block_lists)
+            ),
             shape=shape,
             host_attention=batch.host_attention,
             unused_zeros=[] if zeros is None else [zeros],

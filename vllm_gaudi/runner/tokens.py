@@ -36,12 +36,12 @@ class TokenSource:
         rows = list(map(known.by_request_id.__getitem__, plan.request_ids))
         return np.array((rows, plan.num_computed_tokens, plan.num_scheduled_tokens))
 
-    def _with_prompts(self, singles: Tokens, prompt_runs: list[Run], num_tokens: int, known: Rows) -> Tokens:
+    def _with_prompts(self, decodes: Tokens, prompt_runs: list[Run], num_tokens: int, known: Rows) -> Tokens:
         """Single tokens name their row, unless they are among the `prompt_runs`."""
         if not prompt_runs:
-            return singles
+            return decodes
         columns = np.empty((3, num_tokens), np.int32)
-        columns[:, : len(singles.ids)] = singles
+        columns[:, : len(decodes.ids)] = decodes
         for run in prompt_runs:
             positions = np.arange(run.start, run.end)
             ids = known.requests[run.row].token_ids[run.start : run.end]
@@ -64,7 +64,7 @@ class PlainTokens(TokenSource):
         if max(plan.num_scheduled_tokens) > 1:
             scheduled = scheduled[:, np.argsort(scheduled[2] > 1, kind="stable")]
         rows, starts, lengths = scheduled
-        num_singles = plan.num_scheduled_tokens.count(1)
+        num_decodes = plan.num_scheduled_tokens.count(1)
         last_tokens = lengths.cumsum() - 1
         ends = starts + lengths
         admitted_lengths = known.admitted_length[rows]
@@ -80,17 +80,17 @@ class PlainTokens(TokenSource):
         sampling_rows = rows[samples]
         sampled_positions = ends[samples]
         known.last_token_position[sampling_rows] = sampled_positions
-        single_rows = rows[:num_singles]
-        positions = starts[:num_singles]
+        decode_rows = rows[:num_decodes]
+        positions = starts[:num_decodes]
         batch = FlatBatch(
-            singles=Spans(single_rows, positions, positions),
+            decodes=Spans(decode_rows, positions, positions),
             chunks=[run for run in prompt_runs if run.length > 1],
             num_tokens=sum(plan.num_scheduled_tokens),
             num_samples=len(sampling_rows),
         )
-        singles = Tokens(~single_rows, positions, self._slot_mapping(single_rows, positions))
+        decodes = Tokens(~decode_rows, positions, self._slot_mapping(decode_rows, positions))
         records: Contents = {
             SAMPLES: Samples(last_tokens[samples], sampling_rows, sampled_positions - 1),
-            TOKENS: self._with_prompts(singles, prompt_runs, batch.num_tokens, known),
+            TOKENS: self._with_prompts(decodes, prompt_runs, batch.num_tokens, known),
         }
         return StepWriter(batch, known.requests, sampling_rows, prompt_runs, records)

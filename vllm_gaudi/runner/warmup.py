@@ -32,7 +32,7 @@ def extra_launches(runner: Runner) -> list[ExtraLaunch]:
 
 
 def own_recipe(shape: Shape) -> Recipe:
-    """The one for whose sake a shape is in `every_shape`: the last of its step, piece, sampler and drafter."""
+    """The one for whose sake a shape is in `every_shape`: the last of its step, kernel call, sampler and drafter."""
     return shape.recipes()[-1]
 
 
@@ -58,12 +58,12 @@ def upload_index_ranges(runner: Runner) -> None:
         for rows in shape.drafting[:1]:  # its block lists are those of some decode step
             index_range(rows, "tokens")
         if isinstance(shape, DecodeShape):
-            for kind, size in enumerate(shape.block_lists):
-                index_range(size, f"blocks {kind}")
+            for attention_type, size in enumerate(shape.block_lists):
+                index_range(size, f"blocks {attention_type}")
         else:
-            for piece in (piece for pieces in (*shape.pieces, shape.state_pieces) for piece in pieces):
-                index_range(piece.queries, "queries")
-                index_range(piece.blocks, "blocks")
+            for call in (call for calls in (*shape.attention_calls, shape.state_calls) for call in calls):
+                index_range(call.queries, "queries")
+                index_range(call.blocks, "blocks")
 
 
 def count_steps(runner: Runner, families: Families) -> int:

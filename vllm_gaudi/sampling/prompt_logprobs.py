@@ -50,7 +50,7 @@ class PromptLogprobs(Part):
 
     def _score_run(self, states: Tensor, run: Run, prompt: _Prompt) -> None:
         for done in range(0, run.length, POSITIONS_PER_LAUNCH):
-            part = run.part(done, POSITIONS_PER_LAUNCH)
+            part = run.slice(done, POSITIONS_PER_LAUNCH)
             targets = prompt.request.token_ids[part.start + 1 : part.end + 1]  # the prompt's last token has none
             if len(targets):
                 pairs = np.zeros((POSITIONS_PER_LAUNCH, 2), np.int32)

@@ -1,6 +1,6 @@
 """The static sizes that steps are padded to.
 
-Each axis is a ladder of sizes. Only a decode step's layer graph and a piece of a prompt's attention depend on two axes
+Each axis is a ladder of sizes. Only a decode step's layer graph and a call of a prompt's attention depend on two axes
 at once; everywhere else the counts add instead of multiplying.
 """
 

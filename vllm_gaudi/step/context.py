@@ -21,9 +21,9 @@ class StepContext:
     positions: Tensor
     slot_mapping: Tensor
     record_offsets: tuple[Tensor, ...]  # see `Layout.read_record_offsets`
-    block_ranges: tuple[Tensor, ...]  # in a decode step on a card, for each kind of attention: as long as its list
+    block_ranges: tuple[Tensor, ...]  # in a decode step on a card, for each attention type: as long as its list
     shape: Shape
-    host_attention: list[Any]  # on the CPU, for each lane: what the cache laid out for it
+    host_attention: list[Any]  # on the CPU, for each attention group: what the cache laid out for it
     unused_zeros: list[Tensor]  # like the embeddings; whoever takes them out may write to them
     width: int = 1  # the tokens of each decoding request
 

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from vllm_gaudi.ops.cache import PADDING_BLOCK, BlockList
 from vllm_gaudi.step.buckets import Buckets, cdiv
-from vllm_gaudi.step.shapes import DecodeShape, Piece, PieceKind, Shape
+from vllm_gaudi.step.shapes import DecodeShape, Shape, SizedSections
 
 Column = Any  # an array where it is written, and an int32 tensor where it is read
 
@@ -39,7 +39,7 @@ class DraftSamples(NamedTuple):
 
 
 class Directory(NamedTuple):
-    """Where the sections of each lane begin, then those of state layers, then each lane's for a drafter's passes."""
+    """Where the sections begin: each attention group's, those of state layers, and those of a drafter's passes."""
 
     record_offsets: Column
 
@@ -60,26 +60,11 @@ class Queries(NamedTuple):
     positions: Column  # in a tile of layers that look ahead: the last that each sees
 
 
-class LongRun(NamedTuple):
-    """The consecutive tokens that one diagonal or slice attends for."""
-
-    first_token: Column
-    length: Column
-    start: Column
-
-
 class StateRows(NamedTuple):
     """Whose state is advanced, and from where."""
 
     rows: Column
     positions: Column
-
-
-class StateRun(NamedTuple):
-    """By which tokens."""
-
-    first_token: Column
-    length: Column
 
 
 Records = TypeVar("Records", bound=tuple[Any, ...])
@@ -104,29 +89,11 @@ NEAR_BLOCKS = Section(BlockList, lambda buckets: PADDING_BLOCK)  # those that ea
 DIRECTORY = Section(Directory)
 TOKENS = Section(Tokens)  # padding is written to block 0, which no request owns
 QUERIES = Section(Queries, lambda buckets: (buckets.spare_token, -1, 0))
-LONG_RUN = Section(LongRun, lambda buckets: (0, 1, 0))  # only warm-up pads one, and a run is never empty
 BLOCKS = Section(BlockList, lambda buckets: PADDING_BLOCK)
 STATE_ROWS = Section(StateRows, lambda buckets: (buckets.spare_row, 0, 0))
-STATE_RUN = Section(StateRun, lambda buckets: (0, 1, 0))
 
-SizedSections = list[tuple[Section[Any], int]]
-Contents = dict[Section[Any], tuple[Any, ...]]  # the records of the sections that occur once in a step
-
-
-def piece_sections(piece: Piece) -> SizedSections:
-    match piece.kind:
-        case PieceKind.GROUP | PieceKind.TILE:
-            return [(QUERIES, piece.queries), (BLOCKS, piece.blocks)]
-        case PieceKind.DIAGONAL:
-            return [(LONG_RUN, 1)]
-        case PieceKind.SLICE:
-            return [(LONG_RUN, 1), (BLOCKS, piece.blocks)]
-        case PieceKind.TEXTS:
-            return [(QUERIES, piece.queries), (QUERIES, piece.blocks)]
-        case PieceKind.SINGLES:
-            return [(STATE_ROWS, piece.queries)]
-        case PieceKind.RUN:
-            return [(STATE_ROWS, 1), (STATE_RUN, 1)]
+Filled = tuple[Any, ...]  # the records of one section, as its columns
+Contents = dict[Section[Any], Filled]  # the records of the sections that occur once in a step
 
 
 def count_records(sections: SizedSections) -> int:
@@ -138,38 +105,40 @@ def offset_after(indexes: Tensor) -> Tensor:
     return indexes[-1:] + 1
 
 
-class LaneSize(NamedTuple):
-    kind: int  # of its attention layers
+class GroupSize(NamedTuple):
+    attention_type: int
     most_records: int  # in any step
 
 
 class Layout:
     def __init__(
-        self, buckets: Buckets, lanes: Sequence[LaneSize], grouped: bool = False, state_records: int = 0
+        self, buckets: Buckets, attention_groups: Sequence[GroupSize], grouped: bool = False, state_records: int = 0
     ) -> None:
-        """If there are several cache groups, each lane begins with the tokens once more, with its own slots."""
+        """With several cache groups, each attention group begins with the tokens once more, with its own slots."""
         self.buckets = buckets
-        self._kinds = [lane.kind for lane in lanes]
+        self._attention_types = [group.attention_type for group in attention_groups]
         self._grouped = grouped
         self._has_state = state_records > 0
-        self.record_offset_count = (0 if grouped else len(lanes)) + self._has_state
+        self.record_offset_count = (0 if grouped else len(attention_groups)) + self._has_state
         limits = buckets.limits
-        self.drafting_kinds = self._kinds if limits.drafts_by_model else []
+        self.drafting_types = self._attention_types if limits.drafts_by_model else []
         self.near_blocks = cdiv(limits.span - 1, limits.block_size) + 1  # that a span of positions can touch
 
         self._samples: SizedSections = [(SAMPLES, buckets.rows[-1])]
         if limits.drafts:
             self._samples = [(DRAFT_SAMPLES, buckets.rows[-1]), (NEAR_BLOCKS, buckets.rows[-1] * self.near_blocks)]
-        self._entries = len(lanes) + self._has_state + len(self.drafting_kinds)
+        self._entries = len(attention_groups) + self._has_state + len(self.drafting_types)
         self._by_token: list[Section[Any]] = [TOKENS]
         self._places: dict[str, int] = {}  # among those, by the name of their columns, which a trace can look up
         self.near_blocks_offset = buckets.rows[-1]
         self.directory_offset = count_records(self._samples)
         self.tokens_offset = self.directory_offset + self._entries
 
-        lane_records = sum(lane.most_records + grouped * buckets.most_tokens for lane in lanes)
-        drafting_records = len(self.drafting_kinds) * buckets.blocks[-1]
-        self.capacity = count_records(self._head(buckets.most_tokens)) + lane_records + state_records + drafting_records
+        group_records = sum(group.most_records + grouped * buckets.most_tokens for group in attention_groups)
+        drafting_records = len(self.drafting_types) * buckets.blocks[-1]
+        self.capacity = (
+            count_records(self._head(buckets.most_tokens)) + group_records + state_records + drafting_records
+        )
 
     def add_token_sections(self, sections: Iterable[Section[Any]]) -> None:
         """Makes room for a part's sections, before the first step."""
@@ -186,24 +155,27 @@ class Layout:
 
     def _listed(self, shape: Shape) -> list[SizedSections]:
         """For each entry of the directory."""
-        by_kind: list[SizedSections]
+        by_type: list[SizedSections]
         state: SizedSections
         if isinstance(shape, DecodeShape):
-            by_kind = [[(BLOCKS, size)] for size in shape.block_lists]
+            by_type = [[(BLOCKS, size)] for size in shape.block_lists]
             state = [(STATE_ROWS, shape.tokens)]
         else:
-            *by_kind, state = (
-                [sized for piece in pieces for sized in piece_sections(piece)]
-                for pieces in (*shape.pieces, shape.state_pieces)
+            *by_type, state = (
+                [sized for call in calls for sized in call.sections()]
+                for calls in (*shape.attention_calls, shape.state_calls)
             )
         own_tokens: SizedSections = [(TOKENS, shape.tokens)] if self._grouped else []
-        lanes = [own_tokens + (by_kind[kind] if by_kind else []) for kind in self._kinds]
-        drafting: list[SizedSections] = [
-            [(BLOCKS, shape.drafting[1 + kind])] if shape.drafting else [] for kind in self.drafting_kinds
+        attention_groups = [
+            own_tokens + (by_type[attention_type] if by_type else []) for attention_type in self._attention_types
         ]
-        return [*lanes, state] if self._has_state else lanes + drafting
+        drafting: list[SizedSections] = [
+            [(BLOCKS, shape.drafting[1 + attention_type])] if shape.drafting else []
+            for attention_type in self.drafting_types
+        ]
+        return [*attention_groups, state] if self._has_state else attention_groups + drafting
 
-    def pack(self, shape: Shape, contents: Contents, listed: Sequence[tuple[Any, ...]]) -> np.ndarray:
+    def pack(self, shape: Shape, contents: Contents, listed: Sequence[Filled]) -> np.ndarray:
         """Gives the used part of the buffer. A section that is given no records holds padding alone.
 
         `listed` fills attention's sections, which repeat, in their order.
@@ -225,7 +197,7 @@ class Layout:
             offset += size
         return buffer
 
-    def _write(self, space: np.ndarray, section: Section[Any], records: tuple[Any, ...] | None) -> None:
+    def _write(self, space: np.ndarray, section: Section[Any], records: Filled | None) -> None:
         count = 0
         if records is not None:
             assert type(records) is section.columns, f"{type(records)} where {section.columns} belongs"
@@ -243,16 +215,16 @@ class Layout:
         return section.read(buffer, records)
 
     def read_record_offsets(self, buffer: Tensor) -> tuple[Tensor, ...]:
-        """[1] for each kind of attention layer, unless they are grouped, and last for state. Meant to be traced."""
-        return _read_directory(buffer, self.tokens_offset - len(self.drafting_kinds), self.record_offset_count)
+        """[1] for each attention type, unless they are grouped, and last for state. Meant to be traced."""
+        return _read_directory(buffer, self.tokens_offset - len(self.drafting_types), self.record_offset_count)
 
     def read_drafting_offsets(self, buffer: Tensor) -> tuple[Tensor, ...]:
         """The same for a drafter's passes."""
-        return _read_directory(buffer, self.tokens_offset, len(self.drafting_kinds))
+        return _read_directory(buffer, self.tokens_offset, len(self.drafting_types))
 
-    def read_lane_offset(self, buffer: Tensor, lane: Tensor) -> Tensor:
+    def read_group_offset(self, buffer: Tensor, attention_group: Tensor) -> Tensor:
         """Meant to be traced."""
-        return DIRECTORY.read(buffer, lane + self.directory_offset).record_offsets.long()
+        return DIRECTORY.read(buffer, attention_group + self.directory_offset).record_offsets.long()
 
 
 def _read_directory(buffer: Tensor, stop: int, count: int) -> tuple[Tensor, ...]:

@@ -1,26 +1,29 @@
 """The padded sizes of a step. They fix its upload's layout, and all that a card compiles for it."""
 
-import enum
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+SizedSections = list[tuple[Any, int]]  # each a `layout.Section`, and its number of records
 
 
-class PieceKind(enum.Enum):
-    GROUP = "decode group"  # single tokens of several requests
-    TILE = "prefill tile"  # queries of one or several requests, with all their keys, under a mask
-    DIAGONAL = "prefill diagonal"  # a long run of one request, with its own keys
-    SLICE = "prefill slice"  # the same run, with some of the keys before it
-    TEXTS = "encoder tile"  # queries of whole texts, or of part of one, with those texts' keys
-    SINGLES = "state of single tokens"
-    RUN = "state of a run"  # consecutive tokens of one request
+@dataclass(frozen=True, eq=False)
+class CallType:
+    """One graph of a kernel. It is declared beside that kernel."""
+
+    name: str
+    sections: Callable[[int, int], SizedSections]  # of the step buffer, for a call's queries and blocks
 
 
-class Piece(NamedTuple):
+class KernelCall(NamedTuple):
     """One launch of a mixed step's attention or state layer."""
 
-    kind: PieceKind
+    type: CallType
     queries: int
     blocks: int  # or keys, where there is no cache
+
+    def sections(self) -> SizedSections:
+        return self.type.sections(self.queries, self.blocks)
 
 
 class Recipe(NamedTuple):
@@ -39,7 +42,7 @@ class DecodeShape:
 
     tokens: int
     samples: int = 0  # 0 if no request samples
-    block_lists: tuple[int, ...] = ()  # on a card, for each kind of attention layer: the length of its block list
+    block_lists: tuple[int, ...] = ()  # on a card, for each attention type: the length of its block list
     drafting: tuple[int, ...] = ()  # with a model as the drafter: the rows of its passes, and then their block lists
 
     def recipes(self) -> list[Recipe]:
@@ -58,17 +61,17 @@ class MixedShape:
 
     tokens: int
     samples: int = 0
-    pieces: tuple[tuple[Piece, ...], ...] = ()  # on a card, for each kind of attention layer
-    state_pieces: tuple[Piece, ...] = ()  # for all state layers
+    attention_calls: tuple[tuple[KernelCall, ...], ...] = ()  # on a card, for each attention type
+    state_calls: tuple[KernelCall, ...] = ()  # for all state layers
     drafting: tuple[int, ...] = ()  # as in a decode step
 
     def recipes(self) -> list[Recipe]:
         attention = [
-            Recipe(f"{piece.kind.value} of attention {kind}", (piece.queries, piece.blocks))
-            for kind, pieces in enumerate(self.pieces)
-            for piece in pieces
+            Recipe(f"{call.type.name} of attention {attention_type}", (call.queries, call.blocks))
+            for attention_type, calls in enumerate(self.attention_calls)
+            for call in calls
         ]
-        state = [Recipe(piece.kind.value, (piece.queries, piece.blocks)) for piece in self.state_pieces]
+        state = [Recipe(call.type.name, (call.queries, call.blocks)) for call in self.state_calls]
         return [Recipe("mixed step", (self.tokens,)), *attention, *state, *_sampling_recipes(self)]
 
     def resized(self, recipes: list[Recipe]) -> "MixedShape":
@@ -76,7 +79,8 @@ class MixedShape:
         sizes = (recipe.sizes for recipe in recipes)
         (tokens,) = next(sizes)
         *attention, state = (
-            tuple(Piece(piece.kind, *next(sizes)) for piece in pieces) for pieces in (*self.pieces, self.state_pieces)
+            tuple(KernelCall(call.type, *next(sizes)) for call in calls)
+            for calls in (*self.attention_calls, self.state_calls)
         )
         return MixedShape(tokens, self.samples and next(sizes)[0], tuple(attention), state, next(sizes, ()))
 

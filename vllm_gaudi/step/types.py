@@ -61,7 +61,7 @@ class Run(NamedTuple):
     def end(self) -> int:
         return self.start + self.length
 
-    def part(self, skipped: int, length: int) -> "Run":
+    def slice(self, skipped: int, length: int) -> "Run":
         """At most `length` tokens, after the first `skipped`."""
         return Run(self.row, self.first_token + skipped, self.start + skipped, min(length, self.length - skipped))
 
@@ -76,33 +76,33 @@ class Spans(NamedTuple):
 
 @dataclass(frozen=True)
 class FlatBatch:
-    """A step's tokens before padding: first the requests that have a single one, then the chunks.
+    """A step's tokens before padding: first the requests that decode, or have a single token, then the chunks.
 
-    Under speculation each single is followed by its drafts, and the host knows only bounds for their positions.
+    Under speculation each decode is followed by its drafts, and the host knows only bounds for their positions.
     """
 
-    singles: Spans
+    decodes: Spans
     chunks: Sequence[Run]
     num_tokens: int
     num_samples: int
-    width: int = 1  # a single and its drafts
+    width: int = 1  # of a decode: its own token and its drafts
     drafting: Spans | None = None  # of the drafter's passes: one for each sample
-    horizons: np.ndarray | None = None  # if any token sees the rest of an image: the last position that each sees
+    last_visible: np.ndarray | None = None  # if any token sees the rest of an image: the last position that each sees
 
     def rows(self) -> np.ndarray:
         """Of each token."""
-        singles = self.singles.rows.repeat(self.width)
-        return np.concatenate([singles, *(np.full(run.length, run.row) for run in self.chunks)])
+        decodes = self.decodes.rows.repeat(self.width)
+        return np.concatenate([decodes, *(np.full(run.length, run.row) for run in self.chunks)])
 
     def looks_ahead(self, run: Run) -> bool:
         """Whether any of its tokens sees a later one."""
-        if self.horizons is None:
+        if self.last_visible is None:
             return False
-        return bool((self.horizons[run.first_token :][: run.length] > np.arange(run.start, run.end)).any())
+        return bool((self.last_visible[run.first_token :][: run.length] > np.arange(run.start, run.end)).any())
 
     def positions(self) -> np.ndarray:
         assert self.width == 1, "only the device knows them"
-        return np.concatenate([self.singles.firsts, *(np.arange(run.start, run.end) for run in self.chunks)])
+        return np.concatenate([self.decodes.firsts, *(np.arange(run.start, run.end) for run in self.chunks)])
 
 
 class ExtraLaunch(NamedTuple):

@@ -8,7 +8,7 @@ import torch
 
 from tests.support.toy import LIMITS, RULE, VOCABULARY, Layer, Toy, plan, request
 from vllm_gaudi.cache.encoder.card import CardEncoder
-from vllm_gaudi.cache.encoder.exact import ExactEncoder
+from vllm_gaudi.cache.encoder.cpu import CpuEncoder
 from vllm_gaudi.cache.encoder.layer import EncoderAttention, encoder_layers
 from vllm_gaudi.compile.compiler import Compiler
 from vllm_gaudi.features.pooling.config import PoolingConfig, Reduction
@@ -48,9 +48,7 @@ def runner_of(model, device, reduction):
     buckets = Buckets(replace(LIMITS, max_tokens=LONGEST + 300, max_length=LONGEST, max_rows=12))
     compiler = Compiler(device, enabled=False)
     layers = encoder_layers(model)
-    cache = (
-        CardEncoder(layers, buckets, compiler) if device.compiles_per_shape else ExactEncoder(layers, buckets, device)
-    )
+    cache = CardEncoder(layers, buckets, compiler) if device.compiles_per_shape else CpuEncoder(layers, buckets, device)
     config = PoolingConfig(VOCABULARY, reduction, lambda requests, states: states)
     regions = compile_regions(model, compiler, encoder_layers, buckets.most_tokens)
     return Runner(regions, cache, PlainTokens(cache), Pooler(config, buckets, compiler), (), compiler)

@@ -9,29 +9,31 @@ from torch import Tensor
 
 from vllm_gaudi.cache.base import CachePlan
 from vllm_gaudi.cache.encoder.layer import EncoderAttention, NoCache, texts_of
+from vllm_gaudi.cache.kernels.kernel import FilledCall
+from vllm_gaudi.cache.kernels.tiles import FEWEST_QUERIES, TILE_AREA
 from vllm_gaudi.cache.opaque import Opaque, Stored
-from vllm_gaudi.cache.reach import FilledPiece, spread
 from vllm_gaudi.cache.spec import AttentionSpec
-from vllm_gaudi.cache.tiles import FEWEST_QUERIES, TILE_AREA
+from vllm_gaudi.cache.visible_blocks import spread
 from vllm_gaudi.compile.compiler import Compiler
 from vllm_gaudi.compile.region import mark_bucketed
 from vllm_gaudi.ops.bounds import bounded
 from vllm_gaudi.ops.two_way_attention import attend_where, within_window
 from vllm_gaudi.step.buckets import Buckets, cdiv, make_ladder, round_up
 from vllm_gaudi.step.context import current_step
-from vllm_gaudi.step.layout import QUERIES, LaneSize, Layout, Queries, offset_after
-from vllm_gaudi.step.shapes import MixedShape, Piece, PieceKind, Shape
+from vllm_gaudi.step.layout import QUERIES, GroupSize, Layout, Queries, offset_after
+from vllm_gaudi.step.shapes import CallType, KernelCall, MixedShape, Shape
 from vllm_gaudi.step.types import FlatBatch, Run
 
 SHARED_KEYS = 1024  # up to this many, sharing a tile is taken to be cheaper than a launch
+TEXT_TILE = CallType("encoder tile", lambda queries, keys: [(QUERIES, queries), (QUERIES, keys)])
 
 
 class TextTiles(Opaque):
-    """As `PieceAttention`, but the keys and values pass through the buffer of the queries."""
+    """As `MixedAttention`, but the keys and values pass through the buffer of the queries."""
 
-    def __init__(self, kind: int, spec: AttentionSpec, buckets: Buckets, compiler: Compiler) -> None:
+    def __init__(self, attention_type: int, spec: AttentionSpec, buckets: Buckets, compiler: Compiler) -> None:
         super().__init__((spec.heads, spec.head_size))
-        self._kind = kind
+        self._attention_type = attention_type
         self._rule = spec.rule
         self._heads = (spec.heads, spec.kv_heads, spec.kv_heads)
         self._fused = compiler.device.kernels.sdpa
@@ -51,10 +53,10 @@ class TextTiles(Opaque):
     def run(self, inputs: Tensor, stored: Stored, extras: Sequence[Any]) -> Tensor:
         step = current_step()
         assert isinstance(step.shape, MixedShape)
-        offset = step.record_offsets[self._kind]
-        for piece in step.shape.pieces[self._kind]:
-            query_range = self._index_range(piece.queries, "queries")
-            key_range = self._index_range(piece.blocks, "blocks")
+        offset = step.record_offsets[self._attention_type]
+        for call in step.shape.attention_calls[self._attention_type]:
+            query_range = self._index_range(call.queries, "queries")
+            key_range = self._index_range(call.blocks, "blocks")
             offset = self._attend(inputs, step.buffer, offset, query_range, key_range)
         return self._results[: step.shape.tokens]
 
@@ -83,22 +85,26 @@ class CardEncoder(NoCache):
         self._shared_keys = min(SHARED_KEYS, limits.max_tokens)
         most_keys = max(self._shared_keys, limits.longest_chunk)
         self._keys = make_ladder(FEWEST_QUERIES, most_keys, fine_from=256, steps_per_doubling=2)
-        self.layout = Layout(buckets, [LaneSize(kind, self._most_records()) for kind in range(len(self._specs))])
-        self._connect([TextTiles(kind, spec, buckets, compiler) for kind, spec in enumerate(self._specs)])
+        self.layout = Layout(
+            buckets, [GroupSize(attention_type, self._most_records()) for attention_type in range(len(self._specs))]
+        )
+        self._connect(
+            [TextTiles(attention_type, spec, buckets, compiler) for attention_type, spec in enumerate(self._specs)]
+        )
 
     def plan(self, batch: FlatBatch) -> CachePlan:
         tiles = [tile for texts in self._sharing(texts_of(batch)) for tile in self._tiles(texts)]
         shape = MixedShape(
             tokens=round_up(self.buckets.tokens, batch.num_tokens),
             samples=self.buckets.for_samples(batch.num_samples),
-            pieces=(tuple(tile.piece for tile in tiles),) * len(self._specs),
+            attention_calls=(tuple(tile.call for tile in tiles),) * len(self._specs),
         )
         return CachePlan(shape, [section for tile in tiles for section in tile.records] * len(self._specs), [])
 
     def shapes(self) -> list[list[Shape]]:
-        kinds = len(self._specs)
-        steps: list[Shape] = [MixedShape(tokens, 0, ((),) * kinds) for tokens in self.buckets.tokens]
-        return [steps, [MixedShape(self.buckets.tokens[0], 0, ((_piece(keys),),) * kinds) for keys in self._keys]]
+        types = len(self._specs)
+        steps: list[Shape] = [MixedShape(tokens, 0, ((),) * types) for tokens in self.buckets.tokens]
+        return [steps, [MixedShape(self.buckets.tokens[0], 0, ((_call(keys),),) * types) for keys in self._keys]]
 
     def _sharing(self, texts: list[Run]) -> list[list[Run]]:
         shares: list[list[Run]] = []
@@ -108,20 +114,20 @@ class CardEncoder(NoCache):
             shares[-1].append(text)
         return shares
 
-    def _tiles(self, texts: list[Run]) -> Iterator[FilledPiece]:
+    def _tiles(self, texts: list[Run]) -> Iterator[FilledCall]:
         _, first_tokens, _, lengths = np.array(texts).T
         owners, token_indexes = spread(lengths, first_tokens)
         keys = Queries(token_indexes, owners, token_indexes - first_tokens[owners])
-        piece = _piece(round_up(self._keys, len(owners)))
-        for done in range(0, len(owners), piece.queries):
-            yield FilledPiece(piece, [Queries(*(column[done : done + piece.queries] for column in keys)), keys])
+        call = _call(round_up(self._keys, len(owners)))
+        for done in range(0, len(owners), call.queries):
+            yield FilledCall(call, [Queries(*(column[done : done + call.queries] for column in keys)), keys])
 
     def _most_records(self) -> int:
         """Padding at most doubles a share's tokens, but for the smallest."""
-        pieces = map(_piece, self._keys)
-        per_key = max(cdiv(piece.blocks, piece.queries) * 2 for piece in pieces)
+        calls = map(_call, self._keys)
+        per_key = max(cdiv(call.blocks, call.queries) * 2 for call in calls)
         return per_key * (2 * self.buckets.limits.max_tokens + FEWEST_QUERIES * self.buckets.limits.max_rows)
 
 
-def _piece(keys: int) -> Piece:
-    return Piece(PieceKind.TEXTS, min(keys, max(FEWEST_QUERIES, TILE_AREA // keys)), keys)
+def _call(keys: int) -> KernelCall:
+    return KernelCall(TEXT_TILE, min(keys, max(FEWEST_QUERIES, TILE_AREA // keys)), keys)

@@ -17,7 +17,7 @@ from vllm_gaudi.step.types import FlatBatch, Run
 class EncoderAttention:
     """A module takes part by holding one as its attribute `two_way`."""
 
-    opaque: Opaque  # set by the `NoCache`, and shared by all layers of this kind
+    opaque: Opaque  # set by the `NoCache`, and shared by all layers of this attention type
 
     def __init__(self, spec: AttentionSpec) -> None:
         self.spec = spec
@@ -41,11 +41,11 @@ class NoCache(Cache):
         self.buckets = buckets
         self.device = device
         self._layers = layers
-        self._specs = list(dict.fromkeys(layer.spec for layer in layers))  # by kind
+        self._specs = list(dict.fromkeys(layer.spec for layer in layers))  # by attention type
 
-    def _connect(self, by_kind: Sequence[Opaque]) -> None:
+    def _connect(self, by_type: Sequence[Opaque]) -> None:
         for layer in self._layers:
-            layer.opaque = by_kind[self._specs.index(layer.spec)]
+            layer.opaque = by_type[self._specs.index(layer.spec)]
 
     def allocate(self, pages: int) -> None:
         """There is nothing to keep."""
@@ -55,6 +55,6 @@ class NoCache(Cache):
 
 
 def texts_of(batch: FlatBatch) -> list[Run]:
-    texts = [*runs_of(batch.singles, 1), *batch.chunks]
+    texts = [*runs_of(batch.decodes, 1), *batch.chunks]
     assert not any(text.start for text in texts), "an encoder was given part of a text"
     return texts

@@ -27,7 +27,7 @@ class LayerState:
         if not step.block_ranges:
             return self.opaque.call(inputs, self.states, self.weights)
         rows, positions = STATE_ROWS.read(step.buffer, step.token_range + step.record_offsets[-1])
-        return self.spec.advance_singles(inputs, rows, positions, self.states, self.weights)
+        return self.spec.advance_decodes(inputs, rows, positions, self.states, self.weights)
 
 
 def state_layers(module: nn.Module) -> list[LayerState]:

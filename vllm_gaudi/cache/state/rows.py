@@ -1,21 +1,20 @@
 """Keeps the states of all state layers by row, and cuts each step's tokens for them."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
 from vllm_gaudi.cache.state.layer import LayerState
-from vllm_gaudi.cache.state.pieces import StatePieces
+from vllm_gaudi.cache.state.mixed import STATE_OF_DECODES, STATE_OF_RUN, MixedState, StateRun
 from vllm_gaudi.compile.compiler import Compiler
 from vllm_gaudi.compile.region import mark_bucketed
 from vllm_gaudi.ops.recurrence import CHUNK
 from vllm_gaudi.step.buckets import Buckets, round_up
-from vllm_gaudi.step.layout import StateRows, StateRun
-from vllm_gaudi.step.shapes import Piece, PieceKind
+from vllm_gaudi.step.layout import Filled, StateRows
+from vllm_gaudi.step.shapes import KernelCall
 from vllm_gaudi.step.types import FlatBatch
 
-LONG_PIECE = 8 * CHUNK  # each size is a graph of its own, since the chunks within it follow one another
+LONG_CALL = 8 * CHUNK  # each size is a graph of its own, since the chunks within it follow one another
 
 
 class RowState:
@@ -23,39 +22,39 @@ class RowState:
 
     def __init__(self, layers: Sequence[LayerState], buckets: Buckets, compiler: Compiler) -> None:
         self.buckets = buckets
-        self.sizes = (CHUNK, LONG_PIECE) if buckets.limits.longest_chunk > LONG_PIECE // 2 else (CHUNK,)
+        self.sizes = (CHUNK, LONG_CALL) if buckets.limits.longest_chunk > LONG_CALL // 2 else (CHUNK,)
         specs = dict.fromkeys(layer.spec for layer in layers)
-        by_spec = {spec: StatePieces(spec, buckets.most_tokens, compiler) for spec in specs}
+        by_spec = {spec: MixedState(spec, buckets.most_tokens, compiler) for spec in specs}
         for layer in layers:
             layer.opaque = by_spec[layer.spec]
             layer.states = tuple(
                 torch.zeros(buckets.spare_row + 1, *shape, dtype=dtype, device=compiler.device.type)
                 for shape, dtype in zip(layer.spec.state_shapes, layer.spec.state_dtypes, strict=True)
             )
-            mark_bucketed((*layer.states, *layer.weights))  # as the first piece would
+            mark_bucketed((*layer.states, *layer.weights))  # as the first call would
 
-    def cut(self, batch: FlatBatch) -> tuple[tuple[Piece, ...], list[tuple[Any, ...]]]:
-        """The pieces, and the records of their sections."""
-        pieces = []
-        records: list[tuple[Any, ...]] = []
-        singles = batch.singles
-        if len(singles.rows):
-            pieces.append(Piece(PieceKind.SINGLES, round_up(self.buckets.rows, len(singles.rows)), 0))
-            records.append(StateRows(singles.rows, singles.firsts))
+    def cut(self, batch: FlatBatch) -> tuple[tuple[KernelCall, ...], list[Filled]]:
+        """The calls, and the records of their sections."""
+        calls = []
+        records: list[Filled] = []
+        decodes = batch.decodes
+        if len(decodes.rows):
+            calls.append(KernelCall(STATE_OF_DECODES, round_up(self.buckets.rows, len(decodes.rows)), 0))
+            records.append(StateRows(decodes.rows, decodes.firsts))
         for chunk in batch.chunks:
             done = 0
             while done < chunk.length:
-                size = LONG_PIECE if chunk.length - done > LONG_PIECE // 2 else CHUNK
-                run = chunk.part(done, size)
-                pieces.append(Piece(PieceKind.RUN, size, 0))
+                size = LONG_CALL if chunk.length - done > LONG_CALL // 2 else CHUNK
+                run = chunk.slice(done, size)
+                calls.append(KernelCall(STATE_OF_RUN, size, 0))
                 records += [StateRows([run.row], [run.start]), StateRun([run.first_token], [run.length])]
                 done += run.length
-        return tuple(pieces), records
+        return tuple(calls), records
 
-    def pieces(self) -> list[list[Piece]]:
+    def families(self) -> list[list[KernelCall]]:
         """All that can occur, by family."""
-        singles = [Piece(PieceKind.SINGLES, rows, 0) for rows in self.buckets.rows]
-        return [singles, [Piece(PieceKind.RUN, size, 0) for size in self.sizes]]
+        decodes = [KernelCall(STATE_OF_DECODES, rows, 0) for rows in self.buckets.rows]
+        return [decodes, [KernelCall(STATE_OF_RUN, size, 0) for size in self.sizes]]
 
     def most_records(self) -> int:
         limits = self.buckets.limits

@@ -43,7 +43,7 @@ class StateSpec:
         pairs = zip(self.state_shapes, self.state_dtypes, strict=True)
         return sum(prod(shape) * dtype.itemsize for shape, dtype in pairs)
 
-    def advance_singles(
+    def advance_decodes(
         self, inputs: Tensor, rows: Tensor, positions: Tensor, states: Stored, weights: Sequence[Tensor]
     ) -> Tensor:
         """One token of each of the `rows`."""

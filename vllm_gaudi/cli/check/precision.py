@@ -62,7 +62,7 @@ def _state_layer(device: Device) -> Pairs:
         advance_run = prepare(spec.advance_run)
         outputs = [advance_run(first, length, row, starts[0], *shared)]
         outputs.append(advance_run(second, length, row, starts[1], *shared))
-        outputs.append(prepare(spec.advance_singles)(last, row, starts[2], *shared))
+        outputs.append(prepare(spec.advance_decodes)(last, row, starts[2], *shared))
         return torch.cat([output.cpu() for output in outputs])
 
     yield read(own, device.type, Compiler(device).compile), read(plain, "cpu", lambda function: function)

@@ -7,7 +7,7 @@ from typing import Any
 from vllm_gaudi.cli.plan.card import CardModel
 from vllm_gaudi.cli.plan.report import Alternative
 from vllm_gaudi.cli.plan.start import Start, plan_start
-from vllm_gaudi.plugin.compat import installed
+from vllm_gaudi.plugin.compat import vllm_version
 from vllm_gaudi.plugin.platform.quantized import FP8_CACHES
 
 _CARDS_IN_A_MACHINE = 8
@@ -21,7 +21,7 @@ Ways = Iterable[Changes]  # to spend the same cards or precision. Only the first
 
 
 def alternatives(engine_args: Any, start: Start, card: CardModel) -> list[Alternative]:
-    allowed_bytes = card.total_bytes * installed.memory_utilization(start.config.cache_config)
+    allowed_bytes = card.total_bytes * vllm_version.memory_utilization(start.config.cache_config)
     searches = (_more_cards(start, allowed_bytes), _fp8(start, allowed_bytes))
     return list(filter(None, (_first_that_fits(engine_args, search, card) for search in searches)))
 

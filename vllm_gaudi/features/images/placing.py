@@ -54,7 +54,7 @@ class ImagePlacer(Part):
             slots[token_indexes] = self.pool.slots_by_key[image.key][own]
         step.records[IMAGE_SLOTS] = ImageSlots(slots)
         if self._two_way and overlaps:
-            step.batch = replace(step.batch, horizons=_horizons(step.batch, step.prompt_runs, overlaps))
+            step.batch = replace(step.batch, last_visible=_last_visible(step.batch, step.prompt_runs, overlaps))
 
     def inputs(self, step: StepReader) -> dict[str, Tensor]:
         slots = step.read(IMAGE_SLOTS).slots
@@ -72,12 +72,12 @@ def _overlaps(run: Run, request: Request) -> Iterator[_Overlap]:
             yield _Overlap(image, own, image.positions[own] + (run.first_token - run.start))
 
 
-def _horizons(batch: FlatBatch, prompt_runs: Sequence[Run], overlaps: Sequence[_Overlap]) -> np.ndarray:
-    horizons = np.zeros(batch.num_tokens, np.int64)  # nothing reads those of decoding requests
+def _last_visible(batch: FlatBatch, prompt_runs: Sequence[Run], overlaps: Sequence[_Overlap]) -> np.ndarray:
+    last_visible = np.zeros(batch.num_tokens, np.int64)  # nothing reads those of decoding requests
     for run in prompt_runs:
-        horizons[run.first_token : run.first_token + run.length] = np.arange(run.start, run.end)
+        last_visible[run.first_token : run.first_token + run.length] = np.arange(run.start, run.end)
     for image, own, token_indexes in overlaps:
         ends = image.positions[np.diff(image.positions, append=-1) != 1]  # of each stretch of consecutive tokens
         assert image.positions[own][-1] in ends, "a chunk ends within an image"
-        horizons[token_indexes] = ends[ends.searchsorted(image.positions[own])]
-    return horizons
+        last_visible[token_indexes] = ends[ends.searchsorted(image.positions[own])]
+    return last_visible

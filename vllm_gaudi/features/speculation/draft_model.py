@@ -21,7 +21,7 @@ class DraftModel(ModelDrafter):
         super().__init__(progress, max_length, logits_of(model.module.compute_logits), compiler)
         self.model = model
         self._model_scope = model_scope
-        self._located_count = 2 + len(progress.layout.drafting_kinds)
+        self._located_count = 2 + len(progress.layout.drafting_types)
         self._embed_step = compiler.compile(self._embed_tokens)
         self._embed_pass = compiler.compile(self._embed_newest)
 

@@ -61,7 +61,9 @@ class ModelDrafter(Drafter):
             positions=positions,
             slot_mapping=slot_mapping,
             record_offsets=tuple(record_offsets),
-            block_ranges=tuple(self._index_range(size, f"blocks {kind}") for kind, size in enumerate(block_lists)),
+            block_ranges=tuple(
+                self._index_range(size, f"blocks {attention_type}") for attention_type, size in enumerate(block_lists)
+            ),
             shape=DecodeShape(rows),
             host_attention=list(batch.drafting_attention),
             unused_zeros=zeros,

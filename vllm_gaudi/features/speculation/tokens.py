@@ -46,7 +46,7 @@ class DraftTokens(TokenSource):
         sampling = Spans(rows[samples], earliest[samples], ends[samples] - 1)
         drafts = np.where(decoding, lengths - 1, 0)[samples]
         batch = FlatBatch(
-            singles=Spans(*(column[:count] for column in sampling)),
+            decodes=Spans(*(column[:count] for column in sampling)),
             chunks=chunks,
             num_tokens=int(sizes.sum()),
             num_samples=len(drafts),

@@ -20,7 +20,7 @@ from vllm_gaudi.ops import AttentionRule
 from vllm_gaudi.plugin.adopt.adopter import Adopter, type_name
 from vllm_gaudi.plugin.adopt.attention import cached_layer
 from vllm_gaudi.plugin.adopt.attention_backend import GaudiAttentionBackend
-from vllm_gaudi.plugin.compat import installed
+from vllm_gaudi.plugin.compat import vllm_version
 from vllm_gaudi.plugin.platform.quantized import FP8_CACHES
 from vllm_gaudi.plugin.quantization.cache_scales import LatentScales
 from vllm_gaudi.plugin.quantization.linear import QuantizedLinear
@@ -86,7 +86,7 @@ class LatentAttention(nn.Module, AttentionLayerBase):
     def get_kv_cache_spec(self, vllm_config: Any) -> Any:
         """vLLM's versions ask under two names."""
         spec = self.paged.spec
-        return installed.describe_latent_cache(vllm_config.cache_config.block_size, spec.head_size, spec.cache_dtype)
+        return vllm_version.describe_latent_cache(vllm_config.cache_config.block_size, spec.head_size, spec.cache_dtype)
 
     get_kv_cache_config = get_kv_cache_spec
 

@@ -16,7 +16,7 @@ from vllm_gaudi.errors import StartupError, unsupported
 from vllm_gaudi.features.lora.adapter import Fitter, Target
 from vllm_gaudi.features.lora.linear import LowRank, SlotSpace
 from vllm_gaudi.model.regions import decoder_layers
-from vllm_gaudi.plugin.compat import installed
+from vllm_gaudi.plugin.compat import vllm_version
 from vllm_gaudi.plugin.quantization.linear import whole_sizes
 from vllm_gaudi.weights.share import Span
 
@@ -110,5 +110,5 @@ def _vllms_renaming(model: Any) -> Callable[[str], str]:
     mapper = getattr(model, "hf_to_vllm_mapper", None)
     if mapper is None:
         return str
-    mapper = installed.renaming_only(mapper)
+    mapper = vllm_version.renaming_only(mapper)
     return lambda module: next(iter(mapper.apply_list([f"{module}.weight"])), module).removesuffix(".weight")

@@ -12,7 +12,7 @@ from vllm_gaudi.features.images.axes import AXIS_POSITIONS_INPUT
 from vllm_gaudi.ops import rms_norm
 from vllm_gaudi.ops.rotary import rotation
 from vllm_gaudi.plugin.adopt.adopter import Adopter
-from vllm_gaudi.plugin.compat import installed
+from vllm_gaudi.plugin.compat import vllm_version
 from vllm_gaudi.step.context import step_input
 
 _NORMS = "vllm.model_executor.layers.layernorm"
@@ -28,7 +28,7 @@ _ROTARY_TYPES = (  # they differ only in how they fill their table
     f"{_ROTARY}.llama3_rope.Llama3RotaryEmbedding",
     f"{_ROTARY}.ntk_scaling_rope.NTKScalingRotaryEmbedding",
     f"{_ROTARY}.yarn_scaling_rope.YaRNScalingRotaryEmbedding",
-    *installed.own_rotary_types,
+    *vllm_version.own_rotary_types,
 )
 
 

@@ -14,7 +14,7 @@ from vllm_gaudi.device.base import Device
 from vllm_gaudi.errors import unsupported
 from vllm_gaudi.plugin.adopt.adopter import Adopter, type_name
 from vllm_gaudi.plugin.adopt.transformers_head import keep_what_follows_the_head
-from vllm_gaudi.plugin.compat import installed
+from vllm_gaudi.plugin.compat import vllm_version
 
 _TYPES = tuple(
     f"vllm.model_executor.models.transformers.Transformers{kind}ForCausalLM"
@@ -23,7 +23,7 @@ _TYPES = tuple(
 
 
 def _adopt(model: Any, device: Device) -> None:
-    if type_name(type(model)) in installed.types_with_attention_apart:
+    if type_name(type(model)) in vllm_version.types_with_attention_apart:
         keep_what_follows_the_head(model)
         _attach_attention(model)
     _size_for_whole_heads(model)

@@ -11,7 +11,7 @@ TESTED: tuple[Version, ...] = (V0_26(), V0_35())  # the default first
 VERSION = metadata.version("vllm").partition("+")[0]  # importing vLLM would load the platform, which imports this
 
 # An untested version gets the newest module, which is enough to reach the refusal.
-installed = next((version for version in TESTED if version.number == VERSION), TESTED[-1])
+vllm_version = next((version for version in TESTED if version.number == VERSION), TESTED[-1])
 
 
 def require_tested_version() -> None:

@@ -2,7 +2,7 @@
 
 from vllm.config import VllmConfig
 
-from vllm_gaudi.plugin.compat import installed
+from vllm_gaudi.plugin.compat import vllm_version
 from vllm_gaudi.sampling.config import SamplerConfig
 
 
@@ -10,7 +10,7 @@ def sampler_config(config: VllmConfig) -> SamplerConfig:
     model = config.model_config
     vocabulary = model.get_vocab_size()
     reasoning = config.reasoning_config if config.reasoning_config and config.reasoning_config.enabled else None
-    ends = (reasoning.reasoning_end_token_ids, installed.natural_thinking_end(config)) if reasoning else ()
+    ends = (reasoning.reasoning_end_token_ids, vllm_version.natural_thinking_end(config)) if reasoning else ()
     return SamplerConfig(
         vocabulary=vocabulary,
         max_logprobs=vocabulary if model.max_logprobs < 0 else min(model.max_logprobs, vocabulary),

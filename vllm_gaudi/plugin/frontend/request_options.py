@@ -6,7 +6,7 @@ from typing import Any
 
 from vllm.sampling_params import BeamSearchParams, SamplingParams, SamplingType
 
-from vllm_gaudi.plugin.compat import installed
+from vllm_gaudi.plugin.compat import vllm_version
 from vllm_gaudi.plugin.frontend import limits
 from vllm_gaudi.plugin.frontend.refusal import refusal
 from vllm_gaudi.step.options import MAX_BAD_WORD_TOKENS, Options
@@ -21,9 +21,9 @@ FRONT_END_FIELDS = (  # applied by vLLM's scheduler, detokenizer or output proce
     *("n", "max_tokens", "stop", "stop_token_ids", "ignore_eos", "repetition_detection", "skip_reading_prefix_cache"),
     *("detokenize", "skip_special_tokens", "spaces_between_special_tokens", "include_stop_str_in_output"),
     *("flat_logprobs", "output_kind", "output_text_buffer_length", "skip_clone"),
-    *installed.front_end_fields,
+    *vllm_version.front_end_fields,
 )
-REFUSED_FIELDS = ("routed_experts_prompt_start", *installed.refused_fields)
+REFUSED_FIELDS = ("routed_experts_prompt_start", *vllm_version.refused_fields)
 IGNORED_FIELDS = ("extra_args",)
 # vLLM moves these fields of a request into `extra_args`.
 REFUSED_EXTRA_ARGS = ("kv_transfer_params", "ec_transfer_params")

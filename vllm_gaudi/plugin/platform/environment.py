@@ -40,9 +40,9 @@ def prepare_bridge() -> None:
 
 def prepare_vllm(device: str) -> None:
     """Must come before vLLM's config is built. A bad bucket file fails here, in the process the user watches."""
-    from vllm_gaudi.plugin.compat import installed
+    from vllm_gaudi.plugin.compat import vllm_version
 
-    os.environ.update(installed.required_environment)
+    os.environ.update(vllm_version.required_environment)
     os.environ["VLLM_DISABLE_SHARED_EXPERTS_STREAM"] = "1"
     for name, value in VLLM_DEFAULTS.items():
         os.environ.setdefault(name, value)

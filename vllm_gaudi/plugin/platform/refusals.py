@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import vllm.envs
 
 from vllm_gaudi.errors import refuse_any
-from vllm_gaudi.plugin.compat import installed
+from vllm_gaudi.plugin.compat import vllm_version
 from vllm_gaudi.plugin.platform.images import TEXT_ALONE, runs_in_transformers_code, unsupported_media
 from vllm_gaudi.plugin.platform.speculation import unsupported_speculation
 
@@ -33,7 +33,7 @@ def refuse_unsupported(config: "VllmConfig") -> None:
         "diffusion models": model.is_diffusion,
         "Mamba and other models without any attention": model.is_attention_free,
         "skipping layers that share a cache (--kv-sharing-fast-prefill)": cache.kv_sharing_fast_prefill,
-        "blocks of state (--mamba-block-size)": installed.asks_for_state_blocks(config),
+        "blocks of state (--mamba-block-size)": vllm_version.asks_for_state_blocks(config),
         "choosing a kernel for state layers (--mamba-backend, --gdn-prefill-backend)": chooses_state_kernel,
         "prompt embeddings (--enable-prompt-embeds)": model.enable_prompt_embeds,
         "custom logits processors (--logits-processors)": model.logits_processors
@@ -55,7 +55,7 @@ def refuse_unsupported(config: "VllmConfig") -> None:
         "counting NaN logits (VLLM_COMPUTE_NANS_IN_LOGITS)": vllm.envs.VLLM_COMPUTE_NANS_IN_LOGITS,
         "batch invariance (VLLM_BATCH_INVARIANT)": vllm.envs.VLLM_BATCH_INVARIANT,
         "float64 sampling noise (--use-fp64-gumbel)": model.use_fp64_gumbel,
-        **installed.unsupported_features(config),
+        **vllm_version.unsupported_features(config),
     }
     refuse_any(asked)
 

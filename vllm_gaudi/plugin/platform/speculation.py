@@ -4,7 +4,7 @@ from typing import Any
 
 from vllm_gaudi.errors import StartupError
 from vllm_gaudi.log import logger
-from vllm_gaudi.plugin.compat import installed
+from vllm_gaudi.plugin.compat import vllm_version
 
 NGRAMS = ("ngram", "ngram_gpu")
 HEADS = ("eagle", "eagle3", "mtp")
@@ -21,8 +21,8 @@ _TO_KEEP_THE_DELAY = {
 
 
 def unsupported_speculation(config: Any) -> dict[str, object]:
-    if not installed.serves_speculation:
-        return {f"speculative decoding (--speculative-config) on vLLM {installed.number}": True}
+    if not vllm_version.serves_speculation:
+        return {f"speculative decoding (--speculative-config) on vLLM {vllm_version.number}": True}
     asked = config.speculative_config
     method = asked.method
     if method not in (*NGRAMS, *MODELS):

@@ -9,7 +9,7 @@ from vllm.distributed import get_tensor_model_parallel_rank, get_tensor_model_pa
 from vllm.model_executor.layers.quantization.kv_cache import BaseKVCacheMethod
 
 from vllm_gaudi.errors import UNQUANTIZED_CACHE, StartupError
-from vllm_gaudi.plugin.quantization.inlets import add_inlet, remove_inlets
+from vllm_gaudi.plugin.quantization.load_targets import add_load_target, remove_load_targets
 from vllm_gaudi.weights.share import Span
 
 _NAMES = ("k_scale", "v_scale", "q_scale", "prob_scale", "k_zero_point", "v_zero_point", "q_zero_point")
@@ -25,13 +25,13 @@ class CacheScales(BaseKVCacheMethod):
 
     def create_weights(self, layer: Any) -> None:
         for name in _NAMES:
-            add_inlet(layer, name, partial(self._receive, name))
+            add_load_target(layer, name, partial(self._receive, name))
 
     def _receive(self, name: str, param: Any, loaded_weight: Tensor) -> None:
         self.received[name] = loaded_weight.cpu().flatten().to(torch.float32, copy=True)
 
     def process_weights_after_loading(self, layer: Any) -> None:
-        remove_inlets(layer, _NAMES)
+        remove_load_targets(layer, _NAMES)
 
     def take(self, layer: Any) -> tuple[Tensor, Tensor] | None:
         """For keys and for values, each [this rank's key heads]. Older checkpoints have one scale for both."""

@@ -16,11 +16,11 @@ from vllm_gaudi.ops.fp8 import Fp8Matrix
 from vllm_gaudi.ops.moe import FUSED_ACTIVATIONS
 from vllm_gaudi.ops.packed import BlockMatrix
 from vllm_gaudi.ops.packed_moe import BlockExperts, Fp8Experts, WidenedExperts
-from vllm_gaudi.plugin.quantization.inlets import (
-    add_fillable_inlet,
-    add_inlet,
+from vllm_gaudi.plugin.quantization.load_targets import (
+    add_fillable_load_target,
+    add_load_target,
     filled_with,
-    remove_inlets,
+    remove_load_targets,
     tensor_names,
 )
 from vllm_gaudi.weights.formats import Format
@@ -67,12 +67,12 @@ class QuantizedExperts(FusedMoEMethodBase):
             self.down[expert] = IncomingMatrix(self.layout, [down], self.packing)
 
         scalars = [stored.name for stored in self.layout.needed if stored.rows is stored.columns is None]
-        for inlet, name in self._inlets().items():
+        for target, name in self._load_targets().items():
             receive: Callable[..., bool] = partial(self._receive, name)
             receive.supports_moe_loading = True  # type: ignore[attr-defined]
-            (add_fillable_inlet if name in scalars else add_inlet)(layer, inlet, receive)
+            (add_fillable_load_target if name in scalars else add_load_target)(layer, target, receive)
 
-    def _inlets(self) -> dict[str, str]:
+    def _load_targets(self) -> dict[str, str]:
         names = (*tensor_names(self.layout), "bias")
         return {f"{matrix}_{name}": name for matrix in ("w13", "w2") for name in names}
 
@@ -108,14 +108,14 @@ class QuantizedExperts(FusedMoEMethodBase):
                 incoming.make_up()
         else:
             self._receive_filled(layer)
-        remove_inlets(layer, self._inlets())
+        remove_load_targets(layer, self._load_targets())
 
     def _receive_filled(self, layer: Any) -> None:
-        for inlet, name in self._inlets().items():
-            if (value := filled_with(layer, inlet)) is not None:
-                shards = ("w1", "w3") if inlet.startswith("w13") else ("w2",)
+        for target, name in self._load_targets().items():
+            if (value := filled_with(layer, target)) is not None:
+                shards = ("w1", "w3") if target.startswith("w13") else ("w2",)
                 for expert, shard in product(self.down, shards):
-                    self._receive(name, None, value, inlet, shard, expert)
+                    self._receive(name, None, value, target, shard, expert)
 
     def take(self, layer: Any) -> Experts | WidenedExperts | BlockExperts | Fp8Experts:
         gate_up: list[Any] = [incoming.take() for incoming in self.gate_up.values()]

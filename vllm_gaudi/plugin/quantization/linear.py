@@ -10,7 +10,7 @@ from vllm.distributed import get_tensor_model_parallel_rank, get_tensor_model_pa
 from vllm.model_executor.layers.linear import LinearMethodBase, QKVParallelLinear, UnquantizedLinearMethod
 
 from vllm_gaudi.ops.packed import Packed
-from vllm_gaudi.plugin.quantization.inlets import add_inlet, remove_inlets, tensor_names
+from vllm_gaudi.plugin.quantization.load_targets import add_load_target, remove_load_targets, tensor_names
 from vllm_gaudi.weights.formats import PLAIN, Format
 from vllm_gaudi.weights.incoming import IncomingMatrix, Projection
 from vllm_gaudi.weights.packing import Packing
@@ -49,7 +49,7 @@ class QuantizedLinear(LinearMethodBase):
         # Some models reorder a tensor's outputs as they load it, along the axis that this attribute names.
         axes = {stored.name: int(stored.transposed) for stored in (PLAIN, *self.layout.needed) if stored.rows}
         for name in tensor_names(self.layout):
-            add_inlet(layer, name, partial(self._receive, name), output_dim=axes.get(name))
+            add_load_target(layer, name, partial(self._receive, name), output_dim=axes.get(name))
 
     def load_unpacked(self) -> None:
         """For a layer of which only the weight is wanted."""
@@ -70,7 +70,7 @@ class QuantizedLinear(LinearMethodBase):
         if self.dummy:
             self.incoming.make_up()
         matrix = self.incoming.take()
-        remove_inlets(layer, tensor_names(self.layout))
+        remove_load_targets(layer, tensor_names(self.layout))
         if isinstance(matrix, Tensor):
             layer.weight = nn.Parameter(matrix, requires_grad=False)
             layer.quant_method = UnquantizedLinearMethod()

@@ -11,7 +11,7 @@ from vllm_gaudi.errors import StartupError
 from vllm_gaudi.ops import Experts
 from vllm_gaudi.ops.mxfp4 import GROUP, KERNEL_DTYPE, Mxfp4Experts, Mxfp4Matrix
 from vllm_gaudi.plugin.quantization.experts import first_expert
-from vllm_gaudi.plugin.quantization.inlets import add_inlet, remove_inlets
+from vllm_gaudi.plugin.quantization.load_targets import add_load_target, remove_load_targets
 from vllm_gaudi.weights.packing import Packing
 
 _MATRICES = ("w13", "w2")
@@ -32,7 +32,7 @@ class Mxfp4ExpertsMethod(FusedMoEMethodBase):
     def create_weights(self, layer: Any, **sizes: Any) -> None:
         self.layer_name = layer.layer_name
         for name in _NAMES:
-            add_inlet(layer, name, partial(self._receive, name))
+            add_load_target(layer, name, partial(self._receive, name))
 
     def _receive(self, name: str, param: Any, loaded_weight: Tensor, **others: Any) -> None:
         if name.endswith("bias"):
@@ -48,7 +48,7 @@ class Mxfp4ExpertsMethod(FusedMoEMethodBase):
         self.received[name] = [own.contiguous().to(self.packing.device, copy=True) for own in loaded_weight]
 
     def process_weights_after_loading(self, layer: Any) -> None:
-        remove_inlets(layer, _NAMES)
+        remove_load_targets(layer, _NAMES)
         if self.dummy:
             self._make_up()
         if missing := [name for name in _NAMES if name not in self.received]:

@@ -5,7 +5,7 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.outputs import ModelRunnerOutput
 
-from vllm_gaudi.plugin.compat import installed
+from vllm_gaudi.plugin.compat import vllm_version
 
 
 class GaudiScheduler(Scheduler):
@@ -33,8 +33,8 @@ class AdmissionRule(Rule):
 
     def __init__(self, **arguments: object) -> None:
         super().__init__(**arguments)
-        self._vllms_limit: int = getattr(self, installed.admission_limit)
+        self._vllms_limit: int = getattr(self, vllm_version.admission_limit)
 
     def schedule(self, *args: object, **kwargs: object) -> SchedulerOutput:
-        setattr(self, installed.admission_limit, min(self._vllms_limit, self.most_running()))
+        setattr(self, vllm_version.admission_limit, min(self._vllms_limit, self.most_running()))
         return super().schedule(*args, **kwargs)

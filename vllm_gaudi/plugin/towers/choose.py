@@ -8,7 +8,7 @@ from vllm.config.multimodal import ImageDummyOptions
 from vllm.multimodal.processing import TimingContext
 
 from vllm_gaudi.device.base import Device
-from vllm_gaudi.plugin.compat import installed
+from vllm_gaudi.plugin.compat import vllm_version
 from vllm_gaudi.plugin.towers.padded import PaddedTower
 from vllm_gaudi.plugin.towers.tiled import TiledTower
 from vllm_gaudi.plugin.towers.whole import Sample, WholeTower
@@ -30,7 +30,7 @@ def choose_tower(model: Any, processor: Any, most_tokens: int, device: Device) -
 def _samples(processor: Any) -> list[Sample]:
     model_config = processor.info.ctx.model_config
     options = type(model_config.multimodal_config.limit_per_prompt)(image=ImageDummyOptions(count=1))
-    largest = installed.made_up_prompt(processor)(model_config.max_model_len, {"image": 1}, options)
+    largest = vllm_version.made_up_prompt(processor)(model_config.max_model_len, {"image": 1}, options)
     width = min(_SMALL, *largest.mm_data_items["image"].get_image_size(0))
 
     def with_height(share: float) -> Any:

@@ -15,10 +15,10 @@ from vllm.forward_context import create_forward_context, override_forward_contex
 
 from vllm_gaudi.cache.base import Cache
 from vllm_gaudi.cache.card import CardCache
+from vllm_gaudi.cache.cpu import CpuCache
 from vllm_gaudi.cache.encoder.card import CardEncoder
-from vllm_gaudi.cache.encoder.exact import ExactEncoder
+from vllm_gaudi.cache.encoder.cpu import CpuEncoder
 from vllm_gaudi.cache.encoder.layer import encoder_layers
-from vllm_gaudi.cache.exact import ExactCache
 from vllm_gaudi.cache.layer import LayerAttention, attention_layers
 from vllm_gaudi.cache.state.layer import state_layers
 from vllm_gaudi.cache.state.rows import RowState
@@ -169,12 +169,12 @@ def _build_cache(models: Models, setup: Setup, features: Sequence[Feature]) -> C
     buckets = Buckets(limits, user_ladders(setup.settings, limits))
     if two_way := encoder_layers(models.target):
         if isinstance(compiler.device, Cpu):
-            return ExactEncoder(two_way, buckets, compiler.device)
+            return CpuEncoder(two_way, buckets, compiler.device)
         return CardEncoder(two_way, buckets, compiler)
     groups = plan_groups(models.cached_layers(), config)
     state = _build_state(models.target, config, buckets, compiler)
     if isinstance(compiler.device, Cpu):
-        return ExactCache(layers, buckets, compiler.device, groups, state)
+        return CpuCache(layers, buckets, compiler.device, groups, state)
     return CardCache(layers, buckets, compiler, groups, state)
 
 

@@ -13,7 +13,7 @@ from vllm_gaudi.device.base import Device
 from vllm_gaudi.device.card import Card
 from vllm_gaudi.errors import NoRoomError, StartupError, is_out_of_memory
 from vllm_gaudi.log import logger
-from vllm_gaudi.plugin.compat import installed
+from vllm_gaudi.plugin.compat import vllm_version
 from vllm_gaudi.plugin.features.feature import STEP_FLAGS
 from vllm_gaudi.runner.progress_log import ProgressLog
 from vllm_gaudi.runner.runner import Runner
@@ -38,7 +38,7 @@ def cache_bytes(runner: Runner, config: Any, settings: Settings) -> int:
     if config.cache_config.kv_cache_memory_bytes:
         return config.cache_config.kv_cache_memory_bytes
     if isinstance(runner.device, Card):
-        utilization = installed.memory_utilization(config.cache_config)
+        utilization = vllm_version.memory_utilization(config.cache_config)
         return _on_card(runner.device, runner, utilization, settings.reserved_memory)
     return _on_cpu(free_host_share(runner.device, config), runner.buckets.limits, runner.cache.groups)
 
@@ -49,7 +49,7 @@ def require_room_for_state(
     """Each row needs its state, a decode step's working copies of one layer's, and at least a block of the cache."""
     if isinstance(device, Card):
         free, total = device.memory()
-        room = total * installed.memory_utilization(config.cache_config) - (total - free)
+        room = total * vllm_version.memory_utilization(config.cache_config) - (total - free)
     else:
         room = free_host_share(device, config) / 2
     state = sum(layer.spec.row_bytes for layer in layers)

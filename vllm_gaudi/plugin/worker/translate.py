@@ -8,7 +8,7 @@ import torch
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.outputs import AsyncModelRunnerOutput, LogprobsLists, LogprobsTensors, ModelRunnerOutput
 
-from vllm_gaudi.plugin.compat import installed
+from vllm_gaudi.plugin.compat import vllm_version
 from vllm_gaudi.plugin.compat.version import Arrival
 from vllm_gaudi.plugin.features.feature import Feature
 from vllm_gaudi.step.types import Request, StepPlan, StepResult
@@ -17,7 +17,7 @@ from vllm_gaudi.step.types import Request, StepPlan, StepResult
 class PlanReader:
     def __init__(self, features: Sequence[Feature]) -> None:
         self._features = features
-        self._read_arrivals = installed.arrival_reader()
+        self._read_arrivals = vllm_version.arrival_reader()
 
     def __call__(self, output: SchedulerOutput) -> StepPlan:
         for feature in self._features:
@@ -58,7 +58,7 @@ def to_output(result: StepResult, stats: Any = None) -> ModelRunnerOutput:
         },
         pooler_output=result.pooled,
         cudagraph_stats=stats,
-        **installed.output_fields(result.request_ids),
+        **vllm_version.output_fields(result.request_ids),
     )
     if result.missing_drafts:
         output.missing_drafts = result.missing_drafts  # for the scheduler's rule `Drafts`
@@ -74,7 +74,7 @@ def _tensor(array: np.ndarray) -> torch.Tensor:
     return torch.from_numpy(array).clone(memory_format=torch.contiguous_format)
 
 
-class DelayedOutput(installed.output_methods, AsyncModelRunnerOutput):  # type: ignore[name-defined]
+class DelayedOutput(vllm_version.output_methods, AsyncModelRunnerOutput):  # type: ignore[name-defined]
     """vLLM asks for the output once the next step is launched, or at once if sampling is not delayed."""
 
     def __init__(self, finish: Callable[[], StepResult], stats: Any) -> None:

@@ -15,7 +15,7 @@ from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 from vllm_gaudi.config.settings import current_settings
 from vllm_gaudi.device.choose import open_device
 from vllm_gaudi.log import logger
-from vllm_gaudi.plugin.compat import installed
+from vllm_gaudi.plugin.compat import vllm_version
 from vllm_gaudi.plugin.features.feature import Feature
 from vllm_gaudi.plugin.features.images import Images
 from vllm_gaudi.plugin.features.lora import Lora
@@ -36,7 +36,7 @@ from vllm_gaudi.step.types import GrammarMask, StepResult
 _SECONDS_BETWEEN_STATES = 5  # asking for the free memory takes longer than a step's own host work should
 
 
-class GaudiWorker(installed.worker_methods, WorkerBase):  # type: ignore[name-defined]
+class GaudiWorker(vllm_version.worker_methods, WorkerBase):  # type: ignore[name-defined]
     """The methods are in the order that vLLM calls them."""
 
     profiler: TorchProfilerWrapper | None = None

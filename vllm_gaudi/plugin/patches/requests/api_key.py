@@ -12,7 +12,7 @@ from starlette.responses import JSONResponse
 from starlette.routing import get_route_path
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from vllm_gaudi.plugin.compat import installed
+from vllm_gaudi.plugin.compat import vllm_version
 from vllm_gaudi.plugin.patches.patch import Original, patch
 
 OPEN_PATHS = ("/health", "/ping", "/metrics")
@@ -24,7 +24,7 @@ class KeyMiddleware(Protocol):
     def verify_token(self, headers: Headers) -> bool: ...
 
 
-@patch(f"{installed.key_middleware}:AuthenticationMiddleware.__call__")
+@patch(f"{vllm_version.key_middleware}:AuthenticationMiddleware.__call__")
 def guard(original: Original, middleware: KeyMiddleware, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
     if _is_open(scope) or middleware.verify_token(Headers(scope=scope)):
         return middleware.app(scope, receive, send)

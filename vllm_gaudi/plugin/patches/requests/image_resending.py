@@ -4,10 +4,10 @@ In both versions the front end takes the engine to have each image that it has p
 request never got there, so every later request with that image fails.
 """
 
-from vllm_gaudi.plugin.compat import installed
+from vllm_gaudi.plugin.compat import vllm_version
 from vllm_gaudi.plugin.patches.patch import Original, patch
 
 
-@patch(installed.image_cache_chooser)
+@patch(vllm_version.image_cache_chooser)
 def get_cache_type(original: Original, *args: object) -> str | None:
     return original(*args) and "processor_only"

@@ -1,7 +1,7 @@
-"""State layers in a mixed step: a launch for all single tokens, and then one for each part of each chunk."""
+"""State layers in a mixed step: a launch for all decodes, and then one for each part of each chunk."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,11 +11,23 @@ from vllm_gaudi.cache.state.spec import StateSpec
 from vllm_gaudi.compile.compiler import Compiler
 from vllm_gaudi.compile.region import mark_bucketed
 from vllm_gaudi.step.context import current_step
-from vllm_gaudi.step.layout import STATE_ROWS, STATE_RUN, offset_after
-from vllm_gaudi.step.shapes import MixedShape, Piece, PieceKind
+from vllm_gaudi.step.layout import STATE_ROWS, Column, Section, offset_after
+from vllm_gaudi.step.shapes import CallType, KernelCall, MixedShape
 
 
-class StatePieces(Opaque):
+class StateRun(NamedTuple):
+    """The tokens by which one row's state is advanced."""
+
+    first_token: Column
+    length: Column
+
+
+STATE_RUN = Section(StateRun, lambda buckets: (0, 1, 0))
+STATE_OF_DECODES = CallType("state of decodes", lambda rows, _: [(STATE_ROWS, rows)])
+STATE_OF_RUN = CallType("state of a run", lambda tokens, _: [(STATE_ROWS, 1), (STATE_RUN, 1)])
+
+
+class MixedState(Opaque):
     """Inputs and results pass through buffers of fixed size, as attention's do. Their last row takes the padding."""
 
     def __init__(self, spec: StateSpec, most_tokens: int, compiler: Compiler) -> None:
@@ -26,8 +38,8 @@ class StatePieces(Opaque):
         self._index_range = compiler.index_range
         self._inputs = torch.zeros(most_tokens + 1, spec.channels + spec.gates, dtype=spec.dtype, device=device)
         self._results = torch.zeros(most_tokens + 1, spec.result_size, dtype=spec.dtype, device=device)
-        mark_bucketed((self._inputs,))  # as the first piece would, after which newer torch traces the layers again
-        self._singles = compiler.compile(self._advance_singles)
+        mark_bucketed((self._inputs,))  # as the first call would, after which newer torch traces the layers again
+        self._decodes = compiler.compile(self._advance_decodes)
         self._run = compiler.compile(self._advance_run)
 
     def call(self, inputs: Tensor, stored: Stored, extras: Sequence[Tensor | None]) -> Tensor:
@@ -36,25 +48,25 @@ class StatePieces(Opaque):
     def run(self, inputs: Tensor, stored: Stored, extras: Sequence[Any]) -> Tensor:
         step = current_step()
         shape = step.shape
-        pieces = shape.state_pieces if isinstance(shape, MixedShape) else [Piece(PieceKind.SINGLES, shape.tokens, 0)]
+        calls = shape.state_calls if isinstance(shape, MixedShape) else [KernelCall(STATE_OF_DECODES, shape.tokens, 0)]
         offset = step.record_offsets[-1]
-        for piece in pieces:
+        for call in calls:
             common = (inputs, stored, tuple(extras), step.buffer, offset)
-            if piece.kind is PieceKind.SINGLES:
-                offset = self._singles(*common, self._index_range(piece.queries, "queries"))
+            if call.type is STATE_OF_DECODES:
+                offset = self._decodes(*common, self._index_range(call.queries, "queries"))
             else:
-                offset = self._run(*common, piece.queries)
+                offset = self._run(*common, call.queries)
         return self._results[: shape.tokens]
 
     # What follows is traced.
 
-    def _advance_singles(
+    def _advance_decodes(
         self, inputs: Tensor, states: Stored, weights: Stored, buffer: Tensor, offset: Tensor, token_range: Tensor
     ) -> Tensor:
-        """Its padding may cover the first tokens of chunks, whose own pieces then write over those results."""
+        """Its padding may cover the first tokens of chunks, whose own calls then write over those results."""
         records = token_range + offset
         rows, positions = STATE_ROWS.read(buffer, records)
-        output = self._spec.advance_singles(inputs.index_select(0, token_range), rows, positions, states, weights)
+        output = self._spec.advance_decodes(inputs.index_select(0, token_range), rows, positions, states, weights)
         self._results.index_copy_(0, token_range, output)
         return offset_after(records)
 

@@ -9,15 +9,15 @@ from torch import nn
 from vllm_gaudi.weights.formats import PLAIN, Format
 
 
-def add_inlet(layer: nn.Module, name: str, receive: Callable[..., Any], **attributes: Any) -> None:
-    inlet = nn.Parameter(torch.empty(0, dtype=torch.uint8), requires_grad=False)
-    vars(inlet).update(attributes, weight_loader=receive)
-    layer.register_parameter(name, inlet)
+def add_load_target(layer: nn.Module, name: str, receive: Callable[..., Any], **attributes: Any) -> None:
+    target = nn.Parameter(torch.empty(0, dtype=torch.uint8), requires_grad=False)
+    vars(target).update(attributes, weight_loader=receive)
+    layer.register_parameter(name, target)
 
 
-def add_fillable_inlet(layer: nn.Module, name: str, receive: Callable[..., Any]) -> None:
+def add_fillable_load_target(layer: nn.Module, name: str, receive: Callable[..., Any]) -> None:
     """For a scale that a loader may fill with one number for all experts, if it has room for several."""
-    add_inlet(layer, name, receive)
+    add_load_target(layer, name, receive)
     getattr(layer, name).data = torch.full((2,), torch.nan, dtype=torch.float32)
 
 
@@ -26,7 +26,7 @@ def filled_with(layer: nn.Module, name: str) -> torch.Tensor | None:
     return values[0] if len(values) and not values[0].isnan() else None
 
 
-def remove_inlets(layer: nn.Module, names: Iterable[str]) -> None:
+def remove_load_targets(layer: nn.Module, names: Iterable[str]) -> None:
     for name in names:
         delattr(layer, name)
 

@@ -29,7 +29,7 @@ class ExactTexts(Opaque):
         return attend_segment_by_segment(inputs[None], keys[None], values[None], lengths, self._rule)[0]
 
 
-class ExactEncoder(NoCache):
+class CpuEncoder(NoCache):
     def __init__(self, layers: Sequence[EncoderAttention], buckets: Buckets, device: Device) -> None:
         super().__init__(layers, buckets, device)
         self.layout = Layout(buckets, [])

@@ -21,20 +21,21 @@ from vllm_gaudi.step.shapes import DecodeShape, MixedShape, Shape
 from vllm_gaudi.step.types import FlatBatch, Run, Spans
 
 
-class ExactAttention(Opaque):
-    def __init__(self, kind: int, spec: AttentionSpec) -> None:
+class CpuAttention(Opaque):
+    def __init__(self, attention_type: int, spec: AttentionSpec) -> None:
         super().__init__((spec.heads, spec.head_size))
-        self.kind = kind
+        self.attention_type = attention_type
 
     def run(self, inputs: Tensor, stored: Stored, extras: Sequence[Any]) -> Tensor:
         own = Extras(*extras)
         results = inputs.new_zeros(inputs.shape)
-        for rectangle in current_step().host_attention[self.kind if own.lane is None else int(own.lane)]:
+        group = self.attention_type if own.attention_group is None else int(own.attention_group)
+        for rectangle in current_step().host_attention[group]:
             rectangle.attend(inputs, stored, results, own.sinks)
         return results
 
 
-class ExactCache(PagedCache):
+class CpuCache(PagedCache):
     """It puts no blocks in the step buffer: the rectangles are laid out once, on the host, for all layers."""
 
     def __init__(
@@ -46,9 +47,12 @@ class ExactCache(PagedCache):
         state: RowState | None = None,
     ) -> None:
         super().__init__(layers, buckets, device, groups, state)
-        self._rules_and_tables = [(self.specs[lane.kind].rule, self.block_tables[lane.group]) for lane in self.lanes]
+        self._rules_and_tables = [
+            (self.specs[group.attention_type].rule, self.block_tables[group.cache_group])
+            for group in self.attention_groups
+        ]
         self._lay_out(None)
-        self._connect([ExactAttention(kind, spec) for kind, spec in enumerate(self.specs)])
+        self._connect([CpuAttention(attention_type, spec) for attention_type, spec in enumerate(self.specs)])
 
     def _plan_attention(self, batch: FlatBatch) -> AttentionPlan:
         samples = self.buckets.for_samples(batch.num_samples)
@@ -59,15 +63,15 @@ class ExactCache(PagedCache):
             shape = DecodeShape(round_up(self._decode_tokens(), batch.num_tokens), samples)
         runs = list(bounded_runs(batch.chunks))
         if batch.width == 1:
-            runs = runs_of(batch.singles, 1) + runs
-        on_host = [_rectangles(batch, runs, *lane) for lane in self._rules_and_tables]
+            runs = runs_of(batch.decodes, 1) + runs
+        on_host = [_rectangles(batch, runs, *group) for group in self._rules_and_tables]
         if batch.width > 1:
-            for laid_out, lane in zip(on_host, self._rules_and_tables, strict=True):
-                laid_out += loose_rectangles(batch.singles, batch.width, *lane)
-        return AttentionPlan(shape, [[] for _ in self.lanes], on_host)
+            for laid_out, group in zip(on_host, self._rules_and_tables, strict=True):
+                laid_out += loose_rectangles(batch.decodes, batch.width, *group)
+        return AttentionPlan(shape, [[] for _ in self.attention_groups], on_host)
 
     def _plan_drafting(self, spans: Spans) -> DraftingPlan:
-        on_host = [loose_rectangles(spans, 1, *lane) for lane in self._rules_and_tables]
+        on_host = [loose_rectangles(spans, 1, *group) for group in self._rules_and_tables]
         return DraftingPlan((round_up(self.buckets.rows, len(spans.rows)),), [], on_host)
 
     def _decode_tokens(self) -> Ladder:
@@ -86,7 +90,9 @@ class ExactCache(PagedCache):
 
 
 def _rectangles(batch: FlatBatch, runs: list[Run], rule: AttentionRule, block_table: BlockTable) -> list[Rectangle]:
-    if not rule.ahead or batch.horizons is None:
+    if not rule.ahead or batch.last_visible is None:
         return rectangles(runs, rule, block_table)
     causal = rectangles([run for run in runs if not batch.looks_ahead(run)], rule, block_table)
-    return causal + [ImageRectangle(run, rule, block_table, batch.horizons) for run in runs if batch.looks_ahead(run)]
+    return causal + [
+        ImageRectangle(run, rule, block_table, batch.last_visible) for run in runs if batch.looks_ahead(run)
+    ]

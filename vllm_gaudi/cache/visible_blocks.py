@@ -1,23 +1,17 @@
-"""Which blocks one kind of attention layer has to read. With a window, those before it are never listed."""
+"""Which blocks one attention type has to read. With a window, those before it are never listed."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from vllm_gaudi.cache.block_table import BlockTable
 from vllm_gaudi.ops import AttentionRule, BlockList
 from vllm_gaudi.step.buckets import Buckets, cdiv
-from vllm_gaudi.step.shapes import Piece
 
 Positions = Any  # an int, or an array of them
 
 
-class FilledPiece(NamedTuple):
-    piece: Piece
-    records: list[tuple[Any, ...]]  # for each of its sections
-
-
-class Reach:
+class VisibleBlocks:
     def __init__(self, rule: AttentionRule, block_table: BlockTable, buckets: Buckets) -> None:
         self.rule = rule
         self.block_table = block_table
@@ -47,7 +41,7 @@ class Reach:
         )
         return min(limits.blocks_per_request, cdiv(keys - 1, self.block_size) + 1)
 
-    def most_blocks_of_single(self) -> int:
+    def most_blocks_of_decode(self) -> int:
         return self.most_blocks(self.buckets.limits.span)
 
     def block_list(self, rows: np.ndarray, first_queries: np.ndarray, last_queries: np.ndarray) -> BlockList:
