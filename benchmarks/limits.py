@@ -50,8 +50,8 @@ _GENERATING: dict[str, tuple[str, int, int, Body]] = {
         300_000,
         lambda size: {"prompt": "Hi", "allowed_token_ids": _ids(size), "n": 16, "temperature": 1},
     ),
-    "messages": (_CHAT, 100, 20_000, lambda size: {"messages": [{"role": "user", "content": "a"}] * size}),
-    "invalid messages": (_CHAT, 100, 80_000, lambda size: {"messages": [{"role": 1}] * size}),
+    "messages": (_CHAT, 100, 16_384, lambda size: {"messages": [{"role": "user", "content": "a"}] * size}),
+    "invalid messages": (_CHAT, 100, 16_384, lambda size: {"messages": [{"role": 1}] * size}),
     "characters to truncate": (
         _COMPLETE,
         200_000,
@@ -64,6 +64,7 @@ _GENERATING: dict[str, tuple[str, int, int, Body]] = {
         2_000_000,
         lambda size: {"prompt": _ids(size), "truncate_prompt_tokens": 100},
     ),
+    "characters for /tokenize": ("/tokenize", 20_000, 2**23, lambda size: {"prompt": _text(size)}),
     "values in an unknown field": (_COMPLETE, 20_000, 2_000_000, lambda size: {"prompt": "Hi", "other": _ids(size)}),
 }
 _POOLING: dict[str, tuple[str, int, int, Body]] = {

@@ -29,13 +29,14 @@ def engines_of(server):
 
 
 @pytest.mark.parametrize("flags", ["", SEVERAL])
-def test_open_requests_finish_and_new_ones_are_turned_away(flags):
+@pytest.mark.parametrize("send", [os.killpg, pytest.param(os.kill, marks=slow)])
+def test_open_requests_finish_and_new_ones_are_turned_away(flags, send):
     with Server(DEVICES[0], f"--enforce-eager {flags}", env=EAGER["env"]) as server, ThreadPoolExecutor() as pool:
         beams = pool.submit(server.complete, prompt(5), 60, use_beam_search=True, n=2)  # a request for each token
         until(lambda: server.metric("vllm:generation_tokens_total"), 60)
         events = open_stream(server, 300)
         first = next(events)
-        os.kill(server.child.process.pid, signal.SIGTERM)
+        send(server.child.process.pid, signal.SIGTERM)
         until(lambda: not server.healthy(), 30)
         tokens = [token for event in (first, *events) for token in event["choices"][0]["token_ids"]]
         server.judge.assert_greedy(prompt(5), tokens, 300)

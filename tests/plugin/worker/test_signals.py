@@ -27,7 +27,10 @@ def test_the_ranks_finish_what_is_open(sign, layout):
 
 @pytest.mark.slow
 def test_ctrl_c_with_no_time_to_drain_leaves_no_traceback():
-    with Server(DEVICES[0], "--enforce-eager -pp 2", env=EAGER["env"]) as server, ThreadPoolExecutor() as pool:
+    with (
+        Server(DEVICES[0], "--enforce-eager -pp 2 --shutdown-timeout 0", env=EAGER["env"]) as server,
+        ThreadPoolExecutor() as pool,
+    ):
         answer = pool.submit(server.post, prompt(5), 500, n=8, temperature=1)
         until(lambda: server.metric("vllm:num_requests_running"), 60)
         os.killpg(server.child.process.pid, signal.SIGINT)

@@ -1,4 +1,7 @@
-"""Cuts prompt chunks into tiles: some queries with all the keys that they see, under a mask of bounded size."""
+"""Cuts prompt chunks into tiles: some queries with all the keys that they see, under a mask of bounded size.
+
+Layers with a window, a soft cap or large scores take tiles for all their chunks.
+"""
 
 from collections.abc import Iterator
 from dataclasses import replace

@@ -19,13 +19,13 @@ PARSED_BODY = "vllm_gaudi.parsed_body"  # in the request's scope
 _QUICK_BYTES = 2**16  # a larger body is checked on a thread
 _INTEGER = TypeAdapter(int)
 _NAMES = ("model", "request_id", "lora_name", "lora_path", "previous_response_id")
+_QUERIES = ("query", "queries", "text_1", "data_1")  # a lone one is joined to each document
 # The fields that may hold several prompts, and the types of an entry that is a whole prompt.
 _PROMPTS: dict[str, tuple[type, ...]] = {
     "prompt": (str, list),
     "messages": (list,),
     "input": (str, list),
-    **dict.fromkeys(("query", "queries", "documents", "items", "texts", "inputs", "images"), (str, dict)),
-    **dict.fromkeys(("text_1", "text_2", "data_1", "data_2"), (str, dict)),
+    **dict.fromkeys((*_QUERIES, "documents", "items", "texts", "inputs", "images", "text_2", "data_2"), (str, dict)),
 }
 # The functions of FastAPI and vLLM that do nothing but read a body. They trust more of its form than was checked.
 _READERS = {"request_body_to_args", "construct_input_messages", "parse_chat_messages_async", "parse_chat_messages"}
@@ -89,8 +89,25 @@ def _check(body: bytes) -> object:
         for name in _NAMES:
             limits.check_name(name, parsed.get(name))
         limits.check_lists(fields)
+        _check_messages(fields)
         _check_copies(fields)
+        if fields.get("return_token_strs") and len(body) > limits.MAX_BYTES_FOR_TOKEN_STRINGS:
+            raise refusal("body", f"may take at most {limits.MAX_BYTES_FOR_TOKEN_STRINGS} bytes with return_token_strs")
     return parsed
+
+
+def _check_messages(fields: dict[str, object]) -> None:
+    """They are read on the event loop, where every stream waits for them."""
+    for name in ("messages", "input"):
+        entries = fields.get(name)
+        chats = entries if isinstance(entries, list) else []
+        messages = (message for chat in chats for message in (chat if _is_chat(chat) else [chat]))
+        if sum(isinstance(message, dict) for message in messages) > limits.MAX_MESSAGES:
+            raise refusal(name, f"may hold at most {limits.MAX_MESSAGES} messages")
+
+
+def _is_chat(entry: object) -> bool:
+    return isinstance(entry, list) and bool(entry) and isinstance(entry[0], dict)
 
 
 def _check_copies(fields: dict[str, object]) -> None:
@@ -103,7 +120,8 @@ def _check_copies(fields: dict[str, object]) -> None:
     if sequences < 2:
         return
     options = {name: value for name, value in fields.items() if name not in (*_PROMPTS, "token_ids", "sampling_params")}
-    copied = sequences * _size(options)
+    lone_queries = [fields[name] for name in _QUERIES if name in fields and _count_prompts({name: fields[name]}) == 1]
+    copied = sequences * (_size(options) + sum(map(_size, lone_queries)))
     if choices > 1:
         copied += choices * _size(fields.get("prompt"))
     if copied > limits.MAX_COPIED_BYTES:

@@ -11,6 +11,7 @@ from aiohttp.abc import ResolveResult
 from vllm.connections import HTTPConnection
 
 from vllm_gaudi.plugin.frontend import limits
+from vllm_gaudi.plugin.frontend.media_budget import MediaBudget
 from vllm_gaudi.plugin.frontend.refusal import refusal
 
 _NAT64 = ipaddress.ip_network("64:ff9b::/96")
@@ -41,6 +42,8 @@ class _CheckingResolver(aiohttp.ThreadedResolver):
         port = request.url.port or 0
         if host in self._named_hosts or f"[{host}]" in self._named_hosts:
             return await send(request)
+        if self._named_hosts:
+            raise refusal("url", f"leads to {host[:200]!r}, which --allowed-media-domains does not name")
         try:
             addresses = await super().resolve(host, port, socket.AF_UNSPEC)
         except OSError:
@@ -60,9 +63,12 @@ class _CheckingResolver(aiohttp.ThreadedResolver):
 
 
 class _BoundedResponse(aiohttp.ClientResponse):
+    budget: MediaBudget
+
     async def read(self) -> bytes:
         body = bytearray()
         async for chunk in self.content.iter_any():
+            self.budget.spend_fetched_bytes(len(chunk))
             body += chunk
             if len(body) > limits.MAX_FETCHED_BYTES:
                 raise refusal("url", f"may give at most {limits.MAX_FETCHED_BYTES} bytes")
@@ -72,8 +78,15 @@ class _BoundedResponse(aiohttp.ClientResponse):
 class PublicConnection:
     """It stands for vLLM's connection, and keeps that one's retries and limits."""
 
-    def __init__(self, named_hosts: Collection[str]) -> None:
+    def __init__(self, named_hosts: Collection[str], budget: MediaBudget) -> None:
         self._named_hosts = named_hosts
+        self._budget = budget
+
+    async def _charge(self, request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType) -> aiohttp.ClientResponse:
+        response = await send(request)
+        assert isinstance(response, _BoundedResponse)
+        response.budget = self._budget
+        return response
 
     async def async_get_bytes(self, url: str, **options: object) -> bytes:
         if "max_bytes" in options:  # 0.35.0 counts the bytes itself
@@ -82,7 +95,7 @@ class PublicConnection:
         connection = HTTPConnection()
         async with aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(resolver=resolver),
-            middlewares=[resolver.check],
+            middlewares=[resolver.check, self._charge],
             response_class=_BoundedResponse,
             trust_env=True,
         ) as connection._async_client:

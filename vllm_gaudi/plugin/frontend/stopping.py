@@ -5,6 +5,7 @@ import contextlib
 import logging
 import math
 import multiprocessing
+import os
 import signal
 import time
 from collections.abc import AsyncIterator
@@ -18,8 +19,10 @@ from vllm_gaudi.log import logger
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 END_NOW = signal.SIGUSR1  # how one of several front ends hears of a second signal
+NOTE_FRONT_END = "gaudi_note_front_end"  # a method of the engine; see the patch `group_signal`
 _ECHO_SECONDS = 0.1  # a signal to a process group also comes again from a parent that passes it on
 _SECONDS_FOR_LAST_WORDS = 2
+_SECONDS_FOR_AN_ANSWER = 1
 _SECONDS_FOR_AN_IDLE_ENGINE = 20
 
 
@@ -63,7 +66,7 @@ class Stop:
             connection.transport.abort()
 
     def _speak_of_no_crash(self) -> None:
-        """A signal to the whole group also reaches the engine, which may then be gone first."""
+        """A signal to the whole group also reaches the engine, which obeys a second one and may then be gone first."""
         error = EngineDeadError()
         error.CLIENT_MESSAGE = "The server is shutting down."  # 0.26.0 reads `args` instead
         error.args = (error.CLIENT_MESSAGE,)
@@ -82,14 +85,25 @@ async def stop_on_signals(app: FastAPI) -> AsyncIterator[None]:
     """As a lifespan of the app. It takes the signals from vLLM, which would stop the engine first."""
     server = getattr(app.state, "server", None)
     engine = getattr(app.state, "engine_client", None)
-    if server and engine:  # a server that only renders prompts has no engine
-        stop = stop_of_server[engine] = Stop(server, engine)
-        loop = asyncio.get_running_loop()
-        for number in STOP_SIGNALS:
-            loop.add_signal_handler(number, stop.on_signal)
-        if _is_one_of_several():
-            loop.add_signal_handler(END_NOW, stop.end_open_requests)
+    if not (server and engine):  # a server that only renders prompts has no engine
+        yield
+        return
+    stop = stop_of_server[engine] = Stop(server, engine)
+    loop = asyncio.get_running_loop()
+    for number in STOP_SIGNALS:
+        loop.add_signal_handler(number, stop.on_signal)
+    if _is_one_of_several():
+        loop.add_signal_handler(END_NOW, stop.end_open_requests)
+    await _tell_the_engines(engine, is_serving=True)
     yield
+    await _tell_the_engines(engine, is_serving=False)
+
+
+async def _tell_the_engines(engine: AsyncLLM, is_serving: bool) -> None:
+    """An engine that is busy, stopping or dead is not waited for. vLLM reports the second as a bare Exception."""
+    with contextlib.suppress(Exception):
+        told = engine.engine_core.call_utility_async(NOTE_FRONT_END, os.getpid(), is_serving)
+        await asyncio.wait_for(told, _SECONDS_FOR_AN_ANSWER)
 
 
 def _is_one_of_several() -> bool:

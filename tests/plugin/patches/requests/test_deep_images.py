@@ -9,6 +9,7 @@ FILES = {
     "TIFF of 16 bits, high byte first": ((GREY.astype(np.uint16) * 257).astype(">u2"), "TIFF"),
     "PGM of 16 bits": (GREY.astype(np.int32) * 257, "PPM"),
     "TIFF of floats": (GREY.astype(np.float32) / 255, "TIFF"),
+    "TIFF of small integers in 32 bits": (GREY.astype(np.int32), "TIFF"),
     "PNG of 8 bits": (GREY, "PNG"),
 }
 

@@ -56,12 +56,18 @@ def assert_each_image_gets_its_own_answer_whatever_its_uuid(server, judge):
         answer = chat(server, [part]).json()
         judge.seeing([image]).assert_greedy(answer["prompt_token_ids"], answer["choices"][0]["token_ids"])
 
-    for uuid in ("", "1"):
+    def with_uuid(image, uuid):
+        return {**openai_message(image)[0]["content"][0], "uuid": uuid}
+
+    own, shared = "a" * 32, "b" * 32
+    for uuid in ("", "1", shared):
         for image in (picture(64, 40, 1), picture(64, 40, 2)):
-            assert_sees(image, {**openai_message(image)[0]["content"][0], "uuid": uuid})
+            assert_sees(image, with_uuid(image, uuid))
     alone = {"type": "image_url", "image_url": None}
-    assert_sees(image, {**alone, "uuid": "1"})
-    assert [chat(server, [{**alone, "uuid": uuid}]).status_code for uuid in ("", "2")] == [400, 400]
+    for uuid in (own, "2"):
+        assert_sees(image, with_uuid(image, uuid))
+    assert_sees(image, {**alone, "uuid": own})
+    assert {chat(server, [{**alone, "uuid": uuid}]).status_code for uuid in ("", "2", shared, "c" * 32)} == {400}
 
 
 def read_with_no_memory():

@@ -10,6 +10,7 @@ import pytest
 
 from tests.support.mock_site import mock_site
 from tests.support.vision import as_png, picture
+from vllm_gaudi.plugin.compat import VERSION
 
 PNG = as_png(picture(8, 6))
 
@@ -44,7 +45,8 @@ def fetch_from_mocks(is_async, folder):
 
             named = partial(fetch, allowed=["127.0.0.1"])
             assert named(f"{site.url}/image") == named(f"{site.url}/within") == (8, 6)
-            assert "no public address" in named(f"{site.url}/away")
+            with mock.patch("vllm_gaudi.plugin.frontend.fetching.is_public", lambda address: True):
+                assert "does not name" in named(f"{site.url}/away")
             with mock.patch("vllm_gaudi.plugin.frontend.fetching.is_public", "127.0.0.1".__eq__):
                 assert fetch(f"{site.url}/image") == (8, 6)
                 assert "no public address" in fetch(f"{site.url}/away")
@@ -103,3 +105,21 @@ def fetch_other_kinds():
 
 def test_audio_and_video_are_refused_unread(in_patched_vllm):
     in_patched_vllm(fetch_other_kinds)
+
+
+def fetch_for_one_chat(limit, most):
+    from vllm.exceptions import VLLMValidationError
+    from vllm.multimodal.media import MediaConnector
+
+    with mock_site(lambda path: (200, {}, PNG)) as site, mock.patch(f"vllm_gaudi.plugin.frontend.limits.{limit}", most):
+        for _ in range(2):
+            connector = MediaConnector(allowed_media_domains=["127.0.0.1"])
+            assert [connector.fetch_image(f"{site.url}/image").media.size for _ in range(2)] == [(8, 6)] * 2
+            with pytest.raises(VLLMValidationError, match=f"at most {most} "):
+                connector.fetch_image(f"{site.url}/image")
+
+
+def test_the_images_of_one_chat_share_a_budget(in_patched_vllm):
+    in_patched_vllm(fetch_for_one_chat, "MAX_PIXELS_OF_CHAT", 2 * 8 * 6)
+    if VERSION == "0.26.0":  # 0.35.0 has such a limit itself
+        in_patched_vllm(fetch_for_one_chat, "MAX_FETCHED_BYTES_OF_CHAT", 2 * len(PNG))

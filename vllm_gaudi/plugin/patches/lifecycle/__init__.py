@@ -6,6 +6,7 @@ MODULES = (
     "sparse_refusal",
     "start_failure",
     "lost_host",
+    "group_signal",
     "second_signal",
     "exit_status",
     "shutdown_cache",

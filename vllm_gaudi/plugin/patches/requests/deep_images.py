@@ -10,19 +10,21 @@ from vllm_gaudi.plugin.patches.patch import Original, patch
 
 
 def _normalize(original: Original, image: Image.Image) -> Image.Image:
+    has_16_bits = image.mode.startswith("I;16") or image.format in ("PNG", "PPM")
     image = original(image)
     if not image.mode.startswith(("I", "F")):
         return image
     values = np.nan_to_num(np.asarray(image, np.float32))
-    grey = Image.fromarray((values * (255 / _white(image.mode, values))).round().clip(0, 255).astype(np.uint8))
+    white = 2**16 - 1 if has_16_bits and image.mode != "F" else _usual_white(image.mode, values)
+    grey = Image.fromarray((values * (255 / white)).round().clip(0, 255).astype(np.uint8))
     if "transparency" in image.info:  # the one value that is clear
         grey.putalpha(Image.fromarray(values != image.info["transparency"]))
     return grey
 
 
-def _white(mode: str, values: np.ndarray) -> int:
+def _usual_white(mode: str, values: np.ndarray) -> int:
     """Integers of 32 bits and floats do not say what their range is, so they get the usual one that holds them."""
-    usual = (1, 2**8 - 1, 2**16 - 1) if mode == "F" else (2**16 - 1,)
+    usual = (1, 2**8 - 1, 2**16 - 1) if mode == "F" else (2**8 - 1, 2**16 - 1)
     brightest = values.max()
     return next((white for white in usual if brightest <= white), 2**31 - 1)
 

@@ -1,7 +1,7 @@
 """Caches an image by its content, whatever uuid it comes with.
 
 Both versions cache it by the uuid, so a second image with the same one, even from another client, gets the first one's
-answer. Here a uuid counts only where it comes alone, and then means the image that last came with it.
+answer. Here a uuid counts only where it comes alone. It must then be too long to guess, and have named just one image.
 """
 
 import copy
@@ -11,9 +11,13 @@ import threading
 import cachetools
 from vllm.multimodal.processing import ProcessorInputs
 
+from vllm_gaudi.plugin.frontend.refusal import refusal
 from vllm_gaudi.plugin.patches.patch import Original, patch
 
-_content_by_uuid: cachetools.LRUCache[bytes, str] = cachetools.LRUCache(maxsize=2**16)
+FEWEST_CHARACTERS = 32
+
+# It holds None for a uuid that has come with different images.
+_content_by_uuid: cachetools.LRUCache[bytes, str | None] = cachetools.LRUCache(maxsize=2**16)
 _lock = threading.Lock()
 
 
@@ -31,14 +35,29 @@ def get_hashes(original: Original, inputs: ProcessorInputs, *args: object) -> di
     with _lock:
         for modality, lone in lone_uuids.items():
             for place, uuid in enumerate(uuids[modality]):
-                if not (uuid and uuid.strip()):
-                    continue
-                key = hashlib.sha256(f"{modality}:{uuid}".encode()).digest()
-                if lone[place] is None:
-                    _content_by_uuid[key] = hashes[modality][place]
-                hashes[modality][place] = _content_by_uuid.get(key, hashes[modality][place])
+                if lone[place] is not None:
+                    hashes[modality][place] = _recall(uuid)
+                elif uuid is not None and len(uuid) >= FEWEST_CHARACTERS:
+                    _remember(uuid, hashes[modality][place])
     return hashes
 
 
 def _is_given(uuid: str | None) -> bool:
     return uuid is not None
+
+
+def _remember(uuid: str, content: str) -> None:
+    if _content_by_uuid.setdefault(_key(uuid), content) != content:
+        _content_by_uuid[_key(uuid)] = None
+
+
+def _recall(uuid: str) -> str:
+    content = _content_by_uuid.get(_key(uuid))
+    if content is None:
+        problem = f"needs its image, unless it has {FEWEST_CHARACTERS} characters or more and has come with just one"
+        raise refusal("uuid", problem)
+    return content
+
+
+def _key(uuid: str) -> bytes:
+    return hashlib.sha256(uuid.encode()).digest()

@@ -5,13 +5,17 @@ Both versions fetch from any address unless --allowed-media-domains is set, and 
 
 import asyncio
 import contextlib
+import io
+import math
 from collections.abc import Iterator
 
 import aiohttp
+from PIL import Image
 from vllm.exceptions import VLLMUnprocessableEntityError, VLLMValidationError
-from vllm.multimodal.media import MediaConnector
+from vllm.multimodal.media import MediaConnector, MediaIO
 
 from vllm_gaudi.plugin.frontend.fetching import PublicConnection
+from vllm_gaudi.plugin.frontend.media_budget import MediaBudget
 from vllm_gaudi.plugin.frontend.refusal import refusal
 from vllm_gaudi.plugin.patches.patch import Original, patch
 
@@ -21,19 +25,32 @@ _CONNECTOR = "vllm.multimodal.media.connector:MediaConnector"
 @patch(f"{_CONNECTOR}.__init__")
 def create(original: Original, connector: MediaConnector, *args: object, **kwargs: object) -> None:
     original(connector, *args, **kwargs)
-    connector.connection = PublicConnection(connector.allowed_media_domains)
+    connector.gaudi_budget = MediaBudget()  # vLLM makes a connector for each chat
+    connector.connection = PublicConnection(connector.allowed_media_domains, connector.gaudi_budget)
 
 
 @patch(f"{_CONNECTOR}.load_from_url")
-def load(original: Original, *args: object, **kwargs: object) -> object:
+def load(original: Original, connector: MediaConnector, url: str, media_io: MediaIO, **options: object) -> object:
+    media_io.gaudi_budget = connector.gaudi_budget
     with _as_the_clients_error():
-        return original(*args, **kwargs)
+        return original(connector, url, media_io, **options)
 
 
 @patch(f"{_CONNECTOR}.load_from_url_async")
-async def load_async(original: Original, *args: object, **kwargs: object) -> object:
+async def load_async(
+    original: Original, connector: MediaConnector, url: str, media_io: MediaIO, **options: object
+) -> object:
+    media_io.gaudi_budget = connector.gaudi_budget
     with _as_the_clients_error():
-        return await original(*args, **kwargs)
+        return await original(connector, url, media_io, **options)
+
+
+@patch("vllm.multimodal.media:ImageMediaIO.load_bytes")
+def count_pixels(original: Original, media_io: MediaIO, data: bytes) -> object:
+    """Opening an image reads only its header."""
+    if budget := getattr(media_io, "gaudi_budget", None):
+        budget.spend_pixels(math.prod(Image.open(io.BytesIO(data)).size))
+    return original(media_io, data)
 
 
 @patch(f"{_CONNECTOR}._load_file_url", versions=["0.26.0"])

@@ -3,7 +3,6 @@
 In both versions the tokenizer's stream takes such a prompt for unfinished, and gives all of it with the first new text.
 """
 
-import copy
 import os
 
 from vllm.tokenizers import TokenizerLike
@@ -12,22 +11,20 @@ from vllm.v1.engine.detokenizer import FastIncrementalDetokenizer
 
 from vllm_gaudi.plugin.patches.patch import Original, patch
 
-_CONTEXT_TOKENS = 16  # decoding a token depends only on those just before it
+_LAST_TOKENS = 16  # these tell cheaply that a prompt ends well, though a cut within a character may raise a false alarm
 
 
 @patch("vllm.v1.engine.detokenizer:FastIncrementalDetokenizer.__init__")
 def create(
     original: Original, detokenizer: FastIncrementalDetokenizer, tokenizer: TokenizerLike, request: EngineCoreRequest
 ) -> None:
+    original(detokenizer, tokenizer, request)
     skips_special_tokens = request.sampling_params.skip_special_tokens
-    for context in (request.prompt_token_ids[-_CONTEXT_TOKENS:], request.prompt_token_ids):
-        if text := tokenizer._tokenizer.decode(context, skips_special_tokens):
-            break
-    shortened = copy.copy(request)
-    shortened.prompt_token_ids = context
-    original(detokenizer, tokenizer, shortened)
-    if text.endswith("\ufffd"):
-        _leave_out_of_the_first_text(detokenizer, text)
+    for tokens in (request.prompt_token_ids[-_LAST_TOKENS:], request.prompt_token_ids):
+        text = tokenizer._tokenizer.decode(tokens, skips_special_tokens)
+        if text and not text.endswith("\ufffd"):
+            return
+    _leave_out_of_the_first_text(detokenizer, text)
 
 
 def _leave_out_of_the_first_text(detokenizer: FastIncrementalDetokenizer, prompt_text: str) -> None:
