@@ -11,11 +11,11 @@ from itertools import accumulate
 from torch import Tensor, nn
 from vllm.config import ModelConfig
 from vllm.model_executor.layers.fused_moe import UnquantizedFusedMoEMethod
-from vllm.model_executor.layers.linear import UnquantizedLinearMethod
+from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
 from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbeddingMethod
 
 from vllm_gaudi.errors import StartupError
-from vllm_gaudi.plugin.worker.unused_weights import reads_another_cache
+from vllm_gaudi.plugin.worker.unused_weights import reads_another_cache, unused_layers
 
 Load = Callable[[nn.Module, ModelConfig], None]
 
@@ -28,9 +28,7 @@ def requiring_every_matrix(load: Load, is_drafter: bool) -> Load:
     def load_or_refuse(model: nn.Module, model_config: ModelConfig) -> None:
         for _, first_values in _first_values(model, with_tables=not is_drafter):
             first_values.fill_(math.nan)
-        for layer in model.modules():
-            if _has_method(layer, UnquantizedLinearMethod) and isinstance(layer.bias, Tensor):
-                layer.bias.data.zero_()  # as transformers takes a bias that is missing
+        _zero_biases(model)
         load(model, model_config)
 
         values = _first_values(model, with_tables=not is_drafter)
@@ -43,10 +41,21 @@ def requiring_every_matrix(load: Load, is_drafter: bool) -> Load:
     return load_or_refuse
 
 
+def _zero_biases(model: nn.Module) -> None:
+    """transformers takes one that is missing for zeros, a router's correction bias too."""
+    for layer in (layer for layer in model.modules() if isinstance(layer, LinearBase)):
+        for name, parameter in layer.named_parameters(recurse=False):
+            if name.endswith("bias"):
+                parameter.data.zero_()
+
+
 def _first_values(model: nn.Module, with_tables: bool) -> Iterator[tuple[str, Tensor]]:
     """Gives views of them, each with its parameter's name."""
     with_queries_alone = _projections_without_keys(model)
+    unused = unused_layers(model)
     for name, layer in model.named_modules():
+        if layer in unused:
+            continue
         if _has_method(layer, UnquantizedLinearMethod):
             sizes = getattr(layer, "output_partition_sizes", [len(layer.weight)])
             first_rows = [0] if layer in with_queries_alone else accumulate(sizes[:-1], initial=0)

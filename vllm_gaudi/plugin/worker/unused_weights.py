@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import nn
+from transformers import PreTrainedModel
 
 
 def excusing_unused(require_all: Callable[..., None]) -> Callable[..., None]:
@@ -22,3 +23,11 @@ def _unused(model: nn.Module) -> set[str]:
 
 def reads_another_cache(owner: nn.Module) -> bool:
     return any(getattr(child, "kv_sharing_target_layer_name", None) for child in owner.children())
+
+
+def unused_layers(model: nn.Module) -> set[nn.Module]:
+    """In transformers' own code an encoder is built with BERT's pooler, which only a classifier reads."""
+    inner = getattr(model, "model", None)
+    pooler = getattr(inner, "pooler", None)
+    is_unused = isinstance(inner, PreTrainedModel) and not hasattr(model, "classifier")
+    return set(pooler.modules()) if is_unused and pooler is not None else set()
