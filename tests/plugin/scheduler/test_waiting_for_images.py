@@ -28,7 +28,7 @@ def test_neighbouring_images_never_wait_for_each_other():
 def test_a_request_that_waits_for_an_image_keeps_its_adapters_slot():
     folder, base = tiny_vision("qwen3_vl")
     adapters = [make_adapter(base, targets=r".*language_model.*\.[qv]_proj", seed=seed) for seed in (0, 1)]
-    prompts = [("a", picture(96, 96), picture(96, 96, 1)), ("b" * 30,)]
+    prompts = [("a", picture(64, 64), picture(96, 96, 1)), ("b" * 30,)]  # a step ends between the two images
     rounds = [
         [
             Job(step, base.prompt(parts), adapter=path)
