@@ -1,8 +1,8 @@
 """Reads the file that VLLM_BUCKETING_FROM_FILE names. It is parsed, never evaluated."""
 
 import ast
-import codecs
 import itertools
+import json
 import math
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,12 +11,6 @@ from vllm_gaudi.errors import StartupError
 
 MAX_BYTES = 1 << 20
 MAX_BUCKETS = 100_000
-_BOMS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),  # before UTF-16, whose mark it starts with
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 _FORM = "expected (batch, query, blocks), each a whole number, a [list] of them or a range(start, stop[, step])"
 
 
@@ -53,11 +47,8 @@ def read_bucket_file(path: Path) -> set[tuple[int, int, int]]:
 
 
 def _decode(data: bytes) -> str:
-    encoding = next((name for bom, name in _BOMS if data.startswith(bom)), None)
-    if encoding is None and b"\0" in data:  # UTF-16 without a mark: ASCII leaves every other byte zero
-        encoding = "utf-16-be" if data[::2].count(0) > data[1::2].count(0) else "utf-16-le"
     # Only comments may hold other letters than ASCII, so their encoding does not matter.
-    return data.decode(encoding or "utf-8", errors="replace").rstrip("\x1a")
+    return data.decode(json.detect_encoding(data), errors="replace").rstrip("\x1a")
 
 
 def _parse(text: str) -> list[Sequence[int]]:

@@ -52,11 +52,8 @@ def limit_threads(workers: int) -> None:
 @functools.cache
 def has_bfloat16() -> bool:
     """Whether the processor has bfloat16 instructions. Without them that dtype is several times slower."""
-    try:
-        flags = Path("/proc/cpuinfo").read_text().split()
-    except OSError:
-        return False
-    return not {"avx512_bf16", "amx_bf16", "bf16"}.isdisjoint(flags)
+    capabilities = torch.cpu.get_capabilities()
+    return any(capabilities.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
 
 
 def keep_freed_memory() -> None:
