@@ -90,7 +90,7 @@ def test_many_short_prompts_share_few_launches():
 def test_a_long_run_lists_each_earlier_block_once_and_needs_no_tile():
     limits = Limits(8192, 4, 131072, 128, 1024)
     (calls,) = planner(limits).prepare(step_on_one_prefix(limits, [100_000], [8000])).shape.attention_calls
-    assert {call.type for call in calls} == {DIAGONAL.SLICE}
+    assert {call.type for call in calls} == {DIAGONAL, SLICE}
     assert 100_000 <= sum(call.blocks for call in calls) * 128 < 100_000 + 1024
     assert max(call.blocks for call in calls) * 128 == 8192
 
@@ -117,5 +117,5 @@ def test_a_layer_with_large_scores_takes_tiles_since_slices_would_round_them():
     limits = Limits(2048, 4, 16384, 128, 1024)
     prepare = planner(limits, (PLAIN, replace(PLAIN, large_scores=True))).prepare
     usual, large = prepare(step_on_one_prefix(limits, [8000], [2048])).shape.attention_calls
-    assert {call.type for call in usual} == {DIAGONAL.SLICE}
+    assert {call.type for call in usual} == {DIAGONAL, SLICE}
     assert {call.type for call in large} == {TILE}

@@ -28,7 +28,7 @@ AMOUNTS = Section(Amounts)
 
 class Nudges(Part):
     sections = (AMOUNTS,)
-    layer_inputs = ("nudges",)
+    step_inputs = ("nudges",)
 
     def __init__(self):
         self.by_row = np.zeros(4, np.int32)
@@ -112,6 +112,13 @@ def test_a_part_hears_of_each_stage_in_order_and_its_recipes_are_counted(device)
     runner.execute_model(plan(released=["a"]))
     assert part.heard == ["admit", "write", "launch 1", "before_model", "after_head", "release"]
     assert Recipe("noting", (1,)) in runner.monitor.recipes
+
+
+def test_a_section_holds_no_floats(cpu):
+    part = Nudges()
+    part.by_row = np.zeros(4)
+    with pytest.raises(TypeError, match="Cannot cast"):
+        toy_runner(cpu, parts=[part]).prepare(plan([request("a", [1, 2])], {"a": [1]}, a=(0, 2)))
 
 
 def test_a_section_must_be_declared_and_only_once(cpu):

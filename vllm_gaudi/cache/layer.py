@@ -41,7 +41,7 @@ class LayerAttention:
         self.scales = scales
         self.sinks = sinks
         if sinks is not None:
-            mark_bucketed((sinks,))  # as the first call would, after which newer torch traces the layers again
+            mark_bucketed((sinks,))  # as the first kernel call would, or newer torch traces the layers again
         self.source = source
         self.writes = source is None
 

@@ -46,5 +46,5 @@ class Extras(NamedTuple):
 
     sinks: Tensor | None = None  # [heads], float32: a score for each head that joins the softmax, and has no value
     attention_group: Tensor | None = None  # each [1]
-    tokens_offset: Tensor | None = None  # of the attention group's own tokens, with its group's slots
+    tokens_offset: Tensor | None = None  # of the attention group's own tokens, with its cache group's slots
     record_offset: Tensor | None = None  # of its other sections

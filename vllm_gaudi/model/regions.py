@@ -27,9 +27,9 @@ class CompiledModel:
 
     def embed(self, ids: Tensor, inputs: Mapping[str, Tensor]) -> tuple[Any, ...]:
         """Gives the embeddings, zeros like them, and any per-layer inputs. It is traced, with the parts' `inputs`."""
-        return self._with_other_inputs(ids, self.module.embed_input_ids(ids), None)
+        return self.with_other_inputs(ids, self.module.embed_input_ids(ids), None)
 
-    def _with_other_inputs(self, ids: Tensor, embeddings: Tensor, levels: Tensor | None) -> tuple[Any, ...]:
+    def with_other_inputs(self, ids: Tensor, embeddings: Tensor, levels: Tensor | None) -> tuple[Any, ...]:
         made = self.layer_inputs.make(ids, embeddings, levels) if self.layer_inputs else ()
         return embeddings, torch.zeros_like(embeddings), *made
 

@@ -24,17 +24,17 @@ def prefill_attention(
     fused: bool = False,
     softmax_mode: SoftmaxMode = "None",
     sinks: Tensor | None = None,
-    horizons: Tensor | None = None,
+    last_visible: Tensor | None = None,
 ) -> Tensor:
     """Attend [queries, heads, head_size]; a query sees the blocks whose owner equals its own.
 
     Memory follows queries times listed keys, so feed a long chunk as several tiles. A query that sees no key gives
     finite garbage. Layers with a soft cap or with `sinks` [heads] use plain torch, whatever `fused` says. A query sees
-    up to its own position, or to its entry of `horizons`.
+    up to its own position, or to its entry of `last_visible`.
     """
     by_head = widened(bounded(query)).transpose(0, 1)[None]
     keys, values = (part.flatten(0, 1).transpose(0, 1)[None] for part in cache.gather(blocks.ids, by_head.dtype))
-    mask = additive_mask(seen_in_tile(positions, owners, cache, blocks, rule, horizons)[None, None], by_head.dtype)
+    mask = additive_mask(seen_in_tile(positions, owners, cache, blocks, rule, last_visible)[None, None], by_head.dtype)
     sinks = None if sinks is None else sinks.view(1, -1, 1, 1)
     output = masked_attention(by_head, keys, values, mask, rule, fused, softmax_mode, sinks)
     return output[0].transpose(0, 1).to(query.dtype)
@@ -46,11 +46,11 @@ def seen_in_tile(
     cache: KVCache,
     blocks: BlockList,
     rule: AttentionRule,
-    horizons: Tensor | None = None,
+    last_visible: Tensor | None = None,
 ) -> Tensor:
     """[queries, listed keys]"""
-    horizons = None if horizons is None else horizons[:, None, None]
-    seen = rule.visible(positions[:, None, None], cache.key_positions(blocks), horizons)
+    last_visible = None if last_visible is None else last_visible[:, None, None]
+    seen = rule.visible(positions[:, None, None], cache.key_positions(blocks), last_visible)
     return (seen & (owners[:, None] == blocks.owners)[..., None]).flatten(1)
 
 

@@ -15,9 +15,9 @@ class AttentionRule:
     ahead: int = 0  # a query within an image sees the rest of it, which is at most this many positions
     large_scores: bool = False  # bfloat16 would round their differences away, so they are made in float32
 
-    def visible(self, query_positions: Tensor, key_positions: Tensor, horizons: Tensor | None = None) -> Tensor:
-        """`horizons` are the last positions that the queries see, where those are not their own."""
-        seen = key_positions <= (query_positions if horizons is None else horizons)
+    def visible(self, query_positions: Tensor, key_positions: Tensor, last_visible: Tensor | None = None) -> Tensor:
+        """`last_visible` are the last positions that the queries see, where those are not their own."""
+        seen = key_positions <= (query_positions if last_visible is None else last_visible)
         if self.window:
             seen = seen & (key_positions > query_positions - self.window)
         if self.chunk:

@@ -34,7 +34,7 @@ class Forward:
         self._tokens = tokens
         self._parts_before_model = with_own(Part.before_model, parts)
         self._parts_with_inputs = tuple(with_own(Part.inputs, parts))
-        self._input_names = tuple(name for part in parts for name in part.layer_inputs)
+        self._input_names = tuple(name for part in parts for name in part.step_inputs)
         self._index_range = compiler.index_range
         self._embed = compiler.compile(self._read_and_embed)
 

@@ -1,6 +1,7 @@
 """The running step, as the model's layers see it. It exists only while the forward stage runs the model."""
 
 import contextlib
+import copy
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -27,6 +28,12 @@ class StepContext:
     unused_zeros: list[Tensor]  # like the embeddings; whoever takes them out may write to them
     width: int = 1  # the tokens of each decoding request
 
+    def with_zeros(self, zeros: Tensor) -> "StepContext":
+        """Gives the same step, with its inputs, for a second model to run on."""
+        other = copy.copy(self)
+        vars(other)["unused_zeros"] = [zeros]
+        return other
+
     def add_inputs(self, names: Sequence[str], inputs: Sequence[Tensor]) -> None:
         """They become attributes, since a replay follows only a context's own tensors."""
         for name, tensor in zip(names, inputs, strict=True):
@@ -43,7 +50,7 @@ def current_step() -> StepContext:
 
 
 def step_input(name: str) -> Tensor:
-    """Gives a layer one of the parts' `layer_inputs` for the running step. It may be traced."""
+    """Gives a layer one of the parts' `step_inputs` for the running step. It may be traced."""
     return getattr(current_step(), name)
 
 

@@ -199,11 +199,11 @@ class Layout:
 
     def _write(self, space: np.ndarray, section: Section[Any], records: Filled | None) -> None:
         count = 0
-        if records is not None:
+        if records is not None and len(records[0]):
             assert type(records) is section.columns, f"{type(records)} where {section.columns} belongs"
             count = len(records[0])
             for place, column in enumerate(records):
-                space[:count, place] = column
+                np.copyto(space[:count, place], column, casting="same_kind")  # which refuses floats
         if count < len(space):
             space[count:] = section.padding(self.buckets)
 

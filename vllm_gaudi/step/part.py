@@ -41,9 +41,9 @@ class Part:
     """The one owner of some state, which it keeps by row. The stages call only the methods that a subclass defines."""
 
     sections: Sequence[Section[Any]] = ()  # of the step buffer, each with a record for every token
-    layer_inputs: Sequence[str] = ()  # those of its `inputs` that the model's layers read, through `step_input`
+    step_inputs: Sequence[str] = ()  # those of its `inputs` that the model's layers read, through `step_input`
     has_known_sizes = True  # whether `warmup_launches` has every recipe that its launches can need
-    memory_advice = ""  # for an operator whose card cannot hold the largest of those
+    when_out_of_memory = ("running the largest step", "")  # what the largest of those does, and what would help
 
     def admit(self, row: int, request: Request) -> None:
         """A request has been given this row. It is new, or back from preemption."""

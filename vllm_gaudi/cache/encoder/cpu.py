@@ -18,7 +18,7 @@ from vllm_gaudi.step.shapes import MixedShape, Shape
 from vllm_gaudi.step.types import FlatBatch
 
 
-class ExactTexts(Opaque):
+class CpuTexts(Opaque):
     def __init__(self, spec: AttentionSpec) -> None:
         super().__init__((spec.heads, spec.head_size))
         self._rule = spec.rule
@@ -33,7 +33,7 @@ class CpuEncoder(NoCache):
     def __init__(self, layers: Sequence[EncoderAttention], buckets: Buckets, device: Device) -> None:
         super().__init__(layers, buckets, device)
         self.layout = Layout(buckets, [])
-        self._connect([ExactTexts(spec) for spec in self._specs])
+        self._connect([CpuTexts(spec) for spec in self._specs])
 
     def plan(self, batch: FlatBatch) -> CachePlan:
         tokens = round_up(self.buckets.tokens, batch.num_tokens)

@@ -55,6 +55,6 @@ class NoCache(Cache):
 
 
 def texts_of(batch: FlatBatch) -> list[Run]:
-    texts = [*runs_of(batch.decodes, 1), *batch.chunks]
+    texts = [*runs_of(batch.decodes, 1), *batch.chunks]  # here a decode is a text of one token
     assert not any(text.start for text in texts), "an encoder was given part of a text"
     return texts

@@ -47,7 +47,7 @@ class Workspace:
         size = (self.spare_token + 1, spec.heads, spec.head_size)
         self.queries = torch.zeros(size, dtype=spec.dtype, device=device.type)
         self.results = torch.zeros_like(self.queries)
-        mark_bucketed((self.queries,))  # as the first call would, after which newer torch traces the layers again
+        mark_bucketed((self.queries,))  # as the first kernel call would, or newer torch traces the layers again
 
     def positions_of(self, buffer: Tensor, token_indexes: Tensor) -> Tensor:
         """This is traced."""

@@ -163,7 +163,7 @@ class PrefillTiles(Kernel):
                 fused=self._fused,
                 softmax_mode=softmax_mode,
                 sinks=sinks,
-                horizons=last_visible,
+                last_visible=last_visible,
             )
         self.space.results.index_copy_(0, token_indexes.long(), output)
         return offset_after(block_records)

@@ -38,7 +38,7 @@ class MixedState(Opaque):
         self._index_range = compiler.index_range
         self._inputs = torch.zeros(most_tokens + 1, spec.channels + spec.gates, dtype=spec.dtype, device=device)
         self._results = torch.zeros(most_tokens + 1, spec.result_size, dtype=spec.dtype, device=device)
-        mark_bucketed((self._inputs,))  # as the first call would, after which newer torch traces the layers again
+        mark_bucketed((self._inputs,))  # as the first kernel call would, or newer torch traces the layers again
         self._decodes = compiler.compile(self._advance_decodes)
         self._run = compiler.compile(self._advance_run)
 

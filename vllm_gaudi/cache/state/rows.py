@@ -31,7 +31,7 @@ class RowState:
                 torch.zeros(buckets.spare_row + 1, *shape, dtype=dtype, device=compiler.device.type)
                 for shape, dtype in zip(layer.spec.state_shapes, layer.spec.state_dtypes, strict=True)
             )
-            mark_bucketed((*layer.states, *layer.weights))  # as the first call would
+            mark_bucketed((*layer.states, *layer.weights))  # as the first kernel call would
 
     def cut(self, batch: FlatBatch) -> tuple[tuple[KernelCall, ...], list[Filled]]:
         """The calls, and the records of their sections."""

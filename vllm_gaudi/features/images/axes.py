@@ -30,7 +30,7 @@ AXIS_SHIFTS = Section(AxisShifts)
 
 class AxisPositions(Part):
     sections = (AXIS_SHIFTS,)
-    layer_inputs = (AXIS_POSITIONS_INPUT,)
+    step_inputs = (AXIS_POSITIONS_INPUT,)
 
     def __init__(self, max_rows: int) -> None:
         self._after_prompt = np.zeros((3, max_rows), np.int32)

@@ -21,4 +21,4 @@ class ModelWithImages(CompiledModel):
         hidden = of_text.shape[1]
         embeddings = torch.where(is_image[:, None], of_images[:, :hidden], of_text)
         levels = torch.where(is_image[:, None], of_images[:, hidden:], 0)
-        return self._with_other_inputs(ids, embeddings, levels)
+        return self.with_other_inputs(ids, embeddings, levels)

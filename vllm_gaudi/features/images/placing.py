@@ -38,7 +38,7 @@ class ImagePlacer(Part):
     """A request's images stay in the pool after its release, for other requests."""
 
     sections = (IMAGE_SLOTS,)
-    memory_advice = IMAGE_FLAGS
+    when_out_of_memory = ("encoding the largest image", IMAGE_FLAGS)
 
     def __init__(self, pool: ImagePool, two_way: bool) -> None:
         """If `two_way`, some layers let a token see all consecutive ones of its image."""

@@ -26,7 +26,7 @@ class AdapterSlots(Part):
     """Slots count from 1. A step in flight is not disturbed by a swap, since the device works in order."""
 
     sections = (TOKEN_SLOTS,)
-    layer_inputs = (SLOTS_INPUT,)
+    step_inputs = (SLOTS_INPUT,)
 
     def __init__(self, layers: Sequence[LowRank], space: SlotSpace, max_rows: int, device: Device) -> None:
         self._layers = layers

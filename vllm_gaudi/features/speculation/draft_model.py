@@ -1,7 +1,5 @@
 """A smaller language model as the drafter."""
 
-from dataclasses import replace
-
 from torch import Tensor
 
 from vllm_gaudi.compile.compiler import Compiler
@@ -29,7 +27,7 @@ class DraftModel(ModelDrafter):
         step = hidden.step
         assert step is not None
         positions, embeddings, zeros, *layer_inputs = self._embed_step(step.buffer, step.token_range)
-        with running(replace(step, unused_zeros=[zeros])), self._model_scope():
+        with running(step.with_zeros(zeros)), self._model_scope():
             return self.model.run(positions, embeddings, layer_inputs)[0]
 
     def _run_pass(self, hidden: Hidden, row_range: Tensor) -> Tensor:

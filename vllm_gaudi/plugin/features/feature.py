@@ -54,6 +54,10 @@ class Assembly:
     parts: list[Part] = field(default_factory=list)
     other_stacks: list[OtherStack] = field(default_factory=list)
 
+    def replace_model(self, model: CompiledModel) -> None:
+        assert type(self.model) is CompiledModel, "two features have each changed the model, and must refuse each other"
+        self.model = model
+
 
 class Feature:
     """The methods are in the order that the worker calls them. A feature that is off is never made."""
@@ -84,5 +88,8 @@ class Feature:
         """This comes before the runner hears of the step, even if that is empty."""
 
     def attach(self, request: Request, arrival: Arrival) -> Request:
-        """Gives the request with what this feature's parts need of it, as `request.with_attached` does."""
+        """Gives the request with what this feature's parts need of it, as `request.with_attached` does.
+
+        An error here would end the engine. So the front end checks each value first, and it drops `extra_args`.
+        """
         return request

@@ -54,7 +54,7 @@ class Images(Feature):
 
     def build(self, assembly: Assembly) -> None:
         config = self.setup.config
-        assembly.model = _with_images(assembly.model, self.setup.model, self._sample)
+        assembly.replace_model(_with_images(assembly.model, self.setup.model, self._sample))
         assembly.parts.append(ImagePlacer(self.pool, config.model_config.is_mm_prefix_lm))
         if config.model_config.uses_mrope:
             assembly.parts.append(AxisPositions(config.scheduler_config.max_num_seqs))

@@ -35,7 +35,7 @@ class Pipeline(Feature):
         group = get_pp_group()
         self.link = PipelineLink(group.device_group, group.ranks, group.rank_in_group, assembly.tokens.on_device)
         assembly.parts.append(self.link)
-        assembly.model = self._own_share(assembly.model)
+        assembly.replace_model(self._own_share(assembly.model))
         if not self.link.is_last:
             assembly.head = Head(self.setup.config.model_config.get_vocab_size())
 

@@ -81,7 +81,7 @@ def largest_step_bytes(card: Card, runner: Runner) -> int:
         shapes = largest_shapes(runner)
         progress = ProgressLog("Measuring memory", len(launches) + len(shapes))
         for part, launch in launches:
-            with out_of_memory(card, f"running the largest {launch.recipe.family}", part.memory_advice):
+            with out_of_memory(card, *part.when_out_of_memory):
                 run_launch(runner, launch)
             progress.advance()
         for shape in shapes:
