@@ -9,7 +9,7 @@ import pytest
 
 from tests.support.planner import PLAIN, planner, recipes_of
 from tests.support.toy import plan, request
-from vllm_gaudi.cache.kernels.slices import DIAGONAL
+from vllm_gaudi.cache.kernels.slices import DIAGONAL, SLICE
 from vllm_gaudi.cache.kernels.tiles import FEWEST_QUERIES, TILE, TILE_AREA
 from vllm_gaudi.runner.quick_warmup import QuickWarmup
 from vllm_gaudi.runner.warmup import every_shape
