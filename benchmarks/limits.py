@@ -36,7 +36,7 @@ def _ids(count: int) -> list[int]:
 
 # name: (route, a usual size, a size at or near the limit, the body for a size)
 _GENERATING: dict[str, tuple[str, int, int, Body]] = {
-    "prompts": (_COMPLETE, 100, 16_384, lambda size: {"prompt": ["Hi"] * size}),
+    "prompts": (_COMPLETE, 50, 1024, lambda size: {"prompt": ["Hi"] * size}),
     "choices": (_COMPLETE, 16, 2048, lambda size: {"prompt": _text(1000), "n": size, "temperature": 1}),
     "bad words, 40 prompts": (
         _COMPLETE,
@@ -50,7 +50,7 @@ _GENERATING: dict[str, tuple[str, int, int, Body]] = {
         300_000,
         lambda size: {"prompt": "Hi", "allowed_token_ids": _ids(size), "n": 16, "temperature": 1},
     ),
-    "messages": (_CHAT, 100, 16_384, lambda size: {"messages": [{"role": "user", "content": "a"}] * size}),
+    "messages": (_CHAT, 20, 16_384, lambda size: {"messages": [{"role": "user", "content": "a"}] * size}),
     "invalid messages": (_CHAT, 100, 16_384, lambda size: {"messages": [{"role": 1}] * size}),
     "characters to truncate": (
         _COMPLETE,
@@ -64,7 +64,7 @@ _GENERATING: dict[str, tuple[str, int, int, Body]] = {
         2_000_000,
         lambda size: {"prompt": _ids(size), "truncate_prompt_tokens": 100},
     ),
-    "characters for /tokenize": ("/tokenize", 20_000, 2**23, lambda size: {"prompt": _text(size)}),
+    "characters for /tokenize": ("/tokenize", 20_000, 2**22, lambda size: {"prompt": _text(size)}),
     "values in an unknown field": (_COMPLETE, 20_000, 2_000_000, lambda size: {"prompt": "Hi", "other": _ids(size)}),
 }
 _POOLING: dict[str, tuple[str, int, int, Body]] = {

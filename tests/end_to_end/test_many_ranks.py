@@ -49,6 +49,7 @@ def check(device_type, run, name, compiled=False, **options):
 
 @pytest.mark.parametrize("expert_parallel", [False, True])
 @pytest.mark.parametrize("name", ["mixtral", "deepseek_v3"])  # without and with a shared expert
+@pytest.mark.cpu_too("mixtral-True")
 def test_moe_on_two_processes(device_type, name, expert_parallel):
     check(device_type, greedy_and_unseeded, name, enable_expert_parallel=expert_parallel)
 

@@ -40,6 +40,7 @@ def answer_around_overflows(folder, dtype):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+@pytest.mark.cpu_too("-float16")
 def test_the_others_match_transformers(device_type, dtype, tmp_path):
     judge = save_overflowing_model(dtype, tmp_path)
     assert not any(judge.in_dtype(dtype).logits([token, 1]).isfinite().all() for token in (KEY_TOKEN, VALUE_TOKEN))

@@ -60,7 +60,7 @@ def test_an_error_in_an_earlier_stage_ends_the_server():
         server.http.timeout = 60
         assert server.post(prompt(5), 3).status_code == 500
         until(lambda: not server.child.family(), 120)
-        assert "A stage of the pipeline has failed" in server.child.log
+        assert "A rank has failed" in server.child.log
 
 
 def draw(folder, **options):

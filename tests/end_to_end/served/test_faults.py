@@ -9,6 +9,8 @@ import pytest
 from tests.support.models import EOS
 from tests.support.server import prompt, together
 
+pytestmark = pytest.mark.cpu_too
+
 
 def test_prefix_hits_of_every_length(server):
     for length in (15, 16, 17, 32, 33, 64, 128):

@@ -14,6 +14,8 @@ from tests.support.option_judge import penalised
 from tests.support.server import prompt, together
 from vllm_gaudi.step.options import MAX_LOGPROB_TOKEN_IDS
 
+pytestmark = pytest.mark.cpu_too
+
 SCHEMA = {
     "type": "object",
     "properties": {"city": {"enum": ["Oslo", "Lima"]}, "warm": {"type": "boolean"}},

@@ -40,6 +40,7 @@ def check(device_type, name, compiled, **options):
 
 
 @pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.cpu_too("nemotron_h", "gemma4_e4b", "gpt_oss")
 def test_it_matches_transformers(device_type, name):
     check(device_type, name, compiled=name in COMPILED[device_type])
 

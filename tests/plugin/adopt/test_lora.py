@@ -50,6 +50,7 @@ def check(device_type, model, adapters, assert_like=assert_answers, **options):
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.cpu_too("-1")
 def test_mixed_adapters_match_peft(device_type, ranks):
     compiled = (device_type, ranks) == (DEVICES[-1], 1)
     model = tiny("llama")

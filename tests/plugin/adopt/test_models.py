@@ -20,6 +20,7 @@ COMPILED = {"cpu": ("gemma3", "mixtral"), "hpu": ("gemma3", "deepseek_v3")}
 
 
 @pytest.mark.parametrize("name", [name for name in (*DENSE, *MOE) if name != "llama"])
+@pytest.mark.cpu_too("mixtral", "deepseek_v3")
 def test_it_matches_transformers(device_type, name):
     folder, judge = tiny(name)
     compiled = name in COMPILED[device_type]
@@ -51,6 +52,7 @@ def test_every_model_compiled(device_type, name):
         pytest.param("deepseek_v3", "bfloat16", True, marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.cpu_too("qwen3_moe")
 def test_in_16_bits_it_is_as_near_to_float32_as_transformers_is(device_type, name, dtype, compiled):
     folder, judge = tiny(name)
     env = {} if compiled else NO_WARMUP

@@ -60,6 +60,7 @@ def check(device_type, name, scheme, env=None, exact=False, **options):
 @pytest.mark.parametrize(
     ("device_type", "scheme", "name"), [(each, *case) for each in DEVICES for case in USUAL[each].items()]
 )
+@pytest.mark.cpu_too("compressed-fp8-channel", "gptq-asymmetric")
 def test_usual_formats(device_type, scheme, name):
     check(device_type, name, scheme)
 

@@ -25,6 +25,7 @@ def assert_like_twin(device_type, found):
         assert_rounds_like_transformers(mxfp4()[1], "bfloat16", found)
 
 
+@pytest.mark.cpu_too
 def test_it_matches_its_twin(device_type):
     assert_like_twin(device_type, answers(device_type))
 

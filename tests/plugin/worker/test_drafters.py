@@ -52,6 +52,7 @@ def check_head(device_type, method, **options):
 
 
 @pytest.mark.parametrize("method", HEADS)
+@pytest.mark.cpu_too("eagle3")
 def test_a_heads_drafts_are_those_of_a_plain_loop(device_type, method):
     check_head(device_type, method, **EAGER)
 

@@ -69,6 +69,7 @@ def test_compiled(device_type, name):
 
 
 @pytest.mark.parametrize("name", ["smolvlm", "gemma3", "gemma4", "gemma4_e4b", "qwen2_5_vl", "qwen3_5"])
+@pytest.mark.cpu_too("gemma3", "qwen2_5_vl")
 def test_eagerly(device_type, name):
     assert_served(device_type, name, **EAGER)
 

@@ -37,6 +37,7 @@ def assert_pooled(device_type, name, task, tolerance=2e-4, **options):
         pytest.param("qwen3", "token_embed", marks=slow),
     ],
 )
+@pytest.mark.cpu_too
 def test_compiled_and_nothing_compiles_after_ready(device_type, name, task):
     assert not assert_pooled(device_type, name, task)
 

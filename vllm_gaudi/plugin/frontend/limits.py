@@ -16,6 +16,7 @@ MAX_CHOICES = 2048
 MAX_COPIED_BYTES = 32 * 2**20  # of the options, of which each sequence gets a copy
 MAX_COPIED_TOKENS = 2**23  # of the prompt, of which each choice gets a copy
 MAX_TOKENIZED_CHARACTERS = 2**23
+MAX_CHARACTERS_OF_ANY_LENGTH = 2**22  # where all tokens are kept, as on /tokenize
 MAX_FETCHED_BYTES = 64 * 2**20
 MAX_FETCHED_BYTES_OF_CHAT = 256 * 2**20
 MAX_PIXELS_OF_CHAT = 2**29

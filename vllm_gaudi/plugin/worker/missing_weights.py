@@ -6,8 +6,9 @@ So the first value of each matrix is set to NaN before loading, and looked at af
 
 import math
 from collections.abc import Callable, Iterator
-from itertools import accumulate
+from itertools import accumulate, compress
 
+import torch
 from torch import Tensor, nn
 from vllm.config import ModelConfig
 from vllm.model_executor.layers.fused_moe import UnquantizedFusedMoEMethod
@@ -31,14 +32,24 @@ def requiring_every_matrix(load: Load, is_drafter: bool) -> Load:
         _zero_biases(model)
         load(model, model_config)
 
-        values = _first_values(model, with_tables=not is_drafter)
-        missing = list(dict.fromkeys(name for name, first_values in values if first_values.cpu().isnan().any()))
+        missing = _still_marked(list(_first_values(model, with_tables=not is_drafter)))
         if missing:
             owner = "drafter" if is_drafter else "checkpoint"
             named = ", ".join(missing[:_MOST_NAMED]) + ", and more" * (len(missing) > _MOST_NAMED)
             raise StartupError(f"The {owner} {model_config.model} lacks all or part of {named}.")
 
     return load_or_refuse
+
+
+def _still_marked(values: list[tuple[str, Tensor]]) -> list[str]:
+    """It reads each device once. A layer that vLLM has left out, such as an embedder's output head, is on none."""
+    names = []
+    for device in {first_values.device for _, first_values in values if not first_values.is_meta}:
+        own = [(name, first_values.flatten()) for name, first_values in values if first_values.device == device]
+        owners = [name for name, first_values in own for _ in range(len(first_values))]
+        is_marked = torch.cat([first_values.float() for _, first_values in own]).cpu().isnan()
+        names += compress(owners, is_marked.tolist())
+    return list(dict.fromkeys(names))
 
 
 def _zero_biases(model: nn.Module) -> None:

@@ -29,7 +29,7 @@ def tokenize_long_texts(folder):
             expected = whole[-LENGTH:] if (side or tokenizer.truncation_side) == "left" else whole[:LENGTH]
             assert renderer.tokenize_prompt({"prompt": text}, params)["prompt_token_ids"] == expected
         with pytest.raises(VLLMValidationError, match="characters to tokenize"):
-            renderer.tokenize_prompt({"prompt": "a" * (2**23 + 1)}, TokenizeParams(None))
+            renderer.tokenize_prompt({"prompt": "a" * (2**22 + 1)}, TokenizeParams(None))
     return max(lengths)
 
 

@@ -58,9 +58,10 @@ def join_pair(
 def enough_of(text: str, most_tokens: int | None, tokenizer: TokenizerLike, keeps_end: bool = False) -> str:
     """The start or the end of the text, if that has well over `most_tokens`. Otherwise it is the whole text."""
     size = len(text) if most_tokens is None else _USUAL_CHARACTERS * (most_tokens + _SPARE_TOKENS)
+    most = limits.MAX_CHARACTERS_OF_ANY_LENGTH if most_tokens is None else limits.MAX_TOKENIZED_CHARACTERS
     while True:
-        if min(size, len(text)) > limits.MAX_TOKENIZED_CHARACTERS:
-            raise refusal("text", f"may have at most {limits.MAX_TOKENIZED_CHARACTERS} characters to tokenize")
+        if min(size, len(text)) > most:
+            raise refusal("text", f"may have at most {most} characters to tokenize")
         if most_tokens is None or size >= len(text):
             return text
         part = text[-size:] if keeps_end else text[:size]
