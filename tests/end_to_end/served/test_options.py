@@ -166,6 +166,9 @@ def test_a_message_says_why_it_has_ended(server, stream):
 
     tool = {"name": "f", "input_schema": {"type": "object", "const": {}}, "strict": True}
     assert ending(tools=[tool], tool_choice={"type": "tool", "name": "f"})["stop_reason"] == "tool_use"
-    stopped = ending(stop_sequences=list(string.printable))
-    assert (stopped["stop_reason"], stopped["stop_sequence"] in string.printable) == ("stop_sequence", True)
+    chat = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 200, "temperature": 0}
+    text = server.http.post("/v1/chat/completions", json=chat).json()["choices"][0]["message"]["content"]
+    letter = next(letter for letter in text if letter in string.ascii_letters)
+    stopped = ending(stop_sequences=[letter])
+    assert (stopped["stop_reason"], stopped["stop_sequence"]) == ("stop_sequence", letter)
     assert ending(max_tokens=1)["stop_reason"] == "max_tokens"

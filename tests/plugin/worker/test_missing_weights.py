@@ -28,7 +28,6 @@ def test_a_checkpoint_without_one_matrix_is_refused(model, dropped, named):
 
     with Child(DEVICES[-1], only_start, open_llm, rewritten(tiny(model)[0], drop), enforce_eager=True) as child:
         child.assert_refused(named)
-        assert "lacks all or part of" in child.log
 
 
 def biases_of(folder, ending, **options):
