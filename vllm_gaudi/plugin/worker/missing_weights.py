@@ -43,7 +43,7 @@ def requiring_every_matrix(load: Load, is_drafter: bool) -> Load:
 
 def _still_marked(values: list[tuple[str, Tensor]]) -> list[str]:
     """It reads each device once. A layer that vLLM has left out, such as an embedder's output head, is on none."""
-    names = []
+    names: list[str] = []
     for device in {first_values.device for _, first_values in values if not first_values.is_meta}:
         own = [(name, first_values.flatten()) for name, first_values in values if first_values.device == device]
         owners = [name for name, first_values in own for _ in range(len(first_values))]
