@@ -9,16 +9,14 @@ from vllm_gaudi.cache.block_table import BlockTable
 from vllm_gaudi.cache.pool import CacheGroup
 from vllm_gaudi.device.base import Device
 from vllm_gaudi.step.buckets import Buckets
-from vllm_gaudi.step.layout import Layout
+from vllm_gaudi.step.layout import Filled, Layout
 from vllm_gaudi.step.shapes import Shape
 from vllm_gaudi.step.types import FlatBatch
-
-Records = tuple[Any, ...]
 
 
 class CachePlan(NamedTuple):
     shape: Shape  # the smallest that holds the step
-    records: list[Records]  # of the sections after the tokens
+    records: list[Filled]  # of the sections after the tokens
     on_host: list[Any]
     drafting_on_host: Sequence[Any] = ()
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from vllm_gaudi.cache.base import Cache, CachePlan, Records
+from vllm_gaudi.cache.base import Cache, CachePlan
 from vllm_gaudi.cache.block_table import BlockTable
 from vllm_gaudi.cache.layer import LayerAttention
 from vllm_gaudi.cache.opaque import Opaque
@@ -14,20 +14,20 @@ from vllm_gaudi.cache.pool import CacheGroup, allocate_pool
 from vllm_gaudi.cache.state.rows import RowState
 from vllm_gaudi.device.base import Device
 from vllm_gaudi.step.buckets import Buckets
-from vllm_gaudi.step.layout import GroupSize, Layout, Tokens
+from vllm_gaudi.step.layout import Filled, GroupSize, Layout, Tokens
 from vllm_gaudi.step.shapes import MixedShape, Shape
 from vllm_gaudi.step.types import FlatBatch, Spans
 
 
 class AttentionPlan(NamedTuple):
     shape: Shape  # the smallest that holds the step
-    records: Sequence[Sequence[Records]]  # for each attention group that the step buffer holds: its sections, in order
+    records: Sequence[Sequence[Filled]]  # for each attention group that the step buffer holds: its sections, in order
     on_host: list[Any]  # for each attention group
 
 
 class DraftingPlan(NamedTuple):
     sizes: tuple[int, ...]  # see `DecodeShape.drafting`
-    records: Sequence[Records]
+    records: Sequence[Filled]
     on_host: list[Any]
 
 

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vllm_gaudi.cache.kernels.kernel import FilledCall, Kernel, LayerTensors, Workspace
+from vllm_gaudi.cache.kernels.kernel import FilledCall, OneGraphKernel, Workspace
 from vllm_gaudi.cache.opaque import Stored
 from vllm_gaudi.compile.compiler import Compiler
 from vllm_gaudi.ops import KVCache, paged_attention
@@ -24,7 +24,7 @@ from vllm_gaudi.step.types import FlatBatch, Spans
 DECODE_GROUP = CallType("decode group", lambda queries, blocks: [(QUERIES, queries), (BLOCKS, blocks)])
 
 
-class DecodeGroups(Kernel):
+class DecodeGroups(OneGraphKernel):
     call_types = (DECODE_GROUP,)
 
     def plan(self, batch: FlatBatch) -> tuple[list[FilledCall], FlatBatch]:
@@ -64,13 +64,6 @@ class DecodeGroups(Kernel):
         super().connect(space, compiler)
         self._width = self.buckets.limits.width
         self._attend = compiler.compile(self._attend_runs if self._width > 1 else self._attend_group)
-
-    def run(self, call: KernelCall, layer: LayerTensors, offset: Tensor) -> Tensor:
-        query_range = self._index_range(call.queries, "queries")
-        block_range = self._index_range(call.blocks, "blocks")
-        return self._attend(
-            layer.queries, layer.stored, layer.extras.sinks, layer.buffer, offset, query_range, block_range
-        )
 
     # What follows is traced.
 

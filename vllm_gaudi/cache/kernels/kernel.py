@@ -1,5 +1,6 @@
 """What a kernel is."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -85,3 +86,16 @@ class Kernel:
     def run(self, call: KernelCall, layer: LayerTensors, offset: Tensor) -> Tensor:
         """Launches a graph that reads its sections at `offset` and writes to the results. It gives the next offset."""
         raise NotImplementedError
+
+
+class OneGraphKernel(Kernel):
+    """All its calls go to one graph, which `connect` compiles. That is told the numbers of queries and of blocks."""
+
+    _attend: Callable[..., Tensor]
+
+    def run(self, call: KernelCall, layer: LayerTensors, offset: Tensor) -> Tensor:
+        query_range = self._index_range(call.queries, "queries")
+        block_range = self._index_range(call.blocks, "blocks")
+        return self._attend(
+            layer.queries, layer.stored, layer.extras.sinks, layer.buffer, offset, query_range, block_range
+        )

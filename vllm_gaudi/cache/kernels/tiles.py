@@ -10,7 +10,7 @@ from functools import cached_property
 import numpy as np
 from torch import Tensor
 
-from vllm_gaudi.cache.kernels.kernel import FilledCall, Kernel, LayerTensors, Workspace
+from vllm_gaudi.cache.kernels.kernel import FilledCall, OneGraphKernel, Workspace
 from vllm_gaudi.cache.opaque import Stored
 from vllm_gaudi.cache.visible_blocks import VisibleBlocks, spread
 from vllm_gaudi.compile.compiler import Compiler
@@ -28,7 +28,7 @@ FEWEST_QUERIES = 64  # these go in one tile, whatever its area
 TILE = CallType("prefill tile", lambda queries, blocks: [(QUERIES, queries), (BLOCKS, blocks)])
 
 
-class PrefillTiles(Kernel):
+class PrefillTiles(OneGraphKernel):
     call_types = (TILE,)
 
     def __init__(self, visible: VisibleBlocks, most_queries: int) -> None:
@@ -117,13 +117,6 @@ class PrefillTiles(Kernel):
         self._fused = compiler.device.kernels.sdpa
         self._has_sums = compiler.device.attends_in_slices and not (rule.large_scores or rule.soft_cap or rule.ahead)
         self._attend = compiler.compile(self._attend_tile)
-
-    def run(self, call: KernelCall, layer: LayerTensors, offset: Tensor) -> Tensor:
-        query_range = self._index_range(call.queries, "queries")
-        block_range = self._index_range(call.blocks, "blocks")
-        return self._attend(
-            layer.queries, layer.stored, layer.extras.sinks, layer.buffer, offset, query_range, block_range
-        )
 
     # What follows is traced.
 
