@@ -30,7 +30,7 @@ LLAMA_70B = {
 }
 PUBLISHED_PARAMETERS = 70_553_706_496
 SMALL_CARD_GIB = 1 / 64  # so that the largest step takes a good part of it
-STRAY_BYTES = 96  # two small tensors that a real start of Llama holds beside the model on vLLM 0.35
+STRAY_BYTES = 96  # two small tensors that a real start of Llama holds beside the model on vLLM 0.36
 LIMITS = "--max-model-len 256 --max-num-seqs 16 --max-num-batched-tokens 128 --block-size 16 --dtype bfloat16"
 
 

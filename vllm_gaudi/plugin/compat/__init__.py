@@ -4,10 +4,10 @@ from importlib import metadata
 
 from vllm_gaudi.errors import StartupError
 from vllm_gaudi.plugin.compat.v0_26 import V0_26
-from vllm_gaudi.plugin.compat.v0_35 import V0_35
+from vllm_gaudi.plugin.compat.v0_36 import V0_36
 from vllm_gaudi.plugin.compat.version import Version
 
-TESTED: tuple[Version, ...] = (V0_26(), V0_35())  # the default first
+TESTED: tuple[Version, ...] = (V0_26(), V0_36())  # the default first
 VERSION = metadata.version("vllm").partition("+")[0]  # importing vLLM would load the platform, which imports this
 
 # An untested version gets the newest module, which is enough to reach the refusal.

@@ -89,7 +89,7 @@ class PublicConnection:
         return response
 
     async def async_get_bytes(self, url: str, **options: object) -> bytes:
-        if "max_bytes" in options:  # 0.35.0 counts the bytes itself
+        if "max_bytes" in options:  # 0.36.0 counts the bytes itself
             options["max_bytes"] = limits.MAX_FETCHED_BYTES
         resolver = _CheckingResolver(self._named_hosts)
         connection = HTTPConnection()

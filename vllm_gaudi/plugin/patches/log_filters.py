@@ -9,7 +9,7 @@ def _blames_the_user_for_inductor(record: logging.LogRecord) -> bool:
 
 
 def _misses_torchcodec(record: logging.LogRecord) -> bool:
-    """0.35.0 says that this optional package "was found but failed to import" where none is installed."""
+    """0.36.0 says that this optional package "was found but failed to import" where none is installed."""
     error = record.exc_info[1] if record.exc_info else None
     return isinstance(error, ModuleNotFoundError) and error.name == "torchcodec"
 

@@ -96,7 +96,7 @@ class Gptq(Served, AutoGPTQConfig):
 
     @staticmethod
     def get_checkpoint_weight_mapper() -> Any:
-        """vLLM 0.35.0 would drop each g_idx before we see it."""
+        """vLLM 0.36.0 would drop each g_idx before we see it."""
         from vllm.model_executor.models.utils import WeightsMapper
 
         return WeightsMapper()

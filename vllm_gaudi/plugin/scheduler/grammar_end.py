@@ -1,7 +1,7 @@
 """Ends a request when its grammar ends.
 
 With `ignore_eos` or `min_tokens` a request runs on past its grammar's last token. 0.26.0 then fails it with a 500, and
-0.35.0 adds text that no grammar holds.
+0.36.0 adds text that no grammar holds.
 """
 
 from vllm.config import VllmConfig

@@ -1,4 +1,4 @@
-"""Two rules that 0.35.0 has itself, and that 0.26.0 lacks in the format of scheduler output that we use."""
+"""Two rules that 0.36.0 has itself, and that 0.26.0 lacks in the format of scheduler output that we use."""
 
 from vllm.config import VllmConfig
 from vllm.v1.core.sched.output import CachedRequestData, SchedulerOutput

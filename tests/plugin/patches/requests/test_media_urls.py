@@ -121,5 +121,5 @@ def fetch_for_one_chat(limit, most):
 
 def test_the_images_of_one_chat_share_a_budget(in_patched_vllm):
     in_patched_vllm(fetch_for_one_chat, "MAX_PIXELS_OF_CHAT", 2 * 8 * 6)
-    if VERSION == "0.26.0":  # 0.35.0 has such a limit itself
+    if VERSION == "0.26.0":  # 0.36.0 has such a limit itself
         in_patched_vllm(fetch_for_one_chat, "MAX_FETCHED_BYTES_OF_CHAT", 2 * len(PNG))

@@ -1,4 +1,4 @@
-"""Mends in vLLM 0.26.0 what 0.35.0 no longer does. This package goes when that version does."""
+"""Mends in vLLM 0.26.0 what 0.36.0 no longer does. This package goes when that version does."""
 
 from vllm_gaudi.plugin.compat import VERSION
 

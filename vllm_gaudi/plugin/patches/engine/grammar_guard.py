@@ -2,7 +2,7 @@
 
 In both versions a grammar that reaches a dead end gets a 500, one that raises kills the engine, and an ambiguous one
 can slow every step without bound. A finished grammar also allows only the tokenizer's end token, in 0.26.0 with any
-library and in 0.35.0 with some.
+library and in 0.36.0 with some.
 """
 
 import contextlib
@@ -25,7 +25,7 @@ def create_by_manager(original: Original, manager: StructuredOutputManager, requ
     return _guarded(request, manager, lambda: original(manager, request))
 
 
-@patch(f"{_MANAGER}._create_grammar", versions=["0.35.0"])
+@patch(f"{_MANAGER}._create_grammar", versions=["0.36.0"])
 def create_by_backend(original: Original, request: Request, backend: StructuredOutputBackend) -> GuardedGrammar:
     return _guarded(request, backend, lambda: original(request, backend))
 

@@ -1,4 +1,4 @@
-"""Lets the model's config say whether attention's temperature is tuned. vLLM 0.26.0 and 0.35.0 need it.
+"""Lets the model's config say whether attention's temperature is tuned. vLLM 0.26.0 and 0.36.0 need it.
 
 vLLM's Llama 4 looks only in the generation config, and otherwise goes by whether --max-model-len is above 32,768.
 """

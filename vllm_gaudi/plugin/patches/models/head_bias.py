@@ -1,4 +1,4 @@
-"""Adds an output head's bias to its logits. vLLM 0.26.0 and 0.35.0 need it.
+"""Adds an output head's bias to its logits. vLLM 0.26.0 and 0.36.0 need it.
 
 Some model classes, such as Phi-MoE's, load the bias and never pass it on. They also build one that a checkpoint need
 not have, and leave it uninitialized.

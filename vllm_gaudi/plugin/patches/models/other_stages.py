@@ -1,4 +1,4 @@
-"""Keeps a model from loading or running the layers of a pipeline's other stages. vLLM 0.26.0 and 0.35.0 need it.
+"""Keeps a model from loading or running the layers of a pipeline's other stages. vLLM 0.26.0 and 0.36.0 need it.
 
 Most model classes skip those layers themselves. Granite 4.0-H's looks their weights up, and calls their placeholders.
 """

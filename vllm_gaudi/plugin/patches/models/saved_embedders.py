@@ -1,4 +1,4 @@
-"""Configures a model as sentence-transformers saved it. vLLM 0.26.0 and 0.35.0 need it.
+"""Configures a model as sentence-transformers saved it. vLLM 0.26.0 and 0.36.0 need it.
 
 0.26.0 knows only that library's older files. Both pass over a length limit in the newer ones, and over any module or
 way of pooling that they lack, and then serve other vectors.

@@ -21,7 +21,7 @@ def tokenize(original: Original, renderer: BaseRenderer, prompt: TextPrompt, par
     return {**original(renderer, _shortened(renderer, prompt, params), params), "prompt": prompt["prompt"]}
 
 
-@patch("vllm.renderers.base:BaseRenderer._tokenize_text_prompt", versions=["0.35.0"])
+@patch("vllm.renderers.base:BaseRenderer._tokenize_text_prompt", versions=["0.36.0"])
 def tokenize_and_tell_of_a_cut(
     original: Original, renderer: BaseRenderer, prompt: TextPrompt, params: TokenizeParams
 ) -> tuple[TokensPrompt, bool]:

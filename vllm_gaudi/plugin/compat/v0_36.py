@@ -1,4 +1,4 @@
-"""vLLM 0.35.0."""
+"""vLLM 0.36.0."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -24,8 +24,8 @@ def _arrivals(output: Any) -> Iterator[Arrival]:
         yield Arrival(new.req_id, new.prefill_token_ids, prompt_length, params, new.lora_request, new.mm_features)
 
 
-class V0_35(Version):
-    number = "0.35.0"
+class V0_36(Version):
+    number = "0.36.0"
     serve_flags_module = "vllm.entrypoints.common.cli_args"
     image_cache_chooser = "vllm.multimodal.cache.factories:_get_cache_type"
     key_middleware = "vllm.entrypoints.serve.middleware.authenticate"
