@@ -139,7 +139,7 @@ class Engine:
     ) -> dict[str, float]:
         """Medians over steps in which all `prompts` decode, greedily unless `options` say otherwise."""
         for prompt in prompts:
-            self.add(prompt, (settle + steps + 2) * self.runner.buckets.limits.width, **options)
+            self.add(prompt, (settle + steps + 2) * self.runner.buckets.limits.decode_query_len, **options)
         costs = [self.step() for _ in range(settle + steps)][settle:]
         self.drain()
         cost = {key: round(statistics.median(each[key] for each in costs), 2) for key in costs[0]}

@@ -63,6 +63,6 @@ def test_every_kernel(device, latent, fp8):
     errors = (actual - reference.plain_logits(tokens)[places]).abs().amax(-1)
     assert errors.quantile(0.99) < 1e-3  # a number on the edge between two codes may go either way
     assert errors.max() < (0.05 if fp8 else 1e-3)
-    if device.attends_in_slices:
+    if device.kernels.sdpa_slices:
         assert kinds == {"decode group", "prefill tile", "prefill diagonal", "prefill slice"}
     assert len(runner.cache.layers[0].cache.tensors()) == (1 if latent else 2)

@@ -11,7 +11,7 @@ from tests.support.offline import PROMPTS, assert_answers, generate, open_llm
 from tests.support.pooling import tiny_pooler
 from tests.support.processes import Child, isolated
 from tests.support.quantized import mxfp4, quantized
-from tests.support.speculation import NGRAMS, as_flag, needs_speculation
+from tests.support.speculation import NGRAMS, as_flag
 from tests.support.vision import tiny_vision
 from vllm_gaudi.cli.check.packed_kernels import check_packed_kernels
 
@@ -54,9 +54,7 @@ def test_a_sound_device_passes(device_type, mode):
     assert all(isinstance(each[field], str) for each in report["checks"] for field in ("name", "detail", "advice"))
 
 
-@pytest.mark.parametrize(
-    "speculates", [pytest.param(True, marks=needs_speculation), pytest.param(False, marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("speculates", [True, pytest.param(False, marks=pytest.mark.slow)])
 def test_each_adapter_has_a_line_and_speculation_passes(tmp_path, speculates):
     modules = (f"good={make_adapter(tiny('llama')[1])[0]}", f"bad={tmp_path}")
     flags = ("--json", "--enforce-eager", "--enable-lora", *as_flag(NGRAMS).split() * speculates)

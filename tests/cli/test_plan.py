@@ -13,7 +13,7 @@ from tests.support.models import tiny
 from tests.support.pooling import tiny_pooler
 from tests.support.processes import Child, environment, isolated
 from tests.support.quantized import mxfp4, quantized
-from tests.support.speculation import NGRAMS, as_flag, needs_speculation
+from tests.support.speculation import NGRAMS, as_flag
 from tests.support.vision import tiny_vision
 
 LLAMA_70B = {
@@ -90,7 +90,7 @@ MODELS = {
         slow("llama", "--tensor-parallel-size 2"),
         slow("llama", "--pipeline-parallel-size 2"),
         slow("llama", "--quantization fp8 --kv-cache-dtype fp8 --enable-lora"),
-        slow("llama", as_flag(NGRAMS), marks=[needs_speculation]),
+        slow("llama", as_flag(NGRAMS)),
         slow("mixtral", ""),
         slow("qwen3_moe", "--tensor-parallel-size 2 --enable-expert-parallel"),
         slow("deepseek_v3", ""),
@@ -107,7 +107,6 @@ def test_a_plan_says_what_a_real_start_finds(name, flags, tmp_path):
 
 
 @needs_standin
-@needs_speculation
 @pytest.mark.slow
 @pytest.mark.parametrize("method", ["eagle", "eagle3"])
 def test_a_plan_counts_a_drafters_head(method, tmp_path):
@@ -115,7 +114,6 @@ def test_a_plan_counts_a_drafters_head(method, tmp_path):
     assert_like_a_real_start(drafter.folder, as_flag(drafter.asked), tmp_path, SMALL_CARD_GIB)
 
 
-@needs_speculation
 @pytest.mark.slow
 def test_a_drafters_weights_are_not_needed_whatever_its_loader(tmp_path):
     drafter = head("eagle")

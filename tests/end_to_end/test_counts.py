@@ -6,7 +6,6 @@ import pytest
 from tests.support.devices import needs_standin
 from tests.support.planner import planner, recipes_of
 from tests.support.processes import isolated
-from tests.support.speculation import needs_speculation
 from vllm_gaudi.runner.warmup import every_shape
 from vllm_gaudi.step.buckets import Limits, round_up
 
@@ -36,9 +35,7 @@ def with_feature(name, *arguments):
 
 @needs_standin
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("call", "launches"), [(["lora"], 7), pytest.param(["speculation", "ngram_gpu"], 10, marks=needs_speculation)]
-)
+@pytest.mark.parametrize(("call", "launches"), [(["lora"], 7), (["speculation", "ngram_gpu"], 10)])
 def test_the_same_with_a_feature(call, launches):
     result = isolated("hpu", with_feature, *call, env={"VLLM_ENABLE_V1_MULTIPROCESSING": "0"})
     step = result["decode_step"]

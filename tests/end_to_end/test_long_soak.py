@@ -7,7 +7,7 @@ from tests.support.devices import DEVICES
 from tests.support.quantized import RoundingJudge, quantized
 from tests.support.server import Server, prompt
 from tests.support.soak import Traffic, soak
-from tests.support.speculation import NGRAMS, as_flag, needs_speculation
+from tests.support.speculation import NGRAMS, as_flag
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(7200)]
 LIMITS = "--max-model-len 500 --max-num-batched-tokens 32 --num-gpu-blocks-override 40"
@@ -39,7 +39,6 @@ def test_a_hybrid_model():
         soak_for_long(server, Traffic({None: server.judge}))
 
 
-@needs_speculation
 def test_fp8_with_speculation_and_adapters():
     """A token may be below the twin's best by what rounding to FP8 can take from one logit and add to another."""
     folder, twin = quantized("llama", "fp8-dynamic")

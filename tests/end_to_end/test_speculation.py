@@ -16,9 +16,8 @@ from tests.support.processes import isolated
 from tests.support.quantized import rewritten
 from tests.support.recording import record_decoding
 from tests.support.server import Server, prompt, together
-from tests.support.speculation import DRAFTS, NGRAMS, as_flag, by_model, needs_speculation
+from tests.support.speculation import DRAFTS, NGRAMS, as_flag, by_model
 
-pytestmark = needs_speculation
 slow = pytest.mark.slow
 LIMITS = f"--max-model-len 200 --max-num-batched-tokens 64 --num-gpu-blocks-override 20 {thinking.FLAG}"
 UNCOMPILED = {"VLLM_SKIP_WARMUP": "1"}

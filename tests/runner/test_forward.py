@@ -39,7 +39,7 @@ def long_prompts_logits(device, dtype, compiled):
     model = Toy(length=4500).in_dtype(dtype)
     runner = toy_runner(device, compiled, model, replace(LIMITS, max_tokens=2400, max_length=4500), blocks=300)
     sliced = any("slice" in recipe.family for shapes in runner.cache.shapes() for recipe in shapes[0].recipes())
-    assert sliced == device.attends_in_slices
+    assert sliced == device.kernels.sdpa_slices
     admitted = [request("long", LONG_PROMPT), request("short", [4])]
     blocks = {"long": list(range(299, 1, -1)), "short": [1]}
     first = forward_logits(runner, model, plan(admitted, blocks, long=(0, 2100)))
@@ -61,7 +61,7 @@ def test_slices_in_bfloat16_are_as_precise_as_tiles_and_break_no_rule_of_the_bri
     expected = Toy(length=4500).bfloat16().float().plain_logits(LONG_PROMPT)
     sliced = Card(Settings(VLLM_GAUDI_SOFTMAX=softmax))
     tiled = Card(Settings(VLLM_GAUDI_FUSED_SDPA_SLICES="0"))
-    assert (sliced.attends_in_slices, tiled.attends_in_slices) == (True, False)
+    assert (sliced.kernels.sdpa_slices, tiled.kernels.sdpa_slices) == (True, False)
     slices_error = (long_prompts_logits(sliced, torch.bfloat16, compiled=softmax == "default") - expected).abs()
     tiles_error = (long_prompts_logits(tiled, torch.bfloat16, compiled=False) - expected).abs()
     assert slices_error.mean() < 1.2 * tiles_error.mean() < 0.02 * expected.std()

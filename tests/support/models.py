@@ -92,9 +92,9 @@ _LATER_IN_TRANSFORMERS_CODE = ("llama", "phi3", "qwen2", "hunyuan")
 
 def has_residual(name):
     """Whether its layers hand a residual on in this vLLM, so that the first needs the wrapper."""
-    from vllm_gaudi.plugin.compat import vllm_version
+    from vllm_gaudi.plugin.compat import ON_0_26
 
-    in_transformers_code = vllm_version.number != "0.26.0" and name in _LATER_IN_TRANSFORMERS_CODE
+    in_transformers_code = not ON_0_26 and name in _LATER_IN_TRANSFORMERS_CODE
     return name not in _WITHOUT_RESIDUAL and not in_transformers_code
 
 

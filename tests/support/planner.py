@@ -21,8 +21,6 @@ PLAIN = AttentionRule(1.0)
 class Planner(Cpu):
     """Offers slices, and keeps an upload at its used size."""
 
-    attends_in_slices = True
-
     def upload_padded(self, array, rows):
         return array
 

@@ -73,7 +73,7 @@ class Oracle(Drafter):
         for row, request in zip(hidden.batch.sampling_rows.tolist(), hidden.batch.sampling, strict=True):
             rows = torch.tensor([row]).to(device)
             own = self.progress.read(rows)
-            right = self.texts[request.id][int(own.position.cpu()) + 1 :][: self.progress.width - 1]
+            right = self.texts[request.id][int(own.position.cpu()) + 1 :][: self.progress.decode_query_len - 1]
             drafts = [token if self.random.random() < self.chance else (token + 1) % VOCABULARY for token in right]
             inputs = own.inputs.cpu().clone()
             inputs[0, 1 : 1 + len(drafts)] = torch.tensor(drafts)

@@ -55,4 +55,4 @@ def test_experts_match_their_widened_twins(card, per_call):
 def test_old_software_is_not_given_block_scales(card):
     old = Card(Settings())
     old._choose_kernels("GAUDI3", "1.19.0", Settings())
-    assert (card.packed_kernels.fp8_block_gemm, old.packed_kernels.fp8_block_gemm) == (True, False)
+    assert (card.kernels.fp8_block_gemm, old.kernels.fp8_block_gemm) == (True, False)

@@ -79,7 +79,7 @@ class CardCache(PagedCache):
             return None
         rows = round_up(buckets.rows, len(batch.decodes.rows))
         lengths = self._list_lengths(rows, round_up(buckets.blocks, longest))
-        shape = DecodeShape(rows * batch.width, buckets.for_samples(batch.num_samples), lengths)
+        shape = DecodeShape(rows * batch.decode_query_len, buckets.for_samples(batch.num_samples), lengths)
         return AttentionPlan(shape, [[block_list] for block_list in block_lists], [])
 
     def _list_lengths(self, rows: int, longest: int) -> tuple[int, ...]:
@@ -113,8 +113,11 @@ class CardCache(PagedCache):
         for attention_type, kernels in enumerate(self._kernels_by_type):
             for kernel in kernels:
                 families += [[self._only(attention_type, call) for call in calls] for calls in kernel.families()]
-        width = self.buckets.limits.width
-        return [*families, [DecodeShape(rows * width, 0, tuple(lists)) for rows, *lists in self._decode_sizes()]]
+        decode_query_len = self.buckets.limits.decode_query_len
+        return [
+            *families,
+            [DecodeShape(rows * decode_query_len, 0, tuple(lists)) for rows, *lists in self._decode_sizes()],
+        ]
 
     def _only(self, attention_type: int, call: KernelCall) -> MixedShape:
         calls = tuple((call,) if other == attention_type else () for other in range(len(self.specs)))

@@ -62,12 +62,12 @@ class CpuCache(PagedCache):
         else:
             shape = DecodeShape(round_up(self._decode_tokens(), batch.num_tokens), samples)
         runs = list(bounded_runs(batch.chunks))
-        if batch.width == 1:
+        if batch.decode_query_len == 1:
             runs = runs_of(batch.decodes, 1) + runs
         on_host = [_rectangles(batch, runs, *group) for group in self._rules_and_tables]
-        if batch.width > 1:
+        if batch.decode_query_len > 1:
             for laid_out, group in zip(on_host, self._rules_and_tables, strict=True):
-                laid_out += loose_rectangles(batch.decodes, batch.width, *group)
+                laid_out += loose_rectangles(batch.decodes, batch.decode_query_len, *group)
         return AttentionPlan(shape, [[] for _ in self.attention_groups], on_host)
 
     def _plan_drafting(self, spans: Spans) -> DraftingPlan:
@@ -76,8 +76,12 @@ class CpuCache(PagedCache):
 
     def _decode_tokens(self) -> Ladder:
         """A lone request with drafts is not padded by a second, whose tokens would cost as much as its own."""
-        width = self.buckets.limits.width
-        return tuple(rows * width for rows in (1, *self.buckets.rows)) if width > 1 else self.buckets.rows
+        decode_query_len = self.buckets.limits.decode_query_len
+        return (
+            tuple(rows * decode_query_len for rows in (1, *self.buckets.rows))
+            if decode_query_len > 1
+            else self.buckets.rows
+        )
 
     def _decode_sizes(self) -> list[tuple[int, ...]]:
         return [(rows,) for rows in self.buckets.rows]

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from vllm_gaudi.cache.fp8_scales import Fp8Scales
 from vllm_gaudi.cache.opaque import Opaque
 from vllm_gaudi.cache.spec import AttentionSpec, Extras
-from vllm_gaudi.compile.region import mark_bucketed
+from vllm_gaudi.compile.compiler import share
 from vllm_gaudi.ops import KVCache, paged_attention
 from vllm_gaudi.ops.bounds import BOUND
 from vllm_gaudi.ops.paged_attention import paged_attention_of_runs
@@ -41,7 +41,7 @@ class LayerAttention:
         self.scales = scales
         self.sinks = sinks
         if sinks is not None:
-            mark_bucketed((sinks,))  # as the first kernel call would, or newer torch traces the layers again
+            share(sinks)
         self.source = source
         self.writes = source is None
 
@@ -81,8 +81,8 @@ class LayerAttention:
             return self.opaque.call(query, self.cache.tensors(), extras)
         offset = step.record_offsets[self.attention_type] if extras.record_offset is None else extras.record_offset
         block_list = BLOCKS.read(step.buffer, step.block_ranges[self.attention_type] + offset)
-        if step.width > 1:
-            positions = step.positions.view(-1, step.width)
+        if step.decode_query_len > 1:
+            positions = step.positions.view(-1, step.decode_query_len)
             return paged_attention_of_runs(query, positions, self.cache, block_list, self.spec.rule, self.sinks)
         return paged_attention(query, step.positions, self.cache, block_list, self.spec.rule, sinks=self.sinks)
 

@@ -20,7 +20,7 @@ class MixedAttention(Opaque):
     ) -> None:
         super().__init__((spec.heads, spec.head_size))
         self._attention_type = attention_type
-        space = Workspace(spec, layout, compiler.device)
+        space = Workspace(spec, layout, compiler)
         self._queries = space.queries
         self._results = space.results
         self._kernel_of = {call_type: kernel for kernel in kernels for call_type in kernel.call_types}

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from vllm_gaudi.cache.layer import LayerAttention
-from vllm_gaudi.compile.region import mark_bucketed
+from vllm_gaudi.compile.compiler import share
 
 
 class CacheGroup(NamedTuple):
@@ -34,5 +34,5 @@ def allocate_pool(groups: Sequence[CacheGroup], pages: int, block_size: int, dev
                 tensors = [torch.zeros(shape, dtype=spec.cache_dtype, device=device) for _ in range(spec.cache_tensors)]
             elif tensors[0].shape != shape:
                 tensors = [tensor.view(shape).detach() for tensor in tensors]
-            mark_bucketed(tensors)  # so that the small cache of start-up shares the real one's traces
+            share(*tensors)  # so that the small cache of start-up shares the real one's traces
             layer.use(tensors, block_size)

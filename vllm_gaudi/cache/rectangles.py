@@ -99,9 +99,9 @@ def rectangles(runs: Sequence[Run], rule: AttentionRule, block_table: BlockTable
     return [Rectangle(stack, rule, block_table, stack[0].length) for stack in _stacked(runs, rule)]
 
 
-def loose_rectangles(spans: Spans, width: int, rule: AttentionRule, block_table: BlockTable) -> list[Rectangle]:
-    stacks = _stacked(runs_of(spans, width), rule, any_lengths=True)
-    return [LooseRectangle(stack, rule, block_table, width) for stack in stacks]
+def loose_rectangles(spans: Spans, queries: int, rule: AttentionRule, block_table: BlockTable) -> list[Rectangle]:
+    stacks = _stacked(runs_of(spans, queries), rule, any_lengths=True)
+    return [LooseRectangle(stack, rule, block_table, queries) for stack in stacks]
 
 
 def _stacked(runs: Sequence[Run], rule: AttentionRule, any_lengths: bool = False) -> list[list[Run]]:
@@ -130,10 +130,10 @@ def _keys_seen(run: Run, rule: AttentionRule) -> int:
     return min(run.end, run.length - 1 + min(rule.window or run.end, rule.chunk or run.end))
 
 
-def runs_of(spans: Spans, width: int) -> list[Run]:
-    """Their first tokens are `width` apart."""
+def runs_of(spans: Spans, queries: int) -> list[Run]:
+    """Their first tokens are `queries` apart."""
     bounds = zip(*(column.tolist() for column in spans), strict=True)
-    return [Run(row, index * width, first, last + 1 - first) for index, (row, first, last) in enumerate(bounds)]
+    return [Run(row, index * queries, first, last + 1 - first) for index, (row, first, last) in enumerate(bounds)]
 
 
 def bounded_runs(chunks: Sequence[Run]) -> Iterator[Run]:

@@ -34,10 +34,10 @@ class AttentionSpec:
     def block_bytes(self, block_size: int) -> int:
         return self.cache_tensors * block_size * self.kv_heads * self.head_size * self.cache_dtype.itemsize
 
-    def gathered_block_bytes(self, block_size: int, width: int) -> int:
+    def gathered_block_bytes(self, block_size: int, decode_query_len: int) -> int:
         """The more of what a decode launch holds for a listed block: a widened copy, or its queries and results."""
         copies = self.cache_tensors + (2 if self.rule.large_scores else 0)  # the keys once more, in float32
-        vectors = max(copies * block_size * self.kv_heads, 2 * self.heads * width)
+        vectors = max(copies * block_size * self.kv_heads, 2 * self.heads * decode_query_len)
         return vectors * self.head_size * self.dtype.itemsize
 
 

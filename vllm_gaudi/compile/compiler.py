@@ -1,6 +1,6 @@
 """Compiles functions so that one trace serves every bucket."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,7 @@ import torch._dynamo
 from torch import Tensor
 
 from vllm_gaudi.compile.launch import recorded
-from vllm_gaudi.compile.region import Region
+from vllm_gaudi.compile.region import Region, mark_bucketed
 from vllm_gaudi.compile.trace import current_trace
 from vllm_gaudi.device.base import Device
 
@@ -19,6 +19,14 @@ _TRACE_LIMIT = 1 << 14  # past Dynamo's default limit a function would silently 
 def count_traces() -> int:
     """How many graphs Dynamo has traced in this process."""
     return torch._dynamo.utils.counters["stats"]["unique_graphs"]
+
+
+def share(*tensors: Tensor) -> None:
+    """Prepares tensors that a layer's graph holds and that other graphs take as arguments.
+
+    The first such call would mark them as bucketed, after which newer torch traces the layers again.
+    """
+    mark_bucketed(tensors)
 
 
 class Compiler:
@@ -38,6 +46,12 @@ class Compiler:
             return function
         compiled = torch.compile(function, dynamic=False, backend=self._backend)
         return Region(function, compiled, context, self.verify_replay)
+
+    def buffer(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """Gives zeros on the device, for a layer's graph to write and other graphs to take as an argument."""
+        zeros = torch.zeros(*shape, dtype=dtype, device=self.device.type)
+        share(zeros)
+        return zeros
 
     def index_range(self, size: int, axis: str) -> Tensor:
         """0, 1, ... size - 1 on the device: how a graph is told a bucket's size.

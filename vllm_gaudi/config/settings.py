@@ -8,11 +8,13 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, NonNegativeInt, ValidationError, model_validator
 
+from vllm_gaudi.config.fused_kernels import FUSED_KERNELS
 from vllm_gaudi.errors import StartupError
 
 AXES = ("PROMPT_BS", "PROMPT_QUERY", "PROMPT_SEQ", "PROMPT_CTX", "DECODE_BS", "DECODE_BLOCK")
 BOUNDS = ("MIN", "STEP", "MAX", "PAD_MAX", "PAD_PERCENT")
 RANGE_VARIABLES = tuple(f"VLLM_{axis}_BUCKET_{bound}" for axis in AXES for bound in BOUNDS)
+KERNEL_VARIABLES = tuple(kernel.variable for kernel in FUSED_KERNELS.values())
 _NOT_A_SWITCH = "write true or false, yes or no, on or off, 1 or 0"
 QUOTES = ("''", '""', "“”", "‘’")
 
@@ -44,20 +46,7 @@ class Settings(BaseModel):
     device: Annotated[Literal["auto", "hpu", "cpu"], Lowercase] = Field("auto", alias="VLLM_GAUDI_DEVICE")
     delayed_sampling: bool = Field(True, alias="VLLM_DELAYED_SAMPLING")
     zero_residual: bool = Field(True, alias="VLLM_GAUDI_ZERO_RESIDUAL")
-    fused_sdpa: bool = Field(True, alias="VLLM_GAUDI_FUSED_SDPA")
-    fused_sdpa_slices: bool = Field(True, alias="VLLM_GAUDI_FUSED_SDPA_SLICES")
     softmax: Annotated[Literal["default", "fast", "fp32"], Lowercase] = Field("default", alias="VLLM_GAUDI_SOFTMAX")
-    fused_rms_norm: bool = Field(True, alias="VLLM_GAUDI_FUSED_RMS_NORM")
-    fused_rotary: bool = Field(True, alias="VLLM_GAUDI_FUSED_ROTARY")
-    fused_l2_norm: bool = Field(True, alias="VLLM_GAUDI_FUSED_L2_NORM")
-    fused_moe: bool = Field(True, alias="VLLM_GAUDI_FUSED_MOE")
-    fused_fp8_gemm: bool = Field(True, alias="VLLM_GAUDI_FUSED_FP8_GEMM")
-    fused_fp8_moe: bool = Field(True, alias="VLLM_GAUDI_FUSED_FP8_MOE")
-    fused_fp8_block_gemm: bool = Field(True, alias="VLLM_GAUDI_FUSED_FP8_BLOCK_GEMM")
-    fused_fp8_block_moe: bool = Field(True, alias="VLLM_GAUDI_FUSED_FP8_BLOCK_MOE")
-    fused_int4: bool = Field(True, alias="VLLM_GAUDI_FUSED_INT4")
-    fused_clamped_moe: bool = Field(True, alias="VLLM_GAUDI_FUSED_CLAMPED_MOE")
-    fused_mxfp4_moe: bool = Field(True, alias="VLLM_GAUDI_FUSED_MXFP4_MOE")
     round_blocks_again: bool = Field(False, alias="VLLM_HPU_FORCE_CHANNEL_FP8")
     dequantize: bool = Field(False, alias="VLLM_GAUDI_DEQUANTIZE")
     skip_warmup: bool = Field(False, alias="VLLM_SKIP_WARMUP")
@@ -74,6 +63,7 @@ class Settings(BaseModel):
     )
     lazy_mode: bool = Field(False, alias="PT_HPU_LAZY_MODE")
     ranges: dict[str, Count] = Field(default_factory=dict)  # keyed by the names in RANGE_VARIABLES
+    kernels: dict[str, bool] = Field(default_factory=dict)  # keyed by the names in KERNEL_VARIABLES
 
     @model_validator(mode="after")
     def _agree(self) -> "Settings":
@@ -94,20 +84,28 @@ class Settings(BaseModel):
 
     @property
     def bucket_strategy(self) -> str | None:
-        return self.strategy if self.exponential is None else "exp" if self.exponential else "lin"
+        if self.exponential is None:
+            return self.strategy
+        return "exp" if self.exponential else "lin"
+
+    @property
+    def kernels_turned_off(self) -> set[str]:
+        return {name for name, kernel in FUSED_KERNELS.items() if not self.kernels.get(kernel.variable, True)}
 
     @classmethod
     def variables(cls) -> tuple[str, ...]:
-        return (*(field.alias for field in cls.model_fields.values() if field.alias), *RANGE_VARIABLES)
+        of_fields = [field.alias for field in cls.model_fields.values() if field.alias]
+        return (*of_fields, *KERNEL_VARIABLES, *RANGE_VARIABLES)
 
     @classmethod
     def read(cls, environ: Mapping[str, str]) -> "Settings":
         """Validate the variables in `environ`. Spaces and quotes around a value are dropped; empty means unset."""
         values = {name: value for name in cls.variables() if (value := _unquote(environ.get(name, "")))}
-        plain = {name: value for name, value in values.items() if name not in RANGE_VARIABLES}
-        ranges = {name: value for name, value in values.items() if name in RANGE_VARIABLES}
+        plain = dict(values)
+        ranges = {name: plain.pop(name) for name in RANGE_VARIABLES if name in plain}
+        kernels = {name: plain.pop(name) for name in KERNEL_VARIABLES if name in plain}
         try:
-            return cls.model_validate({**plain, "ranges": ranges})
+            return cls.model_validate({**plain, "ranges": ranges, "kernels": kernels})
         except ValidationError as error:
             problems = []
             for detail in error.errors():

@@ -11,7 +11,6 @@ from torch.fx import GraphModule
 
 from vllm_gaudi.ops import Kernels
 from vllm_gaudi.ops.fp8 import FP8_MAX
-from vllm_gaudi.ops.kernels import PackedKernels
 from vllm_gaudi.ops.l2_norm import L2Form
 from vllm_gaudi.ops.prefill_attention import SoftmaxMode
 
@@ -40,9 +39,7 @@ class Device:
     fewest_rows: ClassVar[int]
     fewest_tokens: ClassVar[int]
     kernels: Kernels
-    packed_kernels = PackedKernels()
     softmax_mode: SoftmaxMode = "None"
-    attends_in_slices = False  # whether `ops.sliced_attention` may be used
     l2_form: L2Form = "plain"  # of a delta net's norm, for prompts
     fp8_limit = FP8_MAX  # see `ops.fp8.fp8_limit`
 

@@ -13,19 +13,16 @@ class Kernels:
     rotary: bool = False
     moe: bool = False
     experts_per_call: int | None = None  # None: no known limit
-
-
-@dataclass(frozen=True)
-class PackedKernels:
-    """Those for quantized weights. The bridge is asked for each, since we have no source for when it came."""
-
+    # `kernels_for` leaves these off, since only the installed bridge can say whether it has them.
+    sdpa_slices: bool = False
+    l2_norm: bool = False
+    clamped_moe: bool = False
+    mxfp4_moe: bool = False
     fp8_gemm: bool = False
-    fp8_moe: bool = False
     fp8_block_gemm: bool = False
+    fp8_moe: bool = False
     fp8_block_moe: bool = False
     int4: bool = False
-    mxfp4_moe: bool = False
-    clamped_moe: bool = False  # not for packed weights, but as new
 
 
 # (generations, oldest software, kernels); the first row that fits wins. Sources are in docs/unproven.md.

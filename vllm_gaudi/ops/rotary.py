@@ -22,19 +22,26 @@ def rotation(cos: Tensor, sin: Tensor, interleaved: bool, fused: bool) -> Callab
     if fused:
         cos = _pair(cos, cos, interleaved)
         sin = _pair(sin, sin, interleaved)
+        return lambda x: fused_rotary(x, cos, sin, interleaved)
 
     def rotate(x: Tensor) -> Tensor:
         if width < x.shape[-1]:
             return torch.cat((rotate(x[..., :width]), x[..., width:]), dim=-1)
-        if fused:
-            from habana_frameworks.torch.hpex.kernels import RotaryPosEmbeddingMode, apply_rotary_pos_emb
-
-            mode = RotaryPosEmbeddingMode.PAIRWISE if interleaved else RotaryPosEmbeddingMode.BLOCKWISE
-            return apply_rotary_pos_emb(x, cos, sin, None, 0, mode)
         first, second = (x[..., ::2], x[..., 1::2]) if interleaved else x.chunk(2, dim=-1)
         return _pair(first * cos - second * sin, second * cos + first * sin, interleaved)
 
     return rotate
+
+
+def fused_rotary(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
+    """Calls the card's kernel. The tables are [tokens, 1, features], with each pair's value for both its features."""
+    from habana_frameworks.torch.hpex.kernels import RotaryPosEmbeddingMode, apply_rotary_pos_emb
+
+    width = cos.shape[-1]
+    if width < x.shape[-1]:
+        return torch.cat((fused_rotary(x[..., :width], cos, sin, interleaved), x[..., width:]), dim=-1)
+    mode = RotaryPosEmbeddingMode.PAIRWISE if interleaved else RotaryPosEmbeddingMode.BLOCKWISE
+    return apply_rotary_pos_emb(x, cos, sin, None, 0, mode)
 
 
 def _pair(first: Tensor, second: Tensor, interleaved: bool) -> Tensor:

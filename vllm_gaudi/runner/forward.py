@@ -30,7 +30,7 @@ class Forward:
         self._model = model
         self._model_scope = model_scope
         self._layout = layout
-        self._width = layout.buckets.limits.width
+        self._decode_query_len = layout.buckets.limits.decode_query_len
         self._tokens = tokens
         self._parts_before_model = with_own(Part.before_model, parts)
         self._parts_with_inputs = tuple(with_own(Part.inputs, parts))
@@ -64,7 +64,7 @@ class Forward:
             shape=shape,
             host_attention=batch.host_attention,
             unused_zeros=[] if zeros is None else [zeros],
-            width=self._width,
+            decode_query_len=self._decode_query_len,
         )
         step.add_inputs(self._input_names, part_inputs)
         with running(step), self._model_scope():

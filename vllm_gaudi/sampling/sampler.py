@@ -43,7 +43,7 @@ class Sampler(Head):
         super().__init__(config.vocabulary)
         self._logits_at = logits_at
         self._config = config
-        self._width = buckets.limits.width
+        self._decode_query_len = buckets.limits.decode_query_len
         self._device = compiler.device
         self._index_range = compiler.index_range
         self._options = OptionTable(buckets, config.vocabulary, config.seed, self._device)
@@ -80,7 +80,7 @@ class Sampler(Head):
             return tokens, None
         best = self._config.for_logprobs(max(request.options.best_logprobs for request in batch.sampling))
         report = self._report(*samples, logits if self._config.processed else raw, tokens, grammar_bits, best)
-        return tokens, Report(self._device.download(report), len(batch.sampling) * self._width, best)
+        return tokens, Report(self._device.download(report), len(batch.sampling) * self._decode_query_len, best)
 
     # What follows is traced.
 

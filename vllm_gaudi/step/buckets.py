@@ -60,7 +60,7 @@ class Limits:
     drafts_by_model: bool = False  # then a step ends with passes of that model, of one token a row
 
     @property
-    def width(self) -> int:
+    def decode_query_len(self) -> int:
         """The tokens of a decoding request in a step."""
         return 1 + self.drafts
 
@@ -110,7 +110,7 @@ class Buckets:
         self.blocks = _complete("decode blocks", chosen.blocks, blocks)
         self.context = _complete("context blocks", chosen.context, context)
 
-        self.most_tokens = max(self.tokens[-1], self.rows[-1] * limits.width)  # in a step of either kind
+        self.most_tokens = max(self.tokens[-1], self.rows[-1] * limits.decode_query_len)  # in a step of either kind
         # Padding reads and writes these, just past the real ones.
         self.spare_row = limits.max_rows
         self.spare_token = self.tokens[-1]

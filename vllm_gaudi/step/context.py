@@ -15,7 +15,7 @@ ModelScope = Callable[[], contextlib.AbstractContextManager[Any]]  # whatever el
 
 @dataclass(frozen=True)
 class StepContext:
-    """A layer's graph may read the tensors and `width`. The other fields are for code that runs outside graphs."""
+    """A layer's graph may read the tensors and `decode_query_len`. The other fields are for code that runs outside graphs."""
 
     buffer: Tensor
     token_range: Tensor
@@ -26,7 +26,7 @@ class StepContext:
     shape: Shape
     host_attention: list[Any]  # on the CPU, for each attention group: what the cache laid out for it
     unused_zeros: list[Tensor]  # like the embeddings; whoever takes them out may write to them
-    width: int = 1  # the tokens of each decoding request
+    decode_query_len: int = 1  # the tokens of each decoding request
 
     def with_zeros(self, zeros: Tensor) -> "StepContext":
         """Gives the same step, with its inputs, for a second model to run on."""

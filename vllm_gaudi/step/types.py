@@ -85,13 +85,13 @@ class FlatBatch:
     chunks: Sequence[Run]
     num_tokens: int
     num_samples: int
-    width: int = 1  # of a decode: its own token and its drafts
+    decode_query_len: int = 1  # of a decode: its own token and its drafts
     drafting: Spans | None = None  # of the drafter's passes: one for each sample
     last_visible: np.ndarray | None = None  # if any token sees the rest of an image: the last position that each sees
 
     def rows(self) -> np.ndarray:
         """Of each token."""
-        decodes = self.decodes.rows.repeat(self.width)
+        decodes = self.decodes.rows.repeat(self.decode_query_len)
         return np.concatenate([decodes, *(np.full(run.length, run.row) for run in self.chunks)])
 
     def looks_ahead(self, run: Run) -> bool:
@@ -101,7 +101,7 @@ class FlatBatch:
         return bool((self.last_visible[run.first_token :][: run.length] > np.arange(run.start, run.end)).any())
 
     def positions(self) -> np.ndarray:
-        assert self.width == 1, "only the device knows them"
+        assert self.decode_query_len == 1, "only the device knows them"
         return np.concatenate([self.decodes.firsts, *(np.arange(run.start, run.end) for run in self.chunks)])
 
 
@@ -141,6 +141,7 @@ class GrammarMask:
     request_ids: Sequence[str]
     bits: np.ndarray  # int32 [masks, words]: 32 tokens to a word, set if allowed. One more for each scheduled draft.
     follows_drafts: bool = False  # whether those were made from the real drafts
+    has_all_drafts: bool = False  # whether there is also room for the masks of drafts that are not scheduled
 
 
 class Logprobs(NamedTuple):
@@ -155,6 +156,6 @@ class StepResult:
     token_ids: list[list[int]]  # one each, and any accepted drafts before it; none for a request in mid-prompt
     logprobs: Logprobs | None = None  # rows follow `request_ids`, for those that got a token
     prompt_logprobs: Mapping[str, Logprobs] = field(default_factory=dict)
-    width: int = 1  # the rows of `logprobs` for each request, of which the first belong to its tokens
-    missing_drafts: Mapping[str, int] = field(default_factory=dict)  # scheduled, but not made or not verified
+    decode_query_len: int = 1  # the rows of `logprobs` for each request, of which the first belong to its tokens
+    verified_drafts: list[int] | None = None  # for each request: those that were scheduled, made and verified
     pooled: list[Tensor | None] | None = None  # of a pooling model; None for a request in mid-prompt

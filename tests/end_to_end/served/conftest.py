@@ -3,14 +3,14 @@
 import pytest
 
 from tests.support.server import Server
-from vllm_gaudi.plugin.compat import vllm_version
+from vllm_gaudi.plugin.compat import ON_0_26
 
 FLAGS = (
     "--max-model-len 500 --max-num-batched-tokens 32 --num-gpu-blocks-override 40 --enable-prompt-tokens-details "
     "--enable-auto-tool-choice --tool-call-parser hermes --profiler-config.profiler=torch "
     "--profiler-config.torch_profiler_with_stack=false --profiler-config.ignore_frontend=true"
 )
-if vllm_version.number != "0.26.0":
+if not ON_0_26:
     FLAGS += " --enable-scale-out"  # for the token and render routes
 ENV = {"VLLM_CONTIGUOUS_PA": "true", "VLLM_DEFRAG": "1", "VLLM_GAUDI_ZERO_RESIDUAL": " 'On' "}
 

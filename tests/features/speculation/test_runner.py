@@ -123,10 +123,10 @@ class Scheduler:
             job.in_flight -= most
             job.computed -= (most - len(tokens)) * (job in self.running)
             if tokens:
-                self.verified += most - 1 - result.missing_drafts.get(name, 0)
+                self.verified += result.verified_drafts[place]
                 self.accepted += len(tokens) - 1
             if tokens and "logprobs" in job.options:
-                job.logprobs += list(result.logprobs.values[place * result.width :][: len(tokens), 0])
+                job.logprobs += list(result.logprobs.values[place * result.decode_query_len :][: len(tokens), 0])
 
 
 def serve(runner, seed, delayed=True, options=OPTIONS, preemption=0.03, after_step=None):

@@ -19,7 +19,6 @@ from tests.support.offline import (
 from tests.support.processes import Child, isolated
 from tests.support.quantized import assert_like_twin, quantized
 from tests.support.server import prompt
-from vllm_gaudi.plugin.compat import vllm_version
 
 slow = pytest.mark.slow
 COMPILED = {"cpu": ("lfm2",), "hpu": ("gpt_oss", "gemma4_e4b", "qwen3_5", "nemotron_h")}
@@ -128,7 +127,6 @@ def answers_in_few_blocks(folder, **options):
     return generate(llm, [prompt(110, seed) for seed in range(6)], logprobs=0), max(running)
 
 
-@pytest.mark.skipif(vllm_version.number != "0.26.0", reason="there, windows keep their blocks")
 def test_windows_free_their_blocks_for_other_requests(device_type):
     """Four groups that each kept 8 blocks of a request would hold one request at a time."""
     kinds = ("sliding_attention",) * 3 + ("full_attention",)

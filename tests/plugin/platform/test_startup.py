@@ -14,7 +14,6 @@ from tests.support.models import BASE, tiny
 from tests.support.processes import Child, isolated
 from tests.support.server import Server, run_vllm, until
 from vllm_gaudi.errors import StartupError
-from vllm_gaudi.plugin.compat import vllm_version
 
 
 def refusal(flags, env=None, device_type=DEVICES[0], command="serve", folder=None):
@@ -37,7 +36,7 @@ def refusal(flags, env=None, device_type=DEVICES[0], command="serve", folder=Non
         (
             "--speculative-config.method=ngram --speculative-config.num_speculative_tokens=2 "
             "--speculative-config.rejection_sample_method=block",
-            ["rejection_sample_method" if vllm_version.serves_speculation else "speculative decoding"],
+            ["rejection_sample_method"],
         ),
         ("--kv-transfer-config.kv_connector=ExampleConnector --kv-transfer-config.kv_role=kv_both", ["KV connectors"]),
     ],

@@ -3,15 +3,13 @@
 from tests.support.devices import DEVICES
 from tests.support.processes import isolated
 from tests.support.schemes import BLOCK, GROUP, SCHEMES
-from vllm_gaudi.plugin.compat import vllm_version
 from vllm_gaudi.weights import formats
 
 EXPECTED = {
     "gptq-v2-by-format": formats.gptq(4, GROUP, False, False, 2),
     "fp8-block-exponents": formats.fp8((BLOCK, BLOCK), "dynamic", "weight_scale_inv"),
+    "w4a16-reordered-dynamic": formats.packed_integers(4, GROUP, True, True),
 }
-if vllm_version.number == "0.26.0":  # later, the library itself refuses activation order
-    EXPECTED["w4a16-reordered-dynamic"] = formats.packed_integers(4, GROUP, True, True)
 
 
 def formats_of(configs):

@@ -21,7 +21,6 @@ from tests.support.offline import (
 from tests.support.processes import isolated
 from tests.support.quantized import assert_like_twin, flags_for, quantized, rewritten
 from tests.support.schemes import SCHEMES
-from vllm_gaudi.plugin.compat import vllm_version
 
 slow = pytest.mark.slow
 # Mixtral has both linear layers and experts. tests/weights covers each scheme's arithmetic on each device.
@@ -48,10 +47,6 @@ def served(device_type, folder, env=None, **options):
 
 
 def check(device_type, name, scheme, env=None, exact=False, **options):
-    if vllm_version.number != "0.26.0" and (
-        "reordered" in scheme or (scheme == "fp8-at-load" and "dtype" not in options)
-    ):
-        pytest.skip("this vLLM refuses activation order, and FP8 at load in float32")
     folder, twin = quantized(name, scheme)
     found = served(device_type, folder, env, **flags_for(scheme), **options)
     assert_like_twin(twin, found, scheme, rounds_inputs=device_type == "hpu" and not exact)

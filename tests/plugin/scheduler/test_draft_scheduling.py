@@ -6,9 +6,8 @@ from tests.support.models import tiny
 from tests.support.offline import EAGER, SMALL, open_llm
 from tests.support.processes import isolated
 from tests.support.server import prompt
-from tests.support.speculation import DRAFTS, NGRAMS, needs_speculation
+from tests.support.speculation import DRAFTS, NGRAMS
 
-pytestmark = needs_speculation
 LIMIT = SMALL["max_model_len"]
 
 

@@ -17,9 +17,8 @@ from tests.support.offline import (
 )
 from tests.support.processes import Child, isolated
 from tests.support.quantized import RoundingJudge, assert_like_twin, quantized, rewritten
-from tests.support.speculation import NGRAMS, by_model, needs_speculation
+from tests.support.speculation import NGRAMS, by_model
 
-pytestmark = needs_speculation
 slow = pytest.mark.slow
 
 

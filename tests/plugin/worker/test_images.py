@@ -12,7 +12,7 @@ from tests.support.models import byte_tokenizer
 from tests.support.offline import EAGER, only_start, open_llm, worker_of
 from tests.support.pooling import open_pooler
 from tests.support.processes import Child, isolated
-from tests.support.speculation import NGRAMS, needs_speculation
+from tests.support.speculation import NGRAMS
 from tests.support.vision import LIMITS, VISION, VisionJudge, ask, picture, tiny_vision
 from vllm_gaudi.features.images.placing import ImagePlacer
 
@@ -81,7 +81,6 @@ def test_two_ranks(device_type, name):
 
 
 @slow
-@needs_speculation
 @pytest.mark.parametrize("name", ["gemma3", "qwen2_5_vl"])
 def test_with_ngram_drafts(device_type, name):
     assert_served(device_type, name, speculative_config=NGRAMS, **EAGER)

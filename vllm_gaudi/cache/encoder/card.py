@@ -15,7 +15,6 @@ from vllm_gaudi.cache.opaque import Opaque, Stored
 from vllm_gaudi.cache.spec import AttentionSpec
 from vllm_gaudi.cache.visible_blocks import spread
 from vllm_gaudi.compile.compiler import Compiler
-from vllm_gaudi.compile.region import mark_bucketed
 from vllm_gaudi.ops.bounds import bounded
 from vllm_gaudi.ops.two_way_attention import attend_where, within_window
 from vllm_gaudi.step.buckets import Buckets, cdiv, make_ladder, round_up
@@ -39,11 +38,8 @@ class TextTiles(Opaque):
         self._fused = compiler.device.kernels.sdpa
         self._index_range = compiler.index_range
         rows = buckets.spare_token + 1
-        self._inputs = torch.zeros(
-            rows, sum(self._heads), spec.head_size, dtype=spec.dtype, device=compiler.device.type
-        )
+        self._inputs = compiler.buffer((rows, sum(self._heads), spec.head_size), spec.dtype)
         self._results = self._inputs.new_zeros(rows, *self.result_size)
-        mark_bucketed((self._inputs,))  # as the first tile would, after which newer torch traces the layers again
         self._attend = compiler.compile(self._attend_tile)
 
     def call(self, inputs: Tensor, stored: Stored, extras: Sequence[Tensor | None]) -> Tensor:

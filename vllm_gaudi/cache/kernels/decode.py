@@ -44,7 +44,7 @@ class DecodeGroups(OneGraphKernel):
 
     def _group(self, first: int, decodes: Spans) -> FilledCall:
         owners = np.arange(len(decodes.rows))
-        token_indexes = (first + owners) * self.buckets.limits.width
+        token_indexes = (first + owners) * self.buckets.limits.decode_query_len
         block_list = self.visible.block_list(*decodes)
         call = self._call(round_up(self.buckets.blocks, len(block_list.ids)))
         return FilledCall(call, [Queries(token_indexes, owners, decodes.firsts), block_list])
@@ -62,8 +62,8 @@ class DecodeGroups(OneGraphKernel):
 
     def connect(self, space: Workspace, compiler: Compiler) -> None:
         super().connect(space, compiler)
-        self._width = self.buckets.limits.width
-        self._attend = compiler.compile(self._attend_runs if self._width > 1 else self._attend_group)
+        self._decode_query_len = self.buckets.limits.decode_query_len
+        self._attend = compiler.compile(self._attend_runs if self._decode_query_len > 1 else self._attend_group)
 
     # What follows is traced.
 
@@ -101,11 +101,11 @@ class DecodeGroups(OneGraphKernel):
         query_records = query_range + offset
         block_records = block_range + offset_after(query_records)
         first_tokens = QUERIES.read(buffer, query_records).token_indexes[:, None]
-        token_indexes = (first_tokens + torch.arange(self._width, device=buffer.device)).flatten()
+        token_indexes = (first_tokens + torch.arange(self._decode_query_len, device=buffer.device)).flatten()
         token_indexes = token_indexes.clamp(max=self.space.spare_token)
         output = paged_attention_of_runs(
             queries.index_select(0, token_indexes),
-            self.space.positions_of(buffer, token_indexes).reshape(-1, self._width),
+            self.space.positions_of(buffer, token_indexes).reshape(-1, self._decode_query_len),
             KVCache.of(stored, self.space.block_size),
             BLOCKS.read(buffer, block_records),
             self.space.rule,

@@ -10,8 +10,6 @@ from vllm_gaudi.cache.opaque import Stored
 from vllm_gaudi.cache.spec import AttentionSpec, Extras
 from vllm_gaudi.cache.visible_blocks import VisibleBlocks
 from vllm_gaudi.compile.compiler import Compiler
-from vllm_gaudi.compile.region import mark_bucketed
-from vllm_gaudi.device.base import Device
 from vllm_gaudi.ops.prefill_attention import SoftmaxMode
 from vllm_gaudi.step.layout import TOKENS, Filled, Layout
 from vllm_gaudi.step.shapes import CallType, KernelCall
@@ -39,16 +37,16 @@ class Workspace:
     last row takes the padding.
     """
 
-    def __init__(self, spec: AttentionSpec, layout: Layout, device: Device) -> None:
+    def __init__(self, spec: AttentionSpec, layout: Layout, compiler: Compiler) -> None:
         self.rule = spec.rule
-        self.softmax_mode: SoftmaxMode = "None" if spec.sinks else device.softmax_mode  # sinks need the true sums
+        # Sinks need the true sums.
+        self.softmax_mode: SoftmaxMode = "None" if spec.sinks else compiler.device.softmax_mode
         self.block_size = layout.buckets.limits.block_size
         self.spare_token = layout.buckets.spare_token
         self.tokens_offset = layout.tokens_offset
         size = (self.spare_token + 1, spec.heads, spec.head_size)
-        self.queries = torch.zeros(size, dtype=spec.dtype, device=device.type)
+        self.queries = compiler.buffer(size, spec.dtype)
         self.results = torch.zeros_like(self.queries)
-        mark_bucketed((self.queries,))  # as the first kernel call would, or newer torch traces the layers again
 
     def positions_of(self, buffer: Tensor, token_indexes: Tensor) -> Tensor:
         """This is traced."""

@@ -52,7 +52,7 @@ def can_serve(visible: VisibleBlocks, device: Device) -> bool:
     rule = visible.rule
     limits = visible.buckets.limits
     is_plain = not (rule.window or rule.chunk or rule.soft_cap or rule.large_scores)  # the op knows none of these
-    return device.attends_in_slices and is_plain and is_long(limits.longest_chunk, limits.max_length)
+    return device.kernels.sdpa_slices and is_plain and is_long(limits.longest_chunk, limits.max_length)
 
 
 def is_long(length: int, end: int) -> bool:

@@ -115,7 +115,7 @@ class PrefillTiles(OneGraphKernel):
         super().connect(space, compiler)
         rule = space.rule
         self._fused = compiler.device.kernels.sdpa
-        self._has_sums = compiler.device.attends_in_slices and not (rule.large_scores or rule.soft_cap or rule.ahead)
+        self._has_sums = compiler.device.kernels.sdpa_slices and not (rule.large_scores or rule.soft_cap or rule.ahead)
         self._attend = compiler.compile(self._attend_tile)
 
     # What follows is traced.

@@ -9,7 +9,6 @@ from torch import Tensor
 from vllm_gaudi.cache.opaque import Opaque, Stored
 from vllm_gaudi.cache.state.spec import StateSpec
 from vllm_gaudi.compile.compiler import Compiler
-from vllm_gaudi.compile.region import mark_bucketed
 from vllm_gaudi.step.context import current_step
 from vllm_gaudi.step.layout import STATE_ROWS, Column, Section, offset_after
 from vllm_gaudi.step.shapes import CallType, KernelCall, MixedShape
@@ -32,13 +31,11 @@ class MixedState(Opaque):
 
     def __init__(self, spec: StateSpec, most_tokens: int, compiler: Compiler) -> None:
         super().__init__((spec.result_size,))
-        device = compiler.device.type
         self._spec = spec
         self._spare_token = most_tokens
         self._index_range = compiler.index_range
-        self._inputs = torch.zeros(most_tokens + 1, spec.channels + spec.gates, dtype=spec.dtype, device=device)
-        self._results = torch.zeros(most_tokens + 1, spec.result_size, dtype=spec.dtype, device=device)
-        mark_bucketed((self._inputs,))  # as the first kernel call would, or newer torch traces the layers again
+        self._inputs = compiler.buffer((most_tokens + 1, spec.channels + spec.gates), spec.dtype)
+        self._results = self._inputs.new_zeros(most_tokens + 1, spec.result_size)
         self._decodes = compiler.compile(self._advance_decodes)
         self._run = compiler.compile(self._advance_run)
 

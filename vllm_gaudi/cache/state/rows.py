@@ -2,12 +2,9 @@
 
 from collections.abc import Sequence
 
-import torch
-
 from vllm_gaudi.cache.state.layer import LayerState
 from vllm_gaudi.cache.state.mixed import STATE_OF_DECODES, STATE_OF_RUN, MixedState, StateRun
-from vllm_gaudi.compile.compiler import Compiler
-from vllm_gaudi.compile.region import mark_bucketed
+from vllm_gaudi.compile.compiler import Compiler, share
 from vllm_gaudi.ops.recurrence import CHUNK
 from vllm_gaudi.step.buckets import Buckets, round_up
 from vllm_gaudi.step.layout import Filled, StateRows
@@ -28,10 +25,10 @@ class RowState:
         for layer in layers:
             layer.opaque = by_spec[layer.spec]
             layer.states = tuple(
-                torch.zeros(buckets.spare_row + 1, *shape, dtype=dtype, device=compiler.device.type)
+                compiler.buffer((buckets.spare_row + 1, *shape), dtype)
                 for shape, dtype in zip(layer.spec.state_shapes, layer.spec.state_dtypes, strict=True)
             )
-            mark_bucketed((*layer.states, *layer.weights))  # as the first kernel call would
+            share(*layer.weights)
 
     def cut(self, batch: FlatBatch) -> tuple[tuple[KernelCall, ...], list[Filled]]:
         """The calls, and the records of their sections."""

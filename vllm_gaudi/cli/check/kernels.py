@@ -9,8 +9,8 @@ from torch import Tensor
 
 from vllm_gaudi import ops
 from vllm_gaudi.cli.check.results import Result, compared, failure
+from vllm_gaudi.cli.check.switches import skipped, way_around
 from vllm_gaudi.compile.compiler import Compiler
-from vllm_gaudi.config.settings import current_settings
 from vllm_gaudi.device.base import Device
 from vllm_gaudi.ops.noise import exponential_from_bits, exponential_noise
 from vllm_gaudi.ops.prefill_attention import SoftmaxMode
@@ -22,13 +22,9 @@ _RULE = ops.AttentionRule(scale=128**-0.5)
 
 class Case(NamedTuple):
     name: str
-    kernel: str | None  # what follows VLLM_GAUDI_FUSED_ in its switch, if it is a fused one
+    kernel: str | None  # its name in the table of fused kernels, if it is one
     run: Callable[..., Tensor]  # takes `fused`, then the inputs
     inputs: tuple[Tensor, ...]
-
-
-def _offered(device: Device, kernel: str) -> bool:
-    return device.attends_in_slices if kernel == "sdpa_slices" else getattr(device.kernels, kernel)
 
 
 def _norm(fused: bool, x: Tensor, weight: Tensor) -> Tensor:
@@ -108,12 +104,10 @@ def _cases(mode: SoftmaxMode) -> list[Case]:
 @torch.inference_mode()
 def check_kernels(device: Device) -> Iterator[Result]:
     for case in _cases(device.softmax_mode):
-        switch = f"VLLM_GAUDI_FUSED_{case.kernel.upper()}" if case.kernel else None
-        if case.kernel and not _offered(device, case.kernel):
-            wanted = getattr(current_settings(), f"fused_{case.kernel}")
-            yield Result(case.name, "skip", f"not offered on this {device.type}" if wanted else f"{switch} is off")
+        if case.kernel and not getattr(device.kernels, case.kernel):
+            yield skipped(case.name, case.kernel, device)
             continue
-        advice = f"Set {switch}=0 to use plain torch instead." if switch else "Please report this, with --json."
+        advice = way_around(case.kernel) if case.kernel else "Please report this, with --json."
         inputs = [(x.bfloat16() if x.is_floating_point() else x).to(device.type) for x in case.inputs]
         try:
             actual = Compiler(device).compile(case.run)(True, *inputs).cpu().float()

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from vllm_gaudi import ops
 from vllm_gaudi.cli.check.results import Result, compared, failure
+from vllm_gaudi.cli.check.switches import skipped, way_around
 from vllm_gaudi.compile.compiler import Compiler
-from vllm_gaudi.config.settings import current_settings
 from vllm_gaudi.device.base import Device
 from vllm_gaudi.ops.fp8 import FP8, FP8_MAX, Fp8BlockMatrix, Fp8Matrix
 from vllm_gaudi.ops.mxfp4 import GROUP, Mxfp4Experts, Mxfp4Matrix
@@ -147,7 +147,7 @@ def _fp8_cache(device: Device) -> Pairs:
     yield actual, keys.clamp(-device.fp8_limit, device.fp8_limit)
 
 
-_CASES: dict[str, tuple[str | None, Callable[[Device], Pairs]]] = {  # with what follows VLLM_GAUDI_FUSED_ in the switch
+_CASES: dict[str, tuple[str | None, Callable[[Device], Pairs]]] = {  # each with its name as a fused kernel
     "fp8_gemm_v2": ("fp8_gemm", _fp8_gemm),
     "FP8 mixture_of_experts": ("fp8_moe", _fp8_moe),
     "FP8 blocks": ("fp8_block_gemm", _fp8_block_gemm),
@@ -163,12 +163,10 @@ _CASES: dict[str, tuple[str | None, Callable[[Device], Pairs]]] = {  # with what
 def check_packed_kernels(device: Device) -> Iterator[Result]:
     torch.manual_seed(0)
     for name, (kernel, pairs) in _CASES.items():
-        switch = kernel and f"VLLM_GAUDI_FUSED_{kernel.upper()}"
-        if kernel and not getattr(device.packed_kernels, kernel):
-            wanted = getattr(current_settings(), f"fused_{kernel}")
-            yield Result(name, "skip", f"not offered on this {device.type}" if wanted else f"{switch} is off")
+        if kernel and not getattr(device.kernels, kernel):
+            yield skipped(name, kernel, device)
             continue
-        advice = f"Set {switch}=0 to use plain torch instead." if switch else "Do not use --kv-cache-dtype fp8."
+        advice = way_around(kernel) if kernel else "Do not use --kv-cache-dtype fp8."
         try:
             errors = [(actual - right).abs().amax(-1) / right.abs().amax(-1) for actual, right in pairs(device)]
         except Exception as problem:

@@ -13,6 +13,7 @@ from vllm.plugins import load_general_plugins
 from vllm_gaudi import ops
 from vllm_gaudi.cache.state.spec import StateSpec
 from vllm_gaudi.cli.check.results import Result, compared, failure
+from vllm_gaudi.cli.check.switches import way_around
 from vllm_gaudi.compile.compiler import Compiler
 from vllm_gaudi.device.base import Device
 from vllm_gaudi.ops.recurrence import DeltaNet
@@ -83,10 +84,9 @@ def _rotary_angles(device: Device) -> Pairs:
 @torch.inference_mode()
 def check_precision(device: Device) -> Iterator[Result]:
     torch.manual_seed(0)
-    without_norm = "Set VLLM_GAUDI_FUSED_L2_NORM=0 to use plain torch instead."
     cases = {
         "large scores": (_large_scores, "Pass --dtype float32 for models with large biases, such as Qwen2."),
-        "state layer": (_state_layer, without_norm if device.l2_form == "fused" else _REPORT),
+        "state layer": (_state_layer, way_around("l2_norm") if device.kernels.l2_norm else _REPORT),
         "rotary angles": (_rotary_angles, _REPORT),
     }
     for name, (pairs, advice) in cases.items():

@@ -1,5 +1,6 @@
 """Which adapter is in which slot of the device. An adapter is copied in when a step needs it."""
 
+from collections import OrderedDict
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -33,7 +34,7 @@ class AdapterSlots(Part):
         self._count = space.slots
         self._slot_rows = [device.upload(np.arange(space.rank) + slot * space.rank) for slot in range(space.slots)]
         self._adapters: dict[int, Adapter] = {}  # by row
-        self._slots: dict[int, int] = {}  # by fingerprint, the least recently used first
+        self._slots = OrderedDict[int, int]()  # by fingerprint, the least recently used first
         self._by_row = np.zeros(max_rows, np.int32)
 
     def admit(self, row: int, request: Request) -> None:
@@ -59,15 +60,21 @@ class AdapterSlots(Part):
         running = {row: self._adapters[row] for row in sorted(self._adapters.keys() & set(rows.tolist()))}
         needed = {adapter.fingerprint: adapter for adapter in running.values()}
         assert len(needed) <= self._count, "the plan holds more adapters than there are slots"
-        for fingerprint in [each for each in needed if each in self._slots]:
-            self._slots[fingerprint] = self._slots.pop(fingerprint)
-        for adapter in [each for each in needed.values() if each.fingerprint not in self._slots]:
-            is_full = len(self._slots) == self._count
-            slot = self._slots.pop(next(iter(self._slots))) if is_full else len(self._slots) + 1
-            self._slots[adapter.fingerprint] = slot
-            self._fill(slot, adapter)
+        for fingerprint in filter(self._slots.__contains__, needed):
+            self._slots.move_to_end(fingerprint)
+        for adapter in needed.values():
+            if adapter.fingerprint not in self._slots:
+                self._put_in_a_slot(adapter)
         self._by_row[list(running)] = [self._slots[adapter.fingerprint] for adapter in running.values()]
         return self._by_row[rows]
+
+    def _put_in_a_slot(self, adapter: Adapter) -> None:
+        if len(self._slots) < self._count:
+            slot = len(self._slots) + 1
+        else:
+            _, slot = self._slots.popitem(last=False)
+        self._slots[adapter.fingerprint] = slot
+        self._fill(slot, adapter)
 
     def _fill(self, slot: int, adapter: Adapter) -> None:
         for index, layer in enumerate(self._layers):

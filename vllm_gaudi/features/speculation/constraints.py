@@ -15,16 +15,18 @@ class ConstraintsAhead(Constraints):
 
     def __init__(self, buckets: Buckets, config: SamplerConfig, compiler: Compiler) -> None:
         super().__init__(buckets, config, compiler)
-        self._width = buckets.limits.width
+        self._decode_query_len = buckets.limits.decode_query_len
 
     def apply(
         self, logits: Tensor, rows: Tensor, positions: Tensor, inputs: Tensor, options: Tensor, off_grammar: Tensor
     ) -> Tensor:
-        """All have `width` entries for each request. `inputs` [rows * width, width] are its last token and drafts."""
+        """All have `decode_query_len` entries for each request. `inputs` [rows * decode_query_len, decode_query_len] are its last token and drafts."""
         rows, _ = self._own_rows(rows, options)
         drafts = inputs[:, 1:]
-        places = torch.arange(self._width, device=rows.device)
-        comes_before = (places[1:] <= places[:, None]).expand_as(drafts.unflatten(0, (-1, self._width))).flatten(0, 1)
+        places = torch.arange(self._decode_query_len, device=rows.device)
+        comes_before = (
+            (places[1:] <= places[:, None]).expand_as(drafts.unflatten(0, (-1, self._decode_query_len))).flatten(0, 1)
+        )
 
         bias, penalties, marks = self._tables(rows)
         times = torch.zeros_like(logits).scatter_add_(1, drafts.long(), comes_before.float())
@@ -40,7 +42,7 @@ class ConstraintsAhead(Constraints):
     def keep(self, rows: Tensor, picked: Tensor, accepted: Tensor, options: Tensor) -> None:
         """Count the emitted tokens. These have one entry for each request."""
         rows, constrained = self._own_rows(rows, options)
-        emitted = constrained & (torch.arange(self._width, device=rows.device) <= accepted)
+        emitted = constrained & (torch.arange(self._decode_query_len, device=rows.device) <= accepted)
         # A token that repeats is written several times, so each of those writes holds the sum.
         times = ((picked[:, :, None] == picked[:, None]) & emitted[:, None]).float().sum(-1)
         self._count(rows, picked, times > 0, times * column(options, Column.FREQUENCY), options)

@@ -36,7 +36,7 @@ class ModelDrafter(Drafter):
         row_range = self._index_range(batch.shape.drafting[0], "tokens")
         needs = options.needs(batch.sampling_rows)
         table = options.on_device() if Needs.DRAW in needs else None
-        for index in range(self.progress.width - 1):
+        for index in range(self.progress.decode_query_len - 1):
             if index >= self.lag:  # one that lags has read the last token already
                 states = self._run_pass(hidden, row_range)
             self._pick(batch.buffer, row_range, states, table, Needs.FILTER in needs)
@@ -102,6 +102,8 @@ class ModelDrafter(Drafter):
         self.progress.write(rows, self._with_draft(own, tokens))
 
     def _with_draft(self, own: Record, tokens: Tensor) -> Record:
-        drafted = (own.drafted + 1).clamp(max=self.progress.width - 1)  # the spare row is not reset in every step
-        is_newest = torch.arange(self.progress.width, device=tokens.device) == drafted
+        drafted = (own.drafted + 1).clamp(
+            max=self.progress.decode_query_len - 1
+        )  # the spare row is not reset in every step
+        is_newest = torch.arange(self.progress.decode_query_len, device=tokens.device) == drafted
         return own._replace(drafted=drafted, inputs=torch.where(is_newest, tokens[:, None], own.inputs))

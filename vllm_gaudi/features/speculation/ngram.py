@@ -22,7 +22,7 @@ class NgramDrafter(Drafter):
         self._longest = min(longest, buckets.limits.max_length)
         self._device = compiler.device
         self._index_range = compiler.index_range
-        self._room = buckets.limits.max_length + progress.width  # a step writes all its picks
+        self._room = buckets.limits.max_length + progress.decode_query_len  # a step writes all its picks
         self._history = torch.zeros((buckets.spare_row + 1) * self._room, dtype=torch.int32, device=self._device.type)
         self._store = compiler.compile(self._store_row)
         self._draft = compiler.compile(self._look_up)
@@ -48,7 +48,7 @@ class NgramDrafter(Drafter):
         """Of the longest matches, the first is taken: it has the most tokens after it."""
         rows = DRAFT_SAMPLES.read(buffer, sample_range).rows
         own = self.progress.read(rows)
-        offsets = torch.arange(self.progress.width, device=rows.device)
+        offsets = torch.arange(self.progress.decode_query_len, device=rows.device)
         entries = rows.long()[:, None] * self._room + (own.position - own.accepted) + offsets
         self._history.index_copy_(0, entries.flatten(), own.picked.flatten())
         history = self._history.view(-1, self._room).index_select(0, rows)
@@ -56,7 +56,7 @@ class NgramDrafter(Drafter):
         lengths = self._match_lengths(history, own.position)
         end = lengths.argmax(-1, keepdim=True)
         found = lengths.gather(1, end) >= self._shortest
-        drafted = torch.where(found, (own.position - end).clamp(max=self.progress.width - 1), 0)
+        drafted = torch.where(found, (own.position - end).clamp(max=self.progress.decode_query_len - 1), 0)
         inputs = torch.cat((own.inputs[:, :1], history.gather(1, end + offsets[1:])), dim=1)
         self.progress.write(rows, own._replace(drafted=drafted, inputs=inputs))
 

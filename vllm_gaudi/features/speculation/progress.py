@@ -15,7 +15,7 @@ from vllm_gaudi.step.layout import NEAR_BLOCKS, TOKENS, Layout, Tokens
 
 
 class Record(NamedTuple):
-    """int32, each [rows, 1] but for the last two, which are [rows, width]."""
+    """int32, each [rows, 1] but for the last two, which are [rows, decode_query_len]."""
 
     position: Any  # of the last token
     drafted: Any  # how many of the inputs after it are drafts
@@ -37,10 +37,10 @@ class Progress:
     def __init__(self, layout: Layout, device: Device) -> None:
         limits = layout.buckets.limits
         self.layout = layout
-        self.width = limits.width
+        self.decode_query_len = limits.decode_query_len
         self.last_position = limits.max_length - 1
         self._block_size = limits.block_size
-        self._table = device.upload(np.zeros((layout.buckets.spare_row + 1, 4 + 2 * self.width), np.int32))
+        self._table = device.upload(np.zeros((layout.buckets.spare_row + 1, 4 + 2 * self.decode_query_len), np.int32))
 
     def copy(self, rows: Tensor) -> Tensor:
         return self._table.index_select(0, rows)

@@ -1,4 +1,4 @@
-"""A step's tokens under speculation. Each decoding request gets its full width, and all that the host knows is a chunk.
+"""A step's tokens under speculation. Each decoding request gets a token and all its drafts, and all that the host knows is a chunk.
 
 The plan takes the drafts of the step in flight as accepted. So a true position is at most that many before the plan's.
 """
@@ -25,7 +25,7 @@ class DraftTokens(TokenSource):
         self._near_blocks = cache.layout.near_blocks
 
     def flatten(self, plan: StepPlan, known: Rows) -> StepWriter:
-        width = self._limits.width
+        decode_query_len = self._limits.decode_query_len
         scheduled = self._scheduled(plan, known)
         prefilling = scheduled[1] < known.admitted_length[scheduled[0]]
         rows, starts, lengths = scheduled[:, np.argsort(prefilling, kind="stable")]
@@ -33,11 +33,11 @@ class DraftTokens(TokenSource):
         decoding = np.arange(len(rows)) < count
         ends = starts + lengths
         admitted_lengths = known.admitted_length[rows]
-        from_device = (starts <= known.last_token_position[rows]) & (lengths <= width)
+        from_device = (starts <= known.last_token_position[rows]) & (lengths <= decode_query_len)
         is_known = np.where(decoding, from_device, ends <= admitted_lengths)
         assert is_known.all(), "the plan holds a token that neither the host nor the device has"
 
-        sizes = np.where(decoding, width, lengths)
+        sizes = np.where(decoding, decode_query_len, lengths)
         first_tokens = sizes.cumsum() - sizes
         chunks = [Run(*each) for each in np.stack((rows, first_tokens, starts, lengths), axis=1)[count:].tolist()]
         samples = ends >= admitted_lengths
@@ -50,12 +50,12 @@ class DraftTokens(TokenSource):
             chunks=chunks,
             num_tokens=int(sizes.sum()),
             num_samples=len(drafts),
-            width=width,
+            decode_query_len=decode_query_len,
             drafting=self._drafting(sampling),
         )
 
         before_drafts = np.where(decoding, first_tokens, first_tokens + lengths - 1)[samples]
-        places, which = np.divmod(np.arange(count * width), width)
+        places, which = np.divmod(np.arange(count * decode_query_len), decode_query_len)
         records: Contents = {
             DRAFT_SAMPLES: DraftSamples(before_drafts, sampling.rows, drafts),
             NEAR_BLOCKS: self._block_table.near(sampling.rows, sampling.firsts, self._near_blocks),

@@ -16,18 +16,21 @@ class Verdicts(Sampled):
     """What became of a step's drafts. The report has a row for each decoding token and each draft."""
 
     progress: Download
-    scheduled_drafts: np.ndarray
 
     def wait(self, request_ids: list[str]) -> StepResult:
         own = Record.of(self.progress.wait()[: len(self.requests)])
-        width = own.picked.shape[1]
+        decode_query_len = own.picked.shape[1]
         counts = (own.accepted[:, 0] + 1).tolist()
         token_ids = [picked[:count] for picked, count in zip(own.picked.tolist(), counts, strict=True)]
         token_ids += [[] for _ in self.prefilling]
-        missing = (self.scheduled_drafts - own.verified[:, 0]).tolist()
-        by_request = {request.id: count for request, count in zip(self.requests, missing, strict=True) if count}
-        logprobs = self._wait_for_logprobs(width)
-        return StepResult(request_ids, token_ids, logprobs, self._wait_for_prompt_logprobs(), width, by_request)
+        return StepResult(
+            request_ids,
+            token_ids,
+            logprobs=self._wait_for_logprobs(decode_query_len),
+            prompt_logprobs=self._wait_for_prompt_logprobs(),
+            decode_query_len=decode_query_len,
+            verified_drafts=own.verified[:, 0].tolist() + [0] * len(self.prefilling),
+        )
 
 
 class LatestDrafts(Part):

@@ -59,14 +59,12 @@ class Verifier(Sampler):
 
         download = self._device.download(self._copy(*samples))
         self.latest_drafts.note(batch.sampling_rows, download)
-        assert batch.scheduled_drafts is not None
         return Verdicts(
             batch.sampling,
             batch.prefilling,
             report=report,
             prompt_reports=prompt_reports,
             progress=download,
-            scheduled_drafts=batch.scheduled_drafts,
         )
 
     def _may_accept(self, batch: Batch, grammar: GrammarMask | None) -> Tensor:
@@ -83,10 +81,10 @@ class Verifier(Sampler):
     def _read(self, buffer: Tensor, sample_range: Tensor) -> Samples:
         """Past its scheduled drafts, a request's last token is picked from again, and the result is not used."""
         first_tokens, rows, drafts = (column[:, None] for column in DRAFT_SAMPLES.read(buffer, sample_range))
-        places = torch.arange(self._width, dtype=torch.int32, device=rows.device)
+        places = torch.arange(self._decode_query_len, dtype=torch.int32, device=rows.device)
         token_indexes = (first_tokens + torch.minimum(places, drafts)).flatten()
         positions = self._progress.positions_at(buffer, token_indexes)
-        return Samples(token_indexes, rows.expand(-1, self._width).flatten(), positions)
+        return Samples(token_indexes, rows.expand(-1, self._decode_query_len).flatten(), positions)
 
     def _inputs(self, rows: Tensor) -> Tensor:
         return self._progress.read(rows).inputs.contiguous()
@@ -95,15 +93,15 @@ class Verifier(Sampler):
         first_tokens, rows, scheduled = DRAFT_SAMPLES.read(buffer, sample_range)
         position = self._progress.positions_at(buffer, first_tokens)[:, None]
         own = self._progress.read(rows)
-        picked = picked.view(-1, self._width)
+        picked = picked.view(-1, self._decode_query_len)
 
         verified = torch.minimum(own.drafted, scheduled[:, None]) * may_accept
         verified = torch.where(position + 1 < self._drafter.max_length, verified, 0)
-        places = torch.arange(self._width - 1, dtype=torch.int32, device=rows.device)
+        places = torch.arange(self._decode_query_len - 1, dtype=torch.int32, device=rows.device)
         first_miss = torch.where(picked[:, :-1] == own.inputs[:, 1:], verified, places).amin(-1, keepdim=True)
         accepted = torch.minimum(first_miss, verified)
 
-        inputs = picked.gather(1, accepted.long()).expand(-1, self._width)
+        inputs = picked.gather(1, accepted.long()).expand(-1, self._decode_query_len)
         no_drafts = torch.zeros_like(accepted)
         self._progress.write(rows, Record(position + accepted + 1, no_drafts, verified, accepted, inputs, picked))
 

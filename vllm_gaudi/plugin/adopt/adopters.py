@@ -17,7 +17,7 @@ from vllm_gaudi.plugin.adopt.adopter import type_name
 from vllm_gaudi.plugin.adopt.attention import ATTENTION
 from vllm_gaudi.plugin.adopt.latent import LATENT
 from vllm_gaudi.plugin.adopt.moe import EXPERTS
-from vllm_gaudi.plugin.adopt.norm_and_rotary import GEMMA_NORM, MULTI_AXIS_ROTARY, PLAIN_NORM, ROTARY
+from vllm_gaudi.plugin.adopt.norm_and_rotary import GEMMA_NORM, LONG_ROTARY, MULTI_AXIS_ROTARY, PLAIN_NORM, ROTARY
 from vllm_gaudi.plugin.adopt.padding_positions import PADDING_POSITIONS
 from vllm_gaudi.plugin.adopt.state import DELTA_NET, MAMBA2, SHORT_CONVOLUTION
 from vllm_gaudi.plugin.adopt.tower_attention import TOWER_ATTENTION
@@ -30,6 +30,7 @@ ADOPTERS = (
     PLAIN_NORM,
     GEMMA_NORM,
     ROTARY,
+    LONG_ROTARY,
     MULTI_AXIS_ROTARY,
     EXPERTS,
     ATTENTION,

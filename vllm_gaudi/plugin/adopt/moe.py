@@ -69,7 +69,7 @@ class GaudiMoERunner(MoERunner):
         layer = self.routed_experts
         self.kernels = device.kernels
         if layer.activation.value == CLAMPED:
-            self.kernels = replace(device.kernels, moe=device.packed_kernels.clamped_moe)
+            self.kernels = replace(device.kernels, moe=device.kernels.clamped_moe)
         if isinstance(layer.quant_method, QuantizedExperts | Mxfp4ExpertsMethod):
             self.experts = layer.quant_method.take(layer)
             return

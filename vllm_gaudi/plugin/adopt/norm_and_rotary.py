@@ -9,6 +9,7 @@ from vllm.model_executor.layers.rotary_embedding.mrope import apply_interleaved_
 
 from vllm_gaudi.device.base import Device
 from vllm_gaudi.features.images.axes import AXIS_POSITIONS_INPUT
+from vllm_gaudi.features.long_rope.tables import table_rows
 from vllm_gaudi.ops import rms_norm
 from vllm_gaudi.ops.rotary import rotation
 from vllm_gaudi.plugin.adopt.adopter import Adopter
@@ -56,6 +57,20 @@ def _adopt_multi_axis_rotary(layer: Any, device: Device) -> None:
         layer.column_axes = by_pair.repeat(2).to(device.type)  # of the table: cosines, then sines
 
 
+def _adopt_long_rotary(layer: Any, device: Device) -> None:
+    """It keeps the table that vLLM would take. The feature `LongRope` puts the short one before that."""
+    short_length = layer.original_max_position_embeddings
+    short = layer.long_short_cos_sin_cache[:short_length].clone()
+    long = layer.long_short_cos_sin_cache[short_length:].clone()
+    del layer.long_short_cos_sin_cache
+    layer.short_cos_sin_cache = short
+    layer.cos_sin_cache = long if layer.use_long_rope else short
+    layer.has_both_tables = False
+    layer.is_neox_style = True
+    layer.fused = device.kernels.rotary
+    layer.forward = MethodType(_long_rotary, layer)
+
+
 def give_each_axis_its_position(layer: Any) -> None:
     """For a model that takes images. For text alone all axes are equal."""
     _redirect(layer, _multi_axis_rotary, layer.fused)
@@ -64,6 +79,7 @@ def give_each_axis_its_position(layer: Any) -> None:
 PLAIN_NORM = Adopter((f"{_NORMS}.RMSNorm", f"{_TRANSFORMERS_NORMS}.TPAwareRMSNorm"), _adopt_plain_norm)
 GEMMA_NORM = Adopter((f"{_NORMS}.GemmaRMSNorm", f"{_TRANSFORMERS_NORMS}.TPAwareGemmaRMSNorm"), _adopt_gemma_norm)
 ROTARY = Adopter(_ROTARY_TYPES, _adopt_rotary)
+LONG_ROTARY = Adopter((f"{_ROTARY}.phi3_long_rope_scaled_rope.Phi3LongRoPEScaledRotaryEmbedding",), _adopt_long_rotary)
 MULTI_AXIS_ROTARY = Adopter((f"{_ROTARY}.mrope.MRotaryEmbedding",), _adopt_multi_axis_rotary)
 
 
@@ -89,6 +105,10 @@ def _gemma_norm(layer: Any, x: Tensor, residual: Tensor | None = None) -> Tensor
 
 def _rotary(layer: Any, positions: Tensor, query: Tensor, key: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
     return _turn(layer, layer.cos_sin_cache.index_select(0, positions.flatten()), query, key)
+
+
+def _long_rotary(layer: Any, positions: Tensor, query: Tensor, key: Tensor) -> tuple[Tensor, Tensor | None]:
+    return _rotary(layer, table_rows(positions) if layer.has_both_tables else positions, query, key)
 
 
 def _multi_axis_rotary(layer: Any, positions: Tensor, query: Tensor, key: Tensor) -> tuple[Tensor, Tensor | None]:

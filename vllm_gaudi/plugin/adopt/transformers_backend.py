@@ -14,6 +14,7 @@ from vllm_gaudi.device.base import Device
 from vllm_gaudi.errors import unsupported
 from vllm_gaudi.plugin.adopt.adopter import Adopter, type_name
 from vllm_gaudi.plugin.adopt.transformers_head import keep_what_follows_the_head
+from vllm_gaudi.plugin.adopt.transformers_rotary import fuse_rotations
 from vllm_gaudi.plugin.compat import vllm_version
 
 _TYPES = tuple(
@@ -27,6 +28,8 @@ def _adopt(model: Any, device: Device) -> None:
         keep_what_follows_the_head(model)
         _attach_attention(model)
     _size_for_whole_heads(model)
+    if device.kernels.rotary:
+        fuse_rotations(model)
 
 
 def _attach_attention(model: Any) -> None:

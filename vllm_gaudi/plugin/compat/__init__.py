@@ -1,23 +1,30 @@
 """Picks the module for the installed vLLM. Elsewhere, only patches and scheduler rules look at the version."""
 
 from importlib import metadata
+from typing import TypeAlias
 
 from vllm_gaudi.errors import StartupError
-from vllm_gaudi.plugin.compat.v0_26 import V0_26
-from vllm_gaudi.plugin.compat.v0_36 import V0_36
 from vllm_gaudi.plugin.compat.version import Version
 
-TESTED: tuple[Version, ...] = (V0_26(), V0_36())  # the default first
+TESTED = ("0.36.0", "0.26.0")  # the default first
 VERSION = metadata.version("vllm").partition("+")[0]  # importing vLLM would load the platform, which imports this
+# mypy is told this flag's value, and then checks only the code for the installed version.
+ON_0_26 = VERSION == "0.26.0"
 
-# An untested version gets the newest module, which is enough to reach the refusal.
-vllm_version = next((version for version in TESTED if version.number == VERSION), TESTED[-1])
+if ON_0_26:
+    from vllm_gaudi.plugin.compat import v0_26 as _module
+else:  # an untested version gets the newest module, which is enough to reach the refusal
+    from vllm_gaudi.plugin.compat import v0_36 as _module
+
+vllm_version: Version = _module.ThisVersion()
+# These have the methods that only this version calls, to be mixed into our worker and our delayed output.
+WorkerMethods: TypeAlias = _module.WorkerMethods
+OutputMethods: TypeAlias = _module.OutputMethods
 
 
 def require_tested_version() -> None:
-    numbers = [version.number for version in TESTED]
-    if VERSION not in numbers:
+    if VERSION not in TESTED:
         raise StartupError(
-            f"vllm_gaudi is tested with vLLM {' and '.join(numbers)}, but {VERSION} is installed. vLLM's worker "
-            f"interface changes between releases, so install one of those; `make install` builds {numbers[0]}."
+            f"vllm_gaudi is tested with vLLM {' and '.join(TESTED)}, but {VERSION} is installed. vLLM's worker "
+            "interface changes between releases, so install one of those; `make install` builds the one that fits."
         )

@@ -6,12 +6,12 @@ from typing import Any, ClassVar
 from vllm_gaudi.plugin.compat.version import Arrival, ArrivalReader, Version
 
 
-class _WorkerMethods:
+class WorkerMethods:
     def get_kv_cache_spec(self: Any) -> dict[str, Any]:
         return {name: layer.get_kv_cache_spec(self.vllm_config) for name, layer in self.attention_layers.items()}
 
 
-class _OutputMethods:
+class OutputMethods:
     pass
 
 
@@ -33,15 +33,13 @@ class _Arrivals:
             yield Arrival(request_id, cached.all_token_ids[request_id], *self.unfinished[request_id])
 
 
-class V0_26(Version):
-    number = "0.26.0"
+class ThisVersion(Version):
     # It has two formats for the scheduler's output and picks one by model. The newer one needs Triton.
     required_environment: ClassVar[Mapping[str, str]] = {"VLLM_USE_V2_MODEL_RUNNER": "0"}
     serve_flags_module = "vllm.entrypoints.openai.cli_args"
     image_cache_chooser = "vllm.multimodal.registry:MultiModalRegistry._get_cache_type"
     key_middleware = "vllm.entrypoints.serve.utils.server_utils"
     admission_limit = "max_num_running_reqs"
-    serves_speculation = True
     own_rotary_types = (
         "vllm.model_executor.layers.rotary_embedding.telechat3_scaling_rope.TeleChat3RoPEScaledRotaryEmbedding",
     )
@@ -51,8 +49,6 @@ class V0_26(Version):
         "vllm.model_executor.models.transformers.TransformersMultiModalForCausalLM",
         "vllm.model_executor.models.transformers.TransformersMultiModalMoEForCausalLM",
     )
-    worker_methods = _WorkerMethods
-    output_methods = _OutputMethods
 
     def unsupported_features(self, config: Any) -> dict[str, Any]:
         routed_experts = config.model_config.enable_return_routed_experts
@@ -105,5 +101,9 @@ class V0_26(Version):
     def arrival_reader(self) -> ArrivalReader:
         return _Arrivals()
 
-    def output_fields(self, request_ids: list[str]) -> dict[str, Any]:
-        return {"req_id_to_index": dict(zip(request_ids, range(len(request_ids)), strict=True))}
+    def new_output(self, request_ids: list[str], verified_drafts: list[int] | None) -> Any:
+        from vllm.v1.outputs import ModelRunnerOutput
+
+        output = ModelRunnerOutput(request_ids, dict(zip(request_ids, range(len(request_ids)), strict=True)))
+        vars(output)["verified_drafts"] = verified_drafts  # for the scheduler's rule `DraftCounts`
+        return output

@@ -1,17 +1,26 @@
 """vLLM 0.36.0."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from vllm_gaudi.plugin.compat.version import Arrival, ArrivalReader, Version
 
+_LAYOUT = "LBNHC"  # a tensor for each layer, of blocks, tokens, heads and channels
 
-class _WorkerMethods:
+
+def _layer_configs(config: Any, layers: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: layer.get_kv_cache_config(config) for name, layer in layers.items()}
+
+
+class WorkerMethods:
     def get_kv_cache_layer_configs(self: Any) -> dict[str, Any]:
-        return {name: layer.get_kv_cache_config(self.vllm_config) for name, layer in self.attention_layers.items()}
+        return _layer_configs(self.vllm_config, self.attention_layers)
+
+    def get_supported_kv_cache_layouts(self) -> list[str]:
+        return [_LAYOUT]
 
 
-class _OutputMethods:
+class OutputMethods:
     def get_kv_connector_output(self) -> None:
         return None
 
@@ -24,16 +33,14 @@ def _arrivals(output: Any) -> Iterator[Arrival]:
         yield Arrival(new.req_id, new.prefill_token_ids, prompt_length, params, new.lora_request, new.mm_features)
 
 
-class V0_36(Version):
-    number = "0.36.0"
+class ThisVersion(Version):
     serve_flags_module = "vllm.entrypoints.common.cli_args"
     image_cache_chooser = "vllm.multimodal.cache.factories:_get_cache_type"
     key_middleware = "vllm.entrypoints.serve.middleware.authenticate"
     admission_limit = "max_num_active_reqs"
+    gives_masks_for_all_drafts = True
     front_end_fields = ("stream_interval",)
     refused_fields = ("watermarking", "prompt_logprob_token_ids", "prompt_logprob_start", "trace_decode_token_ids")
-    worker_methods = _WorkerMethods
-    output_methods = _OutputMethods
 
     def unsupported_features(self, config: Any) -> dict[str, Any]:
         lora = config.lora_config
@@ -82,8 +89,25 @@ class V0_36(Version):
     def made_up_prompt(self, processor: Any) -> Callable[..., Any]:
         return processor.get_dummy_inputs
 
+    def cache_groups(self, config: Any, layers: Mapping[str, Any]) -> list[tuple[list[str], int]]:
+        from vllm.v1.core.kv_cache_planning import get_global_kv_cache_groups
+
+        config.cache_config.kv_cache_layout = _LAYOUT  # as the engine will settle it
+        try:
+            groups = get_global_kv_cache_groups(config, [_layer_configs(config, layers)])
+        except NotImplementedError:
+            return []
+        specs = (spec for group in groups for spec in group.kv_cache_specs.values())
+        if any(getattr(spec, "page_size_padded", None) for spec in specs):  # one width does not divide another
+            return []
+        return [(group.layer_names, group.block_size) for group in groups]
+
     def arrival_reader(self) -> ArrivalReader:
         return _arrivals
 
-    def output_fields(self, request_ids: list[str]) -> dict[str, Any]:
-        return {}
+    def new_output(self, request_ids: list[str], verified_drafts: list[int] | None) -> Any:
+        from vllm.v1.outputs import ModelRunnerOutput
+
+        return ModelRunnerOutput(
+            request_ids, num_drafted_tokens_per_req=verified_drafts, num_verified_tokens_per_req=verified_drafts
+        )

@@ -22,13 +22,12 @@ ArrivalReader = Callable[[Any], Iterator[Arrival]]
 class Version(ABC):
     """A module for a version imports nothing of vLLM's at its top, since it is imported beside the other versions."""
 
-    number: ClassVar[str]
     required_environment: ClassVar[Mapping[str, str]] = {}
     serve_flags_module: ClassVar[str]  # has `make_arg_parser` and `validate_parsed_serve_args`
     own_rotary_types: ClassVar[tuple[str, ...]] = ()  # see `adopt.norm_and_rotary`
     types_with_attention_apart: ClassVar[tuple[str, ...]] = ()  # see `adopt.transformers_backend`
 
-    serves_speculation: ClassVar[bool] = False  # it rests on how far the scheduler runs ahead, and on its patches
+    gives_masks_for_all_drafts: ClassVar[bool] = False  # in a grammar's bitmask, or only for those that are scheduled
 
     # Where the targets of patches and rules are.
     image_cache_chooser: ClassVar[str]
@@ -38,10 +37,6 @@ class Version(ABC):
     # Fields of SamplingParams that not every version has; see `frontend.request_options`.
     front_end_fields: ClassVar[tuple[str, ...]] = ()
     refused_fields: ClassVar[tuple[str, ...]] = ()
-
-    # Methods that only this version calls, to be mixed into our worker and our delayed output.
-    worker_methods: ClassVar[Any]
-    output_methods: ClassVar[Any]
 
     @abstractmethod
     def unsupported_features(self, config: Any) -> dict[str, Any]:
@@ -78,14 +73,14 @@ class Version(ABC):
     def made_up_prompt(self, processor: Any) -> Callable[..., Any]:
         """Takes a length, counts and options by modality, and gives the processor's inputs."""
 
+    @abstractmethod
     def cache_groups(self, config: Any, layers: Mapping[str, Any]) -> list[tuple[list[str], int]]:
         """Those that the engine will plan: the layers' names, and the tokens in a page. Empty if we cannot follow."""
-        return []
+
+    @abstractmethod
+    def new_output(self, request_ids: list[str], verified_drafts: list[int] | None) -> Any:
+        """Gives an output that has these values in the fields that this version has for them."""
 
     @abstractmethod
     def arrival_reader(self) -> ArrivalReader:
         """It must be given every scheduler output, in order."""
-
-    @abstractmethod
-    def output_fields(self, request_ids: list[str]) -> dict[str, Any]:
-        """What a ModelRunnerOutput needs beside `req_ids`."""

@@ -2,6 +2,7 @@
 
 from vllm_gaudi.plugin.features.feature import Feature
 from vllm_gaudi.plugin.features.images import Images
+from vllm_gaudi.plugin.features.long_rope import LongRope
 from vllm_gaudi.plugin.features.lora import Lora
 from vllm_gaudi.plugin.features.pipeline import Pipeline
 from vllm_gaudi.plugin.features.pooling import Pooling
@@ -9,4 +10,4 @@ from vllm_gaudi.plugin.features.sampling import Sampling
 from vllm_gaudi.plugin.features.speculation import Speculation
 
 # Each method is called on them in this order. `Sampling` is last, since it gives the head that no other has given.
-FEATURES: tuple[type[Feature], ...] = (Pooling, Images, Lora, Pipeline, Speculation, Sampling)
+FEATURES: tuple[type[Feature], ...] = (Pooling, Images, LongRope, Lora, Pipeline, Speculation, Sampling)

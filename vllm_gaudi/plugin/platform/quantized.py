@@ -15,11 +15,6 @@ def settle_quantization(config: "VllmConfig") -> None:
     model = config.model_config
     cache = config.cache_config
     own_dtype = str(model.dtype).removeprefix("torch.")
-    if model.quantization == "fp8":
-        from vllm_gaudi.plugin.quantization.configs import fp8_config
-
-        config.quant_config = fp8_config(config.quant_config)
-
     scheme = getattr(config.quant_config, "kv_cache_scheme", None)
     if scheme and cache.cache_dtype == "auto":  # vLLM would do this only while it builds the model
         cache.cache_dtype = "fp8"

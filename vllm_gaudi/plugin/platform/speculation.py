@@ -4,11 +4,11 @@ from typing import Any
 
 from vllm_gaudi.errors import StartupError
 from vllm_gaudi.log import logger
-from vllm_gaudi.plugin.compat import vllm_version
 
 NGRAMS = ("ngram", "ngram_gpu")
 HEADS = ("eagle", "eagle3", "mtp")
 MODELS = ("draft_model", *HEADS)
+_OTHER_MTP = ("gemma4_mtp", "step3p5_mtp")  # they read the target's cache, or have a layer for each draft
 _UNSUPPORTED_FIELDS = (
     *("parallel_drafting", "use_heterogeneous_vocab", "num_speculative_tokens_per_batch_size"),
     *("disable_padded_drafter_batch", "use_local_argmax_reduction"),
@@ -21,8 +21,6 @@ _TO_KEEP_THE_DELAY = {
 
 
 def unsupported_speculation(config: Any) -> dict[str, object]:
-    if not vllm_version.serves_speculation:
-        return {f"speculative decoding (--speculative-config) on vLLM {vllm_version.number}": True}
     asked = config.speculative_config
     method = asked.method
     if method not in (*NGRAMS, *MODELS):
@@ -30,7 +28,7 @@ def unsupported_speculation(config: Any) -> dict[str, object]:
     drafter = asked.draft_model_config  # the target's, for n-grams
     ranks = config.parallel_config.tensor_parallel_size
     return {
-        **{f"{name} in --speculative-config": getattr(asked, name) for name in _UNSUPPORTED_FIELDS},
+        **{f"{name} in --speculative-config": getattr(asked, name, None) for name in _UNSUPPORTED_FIELDS},
         f"the rejection_sample_method {asked.rejection_sample_method}": asked.rejection_sample_method != "standard",
         "speculative decoding with state layers": config.model_config.is_hybrid or drafter.is_hybrid,
         "a drafter without attention": drafter.is_attention_free,
@@ -39,7 +37,7 @@ def unsupported_speculation(config: Any) -> dict[str, object]:
         "a quantized EAGLE drafter": method in ("eagle", "eagle3") and drafter.quantization,
         "MTP from a checkpoint without MTP layers (vLLM takes any DeepSeek-V3 drafter for MTP)": method == "mtp"
         and not getattr(drafter.hf_config, "n_predict", True),
-        "MTP of another form than DeepSeek-V3's": asked.use_gemma4_mtp() or asked.use_step3p5_mtp(),
+        "MTP of another form than DeepSeek-V3's": drafter.hf_config.model_type in _OTHER_MTP,
     }
 
 

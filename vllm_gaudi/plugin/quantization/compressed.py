@@ -1,5 +1,6 @@
 """The config class for compressed-tensors, whose checkpoints give each group of layers a scheme of its own."""
 
+import copy
 from typing import Any
 
 from torch import nn
@@ -12,15 +13,27 @@ from vllm_gaudi.plugin.quantization.served import Served
 from vllm_gaudi.weights import formats
 from vllm_gaudi.weights.formats import Cover, Format
 
+_REORDERED = ("group", "dynamic", "true")
 _UNPACKED = ("float-quantized", "int-quantized", "naive-quantized")
 
 
 class CompressedTensors(Served, CompressedTensorsConfig):
+    @staticmethod
+    def for_vllms_parser(config: dict[str, Any]) -> dict[str, Any]:
+        """The library that comes with vLLM 0.36.0 would refuse activation order."""
+        plain = copy.deepcopy(config)
+        for group in _reordered_groups(plain):
+            group["weights"]["actorder"] = None
+        return plain
+
     def read_further(self, config: dict[str, Any]) -> None:
         if config.get("transform_config"):
             raise unserved("compressed-tensors checkpoints with transforms, such as Hadamard rotations")
         if (config.get("sparsity_config") or {}).get("format", "dense") != "dense":
             raise unserved("compressed-tensors checkpoints with sparse weights")
+        for group in _reordered_groups(config):
+            for target in group["targets"]:
+                self.target_scheme_map[target]["reordered"] = True
         for scheme in self.target_scheme_map.values():
             self._format(scheme)
 
@@ -45,7 +58,7 @@ class CompressedTensors(Served, CompressedTensorsConfig):
         storage = scheme["format"] or self.quant_format
         weights = scheme["weights"]
         inputs = scheme["input_activations"]
-        if layout := _served_format(storage, weights, inputs):
+        if layout := _served_format(storage, weights, inputs, scheme.get("reordered", False)):
             return layout
         raise unserved(
             f"the compressed-tensors scheme of {_describe(weights)} weights and {_describe(inputs)} activations, "
@@ -53,7 +66,12 @@ class CompressedTensors(Served, CompressedTensorsConfig):
         )
 
 
-def _served_format(storage: str, weights: Any, inputs: Any) -> Format | None:
+def _reordered_groups(config: dict[str, Any]) -> list[dict[str, Any]]:
+    groups = (config.get("config_groups") or {}).values()
+    return [group for group in groups if str((group.get("weights") or {}).get("actorder")).lower() in _REORDERED]
+
+
+def _served_format(storage: str, weights: Any, inputs: Any, reordered: bool) -> Format | None:
     cover = _cover(weights)
     if cover is None or weights.dynamic:
         return None
@@ -68,7 +86,6 @@ def _served_format(storage: str, weights: Any, inputs: Any) -> Format | None:
             return None
         return formats.fp8(cover, inputs and ("static" if static else "dynamic"))
 
-    reordered = weights.actorder in ("group", "dynamic")
     if storage == "pack-quantized" and weights.num_bits in (4, 8) and cover[0] == 1:
         return formats.packed_integers(weights.num_bits, cover[1], weights.symmetric, reordered)
     if storage in _UNPACKED and weights.num_bits == 8 and weights.strategy != "block" and not reordered:

@@ -46,12 +46,6 @@ class Fp8AtLoad(Served, Fp8Config):
         return None if isinstance(layer, ReplicatedLinear) else formats.FP8_AT_LOAD
 
 
-def fp8_config(built: Any) -> Any:
-    """What to use in place of the one that vLLM has built. It asks again for each model inside another."""
-    settled = isinstance(built, Fp8AtLoad) or (isinstance(built, Fp8) and built.is_checkpoint_fp8_serialized)
-    return built if settled else Fp8AtLoad()
-
-
 class ModelOpt(Served, ModelOptFp8Config):
     _FORMATS: ClassVar[dict[str, Format]] = {
         "FP8": formats.fp8(PER_TENSOR, "static"),
@@ -86,7 +80,14 @@ class Gptq(Served, AutoGPTQConfig):
     _VERSIONS: ClassVar[dict[str, int]] = {"gptq": 1, "gptq_v2": 2}
     renamed_prefixes: Mapping[str, str | None] = {}  # from the checkpoint's names to vLLM's
 
+    @staticmethod
+    def for_vllms_parser(config: dict[str, Any]) -> dict[str, Any]:
+        """vLLM 0.36.0 would refuse activation order, also in a rule."""
+        return {**config, "desc_act": False, "dynamic": {}}
+
     def read_further(self, config: dict[str, Any]) -> None:
+        self.desc_act = bool(config.get("desc_act"))
+        self.dynamic = config.get("dynamic") or {}
         named = config.get("checkpoint_format") or config.get("format") or "gptq"
         layout = "marlin" if config.get("is_marlin_format") else str(named).lower()
         if layout not in self._VERSIONS:

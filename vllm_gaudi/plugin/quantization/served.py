@@ -36,7 +36,7 @@ class Served:
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Any:
         try:
-            parsed = super().from_config(config)  # type: ignore[misc]
+            parsed = super().from_config(cls.for_vllms_parser(config))  # type: ignore[misc]
         except (ValueError, KeyError, TypeError, AssertionError, NotImplementedError, DeprecationWarning) as error:
             reason = " ".join(str(error).split()) or type(error).__name__
             raise unserved(
@@ -44,6 +44,11 @@ class Served:
             ) from error
         parsed.read_further(config)
         return parsed
+
+    @staticmethod
+    def for_vllms_parser(config: dict[str, Any]) -> dict[str, Any]:
+        """Gives the config without what we serve and vLLM's class refuses."""
+        return config
 
     def read_further(self, config: dict[str, Any]) -> None:
         """Refuse what is not served, before any worker starts, and keep what vLLM's class drops."""

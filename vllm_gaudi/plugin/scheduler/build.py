@@ -4,27 +4,20 @@ from vllm.config import VllmConfig
 from vllm.v1.core.sched.scheduler import Scheduler
 
 from vllm_gaudi.errors import refuse_any
-from vllm_gaudi.plugin.scheduler.adapter_slots import AdapterSlots
-from vllm_gaudi.plugin.scheduler.cache_reset import CacheReset
+from vllm_gaudi.plugin.compat import ON_0_26
 from vllm_gaudi.plugin.scheduler.drafts import Drafts
 from vllm_gaudi.plugin.scheduler.grammar_end import GrammarEnd
-from vllm_gaudi.plugin.scheduler.pipeline import LateResume, Stagger
+from vllm_gaudi.plugin.scheduler.long_rope import LongRope
 from vllm_gaudi.plugin.scheduler.pooling import Pooling
 from vllm_gaudi.plugin.scheduler.priority import PriorityOrder
 from vllm_gaudi.plugin.scheduler.rule import GaudiScheduler, Rule
 from vllm_gaudi.plugin.scheduler.whole_images import WholeImages
 
-RULES: tuple[type[Rule], ...] = (
-    PriorityOrder,
-    AdapterSlots,
-    CacheReset,
-    Drafts,
-    GrammarEnd,
-    LateResume,
-    Stagger,
-    Pooling,
-    WholeImages,
-)
+RULES: list[type[Rule]] = [PriorityOrder, LongRope, Drafts, GrammarEnd, Pooling, WholeImages]
+if ON_0_26:
+    from vllm_gaudi.plugin.scheduler.backports import BACKPORTS
+
+    RULES += BACKPORTS
 
 
 def build_scheduler(chosen: type, vllm_config: VllmConfig, **arguments: object) -> GaudiScheduler:

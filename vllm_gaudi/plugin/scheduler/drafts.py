@@ -1,13 +1,13 @@
-"""Schedules and counts only drafts that exist.
+"""Schedules only drafts that exist, and counts no step that had none.
 
-0.26.0 pads a new request that has one token left with drafts that nobody made. Near the length limit, or under
---long-prefill-token-threshold, its counts then go negative. Under async scheduling its metrics also take every request
-to have had all its drafts, even where no n-gram matched.
+Both versions pad a new request that has one token left with drafts that nobody made. Under
+--long-prefill-token-threshold, its counts then go negative.
 """
 
+from typing import Any
+
+from typing_extensions import override
 from vllm.config import VllmConfig
-from vllm.v1.core.sched.output import SchedulerOutput
-from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.spec_decode.metrics import SpecDecodingStats
 
 from vllm_gaudi.plugin.scheduler.rule import Rule
@@ -18,25 +18,17 @@ class Drafts(Rule):
     def is_needed(config: VllmConfig) -> bool:
         return config.speculative_config is not None
 
-    def __init__(self, **arguments: object) -> None:
+    def __init__(self, **arguments: Any) -> None:
         super().__init__(**arguments)
         # vLLM pads nothing if it has a number of drafts for each batch size.
-        self.dynamic_sd_lookup = [self.num_spec_tokens] * (1 + self.scheduler_config.max_num_seqs)
+        self.dynamic_sd_lookup = [self.num_spec_tokens] * (1 + self.max_num_running_reqs)
 
-    def update_from_output(self, plan: SchedulerOutput, output: ModelRunnerOutput) -> object:
-        plan.num_invalid_spec_tokens = getattr(output, "missing_drafts", None)
-        return super().update_from_output(plan, output)
-
+    @override
     def make_spec_decoding_stats(
-        self,
-        stats: SpecDecodingStats | None,
-        num_draft_tokens: int,
-        num_accepted_tokens: int,
-        num_invalid_spec_tokens: dict[str, int] | None,
-        request_id: str,
+        self, stats: SpecDecodingStats | None, *args: Any, **kwargs: Any
     ) -> SpecDecodingStats | None:
-        if (num_invalid_spec_tokens or {}).get(request_id, 0) == num_draft_tokens:
-            return stats
-        return super().make_spec_decoding_stats(
-            stats, num_draft_tokens, num_accepted_tokens, num_invalid_spec_tokens, request_id
-        )
+        drafts_before = stats.num_draft_tokens if stats else 0
+        stats = super().make_spec_decoding_stats(stats, *args, **kwargs)
+        if stats and stats.num_draft_tokens == drafts_before:
+            stats.num_drafts -= 1
+        return stats if stats and stats.num_drafts else None

@@ -12,6 +12,7 @@ from torch import nn
 from vllm.config import set_current_vllm_config
 from vllm.distributed import get_tp_group
 from vllm.forward_context import create_forward_context, override_forward_context
+from vllm.model_executor.layers import rotary_embedding
 
 from vllm_gaudi.cache.base import Cache
 from vllm_gaudi.cache.card import CardCache
@@ -39,7 +40,7 @@ from vllm_gaudi.plugin.adopt.moe import compile_kernels_without_eager_form
 from vllm_gaudi.plugin.adopt.rotary_tables import tabulate_rotaries
 from vllm_gaudi.plugin.features.feature import STEP_FLAGS, Assembly, Feature, Setup
 from vllm_gaudi.plugin.features.listed import FEATURES
-from vllm_gaudi.plugin.platform.images import takes_media
+from vllm_gaudi.plugin.platform.images import runs_in_transformers_code, takes_media
 from vllm_gaudi.plugin.platform.speculation import HEADS, MODELS
 from vllm_gaudi.plugin.worker import memory
 from vllm_gaudi.plugin.worker.cache_groups import plan_groups
@@ -73,6 +74,7 @@ def build_models(config: Any, device: Device, settings: Settings) -> Models:
     asked = config.speculative_config
     if asked is None or asked.method not in MODELS:
         return Models(target, None)
+    rotary_embedding._ROPE_DICT.clear()  # or it could share a rotary layer that a feature changes for the target
     drafter = _build_model(config_for_drafter(plain), asked.draft_model_config, device, settings)
     if asked.method in HEADS:
         connect_head(drafter, _language_model(target), config)
@@ -84,7 +86,7 @@ def _build_model(config: Any, model_config: Any, device: Device, settings: Setti
     with set_current_vllm_config(config), memory.out_of_memory(device, "loading the weights", memory.WEIGHT_FLAGS):
         model = load_weights(config, model_config, device, settings)
         adopt_model(model, config.compilation_config.static_forward_context.values(), device)
-        if isinstance(device, Card) and model_config.using_transformers_backend():
+        if runs_in_transformers_code(model_config):
             tabulate_rotaries(model, model_config, device)
         if isinstance(device, Card) and model_config.dtype == torch.bfloat16:
             mark_large_scores(model, settings.softmax == "fp32", _any_rank_says)
@@ -157,7 +159,7 @@ def _limits(layers: list[LayerAttention], setup: Setup, features: Sequence[Featu
     )
     for feature in features:
         limits = feature.widen(limits)
-    gather_blocks = memory.gather_blocks(device, layers, limits.block_size, limits.width)
+    gather_blocks = memory.gather_blocks(device, layers, limits.block_size, limits.decode_query_len)
     return replace(limits, gather_blocks=_least_of_ranks(gather_blocks))
 
 

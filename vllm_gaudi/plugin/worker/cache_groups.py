@@ -5,7 +5,7 @@ from typing import Any
 
 from vllm_gaudi.cache.pool import CacheGroup
 from vllm_gaudi.log import logger
-from vllm_gaudi.plugin.compat import vllm_version
+from vllm_gaudi.plugin.compat import VERSION, vllm_version
 
 _KEPT = "Layers with a window keep all their blocks"
 
@@ -32,7 +32,7 @@ def _groups_that_free_blocks(layers: Mapping[str, Any], config: Any) -> list[Cac
         return []
     planned = vllm_version.cache_groups(config, layers)
     if not planned:
-        logger.info("%s: vLLM %s cannot group these for us.", _KEPT, vllm_version.number)
+        logger.info("%s: vLLM %s cannot group these for us.", _KEPT, VERSION)
     return [
         CacheGroup([layers[name].paged for name in names], page_tokens // cache.block_size)
         for names, page_tokens in planned

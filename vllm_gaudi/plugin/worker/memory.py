@@ -29,8 +29,8 @@ CACHE_FLAGS = "Lower --gpu-memory-utilization, or --kv-cache-memory-bytes or --n
 _STATE_COPIES = 6  # in float32
 
 
-def gather_blocks(device: Device, layers: list[LayerAttention], block_size: int, width: int) -> int:
-    block_bytes = max((layer.spec.gathered_block_bytes(block_size, width) for layer in layers), default=1)
+def gather_blocks(device: Device, layers: list[LayerAttention], block_size: int, decode_query_len: int) -> int:
+    block_bytes = max((layer.spec.gathered_block_bytes(block_size, decode_query_len) for layer in layers), default=1)
     return device.memory()[1] // GATHER_SHARE // block_bytes
 
 

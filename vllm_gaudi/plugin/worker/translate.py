@@ -8,7 +8,7 @@ import torch
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.outputs import AsyncModelRunnerOutput, LogprobsLists, LogprobsTensors, ModelRunnerOutput
 
-from vllm_gaudi.plugin.compat import vllm_version
+from vllm_gaudi.plugin.compat import OutputMethods, vllm_version
 from vllm_gaudi.plugin.compat.version import Arrival
 from vllm_gaudi.plugin.features.feature import Feature
 from vllm_gaudi.step.types import Request, StepPlan, StepResult
@@ -48,25 +48,22 @@ class PlanReader:
 
 
 def to_output(result: StepResult, stats: Any = None) -> ModelRunnerOutput:
-    output = ModelRunnerOutput(
-        req_ids=result.request_ids,
-        sampled_token_ids=result.token_ids,
-        logprobs=result.logprobs and LogprobsLists(*result.logprobs, _first_logprob_rows(result)),
-        prompt_logprobs_dict={
-            request_id: LogprobsTensors(*map(_tensor, logprobs))
-            for request_id, logprobs in result.prompt_logprobs.items()
-        },
-        pooler_output=result.pooled,
-        cudagraph_stats=stats,
-        **vllm_version.output_fields(result.request_ids),
-    )
-    if result.missing_drafts:
-        output.missing_drafts = result.missing_drafts  # for the scheduler's rule `Drafts`
+    output = vllm_version.new_output(result.request_ids, result.verified_drafts)
+    output.sampled_token_ids = result.token_ids
+    output.pooler_output = result.pooled
+    output.cudagraph_stats = stats
+    if result.logprobs is not None:
+        output.logprobs = LogprobsLists(*result.logprobs, _first_logprob_rows(result))
+    for request_id, (token_ids, values, ranks) in result.prompt_logprobs.items():
+        output.prompt_logprobs_dict[request_id] = LogprobsTensors(_tensor(token_ids), _tensor(values), _tensor(ranks))
     return output
 
 
 def _first_logprob_rows(result: StepResult) -> list[int] | None:
-    return None if result.width == 1 else list(range(0, len(result.request_ids) * result.width, result.width))
+    rows_per_request = result.decode_query_len
+    if rows_per_request == 1:
+        return None
+    return list(range(0, len(result.request_ids) * rows_per_request, rows_per_request))
 
 
 def _tensor(array: np.ndarray) -> torch.Tensor:
@@ -74,7 +71,7 @@ def _tensor(array: np.ndarray) -> torch.Tensor:
     return torch.from_numpy(array).clone(memory_format=torch.contiguous_format)
 
 
-class DelayedOutput(vllm_version.output_methods, AsyncModelRunnerOutput):  # type: ignore[name-defined]
+class DelayedOutput(OutputMethods, AsyncModelRunnerOutput):
     """vLLM asks for the output once the next step is launched, or at once if sampling is not delayed."""
 
     def __init__(self, finish: Callable[[], StepResult], stats: Any) -> None:

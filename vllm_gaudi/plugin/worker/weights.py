@@ -60,11 +60,11 @@ def _loading(config: Any, device: Device, settings: Settings) -> Loading:
         dtype=config.model_config.dtype,
         stays_packed=isinstance(device, Card) and not settings.dequantize,
         fp8_limit=device.fp8_limit,
-        int4_kernel=device.packed_kernels.int4,
-        mxfp4_kernel=device.packed_kernels.mxfp4_moe,
+        int4_kernel=device.kernels.int4,
+        mxfp4_kernel=device.kernels.mxfp4_moe,
         round_blocks_again=settings.round_blocks_again,
     )
-    kernels = device.packed_kernels
+    kernels = device.kernels
     return Loading(
         linear=replace(
             packing, fp8_kernel=kernels.fp8_gemm, block_kernel="product" if kernels.fp8_block_gemm else None

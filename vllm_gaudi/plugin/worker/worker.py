@@ -15,7 +15,7 @@ from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 from vllm_gaudi.config.settings import current_settings
 from vllm_gaudi.device.choose import open_device
 from vllm_gaudi.log import logger
-from vllm_gaudi.plugin.compat import vllm_version
+from vllm_gaudi.plugin.compat import WorkerMethods, vllm_version
 from vllm_gaudi.plugin.features.feature import Feature
 from vllm_gaudi.plugin.features.images import Images
 from vllm_gaudi.plugin.features.lora import Lora
@@ -36,7 +36,7 @@ from vllm_gaudi.step.types import GrammarMask, StepResult
 _SECONDS_BETWEEN_STATES = 5  # asking for the free memory takes longer than a step's own host work should
 
 
-class GaudiWorker(vllm_version.worker_methods, WorkerBase):  # type: ignore[name-defined]
+class GaudiWorker(WorkerMethods, WorkerBase):
     """The methods are in the order that vLLM calls them."""
 
     profiler: TorchProfilerWrapper | None = None
@@ -75,8 +75,7 @@ class GaudiWorker(vllm_version.worker_methods, WorkerBase):  # type: ignore[name
         self.read_plan = PlanReader(features)
         if self.vllm_config.speculative_config and self.settings.delayed_sampling and self.rank == 0:
             say_how_to_keep_the_delay(self.vllm_config)
-        kernels = {**vars(self.hardware.kernels), **vars(self.hardware.packed_kernels)}
-        fused = [name for name, used in kernels.items() if used is True]
+        fused = [name for name, used in vars(self.hardware.kernels).items() if used is True]
         logger.info("Running on %s; fused kernels: %s.", self.hardware.type, ", ".join(fused) or "none")
 
     def _build_models(self) -> assemble.Models:
@@ -142,13 +141,19 @@ class GaudiWorker(vllm_version.worker_methods, WorkerBase):  # type: ignore[name
         return self.sample_tokens(None) if Pooling in self.features else None  # vLLM asks those for no sample
 
     def sample_tokens(self, grammar_output: Any) -> DelayedOutput:
-        grammar = None
-        if grammar_output:
-            # vLLM would not tell a grammar of the tokens that follow the end of reasoning within one step.
-            follows = self.scheduler_has_drafts and not self.vllm_config.structured_outputs_config.reasoning_parser
-            grammar = GrammarMask(grammar_output.structured_output_request_ids, grammar_output.grammar_bitmask, follows)
+        grammar = self._grammar_mask(grammar_output) if grammar_output else None
         self.scheduler_has_drafts = False
         return DelayedOutput(self.runner.sample_tokens(grammar), self._take_stats())
+
+    def _grammar_mask(self, grammar_output: Any) -> GrammarMask:
+        # vLLM would not tell a grammar of the tokens that follow the end of reasoning within one step.
+        has_reasoning = bool(self.vllm_config.structured_outputs_config.reasoning_parser)
+        return GrammarMask(
+            request_ids=grammar_output.structured_output_request_ids,
+            bits=grammar_output.grammar_bitmask,
+            follows_drafts=self.scheduler_has_drafts and not has_reasoning,
+            has_all_drafts=vllm_version.gives_masks_for_all_drafts,
+        )
 
     def take_draft_token_ids(self) -> DraftTokenIds:
         """vLLM asks after every step without the delay. With it, it asks only before a step whose grammars wait."""

@@ -1,6 +1,6 @@
 """Mends in vLLM 0.26.0 what 0.36.0 no longer does. This package goes when that version does."""
 
-from vllm_gaudi.plugin.compat import VERSION
+from vllm_gaudi.plugin.compat import ON_0_26
 
 _MODULES = (
     "grammar_backends",
@@ -13,4 +13,4 @@ _MODULES = (
     "token_stream_choices",
     "tokens_after_a_stop",
 )
-MODULES = _MODULES if VERSION == "0.26.0" else ()
+MODULES = _MODULES if ON_0_26 else ()

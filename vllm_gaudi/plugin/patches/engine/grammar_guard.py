@@ -43,7 +43,7 @@ def _guarded(
     return guarded
 
 
-@patch(f"{_MANAGER}.grammar_bitmask", versions=["0.26.0"])  # the one on which drafts are served
+@patch(f"{_MANAGER}.grammar_bitmask")
 def grammar_bitmask(
     original: Original,
     manager: StructuredOutputManager,

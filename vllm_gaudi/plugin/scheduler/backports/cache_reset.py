@@ -9,14 +9,13 @@ from vllm.config import VllmConfig
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.outputs import ModelRunnerOutput
 
-from vllm_gaudi.plugin.compat import VERSION
 from vllm_gaudi.plugin.scheduler.rule import Rule
 
 
 class CacheReset(Rule):
     @staticmethod
     def is_needed(config: VllmConfig) -> bool:
-        return VERSION == "0.26.0"
+        return True
 
     def reset_prefix_cache(self, reset_running_requests: bool = False, *args: object, **kwargs: object) -> bool:
         preempted = self.running if reset_running_requests else []

@@ -8,7 +8,6 @@ from vllm.config import VllmConfig
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.request import Request, RequestStatus
 
-from vllm_gaudi.plugin.compat import VERSION
 from vllm_gaudi.plugin.scheduler.rule import Rule
 
 
@@ -19,7 +18,7 @@ class AdapterSlots(Rule):
 
     @staticmethod
     def is_needed(config: VllmConfig) -> bool:
-        return VERSION == "0.26.0" and config.lora_config is not None
+        return config.lora_config is not None
 
     def schedule(self, *args: object, **kwargs: object) -> SchedulerOutput:
         self._in_use = {request.lora_request.lora_int_id for request in self.running if request.lora_request}

@@ -4,7 +4,6 @@ from vllm.config import VllmConfig
 from vllm.v1.core.sched.output import CachedRequestData, SchedulerOutput
 from vllm.v1.request import Request
 
-from vllm_gaudi.plugin.compat import VERSION
 from vllm_gaudi.plugin.scheduler.rule import AdmissionRule, Rule
 
 
@@ -18,7 +17,7 @@ class LateResume(AdmissionRule):
 
     @staticmethod
     def is_needed(config: VllmConfig) -> bool:
-        return VERSION == "0.26.0" and config.parallel_config.pipeline_parallel_size > 1
+        return config.parallel_config.pipeline_parallel_size > 1
 
     def _preempt_request(self, request: Request, timestamp: float) -> None:
         super()._preempt_request(request, timestamp)
