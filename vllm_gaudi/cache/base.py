@@ -1,7 +1,7 @@
 """What the runner needs of a model's attention, whether or not that keeps a cache."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,6 +9,7 @@ from vllm_gaudi.cache.block_table import BlockTable
 from vllm_gaudi.cache.pool import CacheGroup
 from vllm_gaudi.device.base import Device
 from vllm_gaudi.step.buckets import Buckets
+from vllm_gaudi.step.context import HostAttention
 from vllm_gaudi.step.layout import Filled, Layout
 from vllm_gaudi.step.shapes import Shape
 from vllm_gaudi.step.types import FlatBatch
@@ -17,8 +18,8 @@ from vllm_gaudi.step.types import FlatBatch
 class CachePlan(NamedTuple):
     shape: Shape  # the smallest that holds the step
     records: list[Filled]  # of the sections after the tokens
-    on_host: list[Any]
-    drafting_on_host: Sequence[Any] = ()
+    on_host: HostAttention
+    drafting_on_host: HostAttention = ()
 
 
 class Cache:

@@ -1,13 +1,12 @@
 """The cache on the CPU, where shapes are free and small ops are not: attention works at exact sizes."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from torch import Tensor
 
 from vllm_gaudi.cache.block_table import BlockTable
 from vllm_gaudi.cache.layer import LayerAttention
-from vllm_gaudi.cache.opaque import Opaque, Stored
+from vllm_gaudi.cache.opaque import Opaque, OpExtras, Stored
 from vllm_gaudi.cache.paged import AttentionPlan, DraftingPlan, PagedCache
 from vllm_gaudi.cache.pool import CacheGroup
 from vllm_gaudi.cache.rectangles import ImageRectangle, Rectangle, bounded_runs, loose_rectangles, rectangles, runs_of
@@ -26,7 +25,7 @@ class CpuAttention(Opaque):
         super().__init__((spec.heads, spec.head_size))
         self.attention_type = attention_type
 
-    def run(self, inputs: Tensor, stored: Stored, extras: Sequence[Any]) -> Tensor:
+    def run(self, inputs: Tensor, stored: Stored, extras: OpExtras) -> Tensor:
         own = Extras(*extras)
         results = inputs.new_zeros(inputs.shape)
         group = self.attention_type if own.attention_group is None else int(own.attention_group)

@@ -1,12 +1,11 @@
 """Runs a mixed step's attention on a card, as one launch for each of its kernel calls."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from torch import Tensor
 
 from vllm_gaudi.cache.kernels.kernel import Kernel, LayerTensors, Workspace
-from vllm_gaudi.cache.opaque import Opaque, Stored
+from vllm_gaudi.cache.opaque import Opaque, OpExtras, Stored
 from vllm_gaudi.cache.spec import AttentionSpec, Extras
 from vllm_gaudi.compile.compiler import Compiler
 from vllm_gaudi.step.context import current_step
@@ -27,10 +26,10 @@ class MixedAttention(Opaque):
         for kernel in kernels:
             kernel.connect(space, compiler)
 
-    def call(self, inputs: Tensor, stored: Stored, extras: Sequence[Tensor | None]) -> Tensor:
+    def call(self, inputs: Tensor, stored: Stored, extras: OpExtras) -> Tensor:
         return super().call(self._queries.index_copy_(0, current_step().token_range, inputs), stored, extras)
 
-    def run(self, inputs: Tensor, stored: Stored, extras: Sequence[Any]) -> Tensor:
+    def run(self, inputs: Tensor, stored: Stored, extras: OpExtras) -> Tensor:
         step = current_step()
         assert isinstance(step.shape, MixedShape)
         layer = LayerTensors(inputs, stored, Extras(*extras), step.buffer)

@@ -3,7 +3,6 @@
 import itertools
 import weakref
 from collections.abc import MutableMapping, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,6 +13,7 @@ _handles = itertools.count()
 _live: MutableMapping[int, "Opaque"] = weakref.WeakValueDictionary()
 
 Stored = tuple[Tensor, ...]  # a layer's cache or state
+OpExtras = Sequence[Tensor | None]  # whatever else differs between the layers
 
 
 class Opaque:
@@ -24,19 +24,18 @@ class Opaque:
         self.handle = next(_handles)
         _live[self.handle] = self
 
-    def call(self, inputs: Tensor, stored: Stored, extras: Sequence[Tensor | None]) -> Tensor:
-        """`extras` is whatever else differs between the layers."""
+    def call(self, inputs: Tensor, stored: Stored, extras: OpExtras) -> Tensor:
         return torch.ops.vllm_gaudi.opaque(inputs, stored, list(extras), current_step().token_range, self.handle)
 
-    def run(self, inputs: Tensor, stored: Stored, extras: Sequence[Any]) -> Tensor:
+    def run(self, inputs: Tensor, stored: Stored, extras: OpExtras) -> Tensor:
         raise NotImplementedError
 
 
-def _run(inputs: Tensor, stored: Sequence[Tensor], extras: Sequence[Any], tokens: Tensor, handle: int) -> Tensor:
+def _run(inputs: Tensor, stored: Sequence[Tensor], extras: OpExtras, tokens: Tensor, handle: int) -> Tensor:
     return _live[handle].run(inputs, tuple(stored), extras)
 
 
-def _result(inputs: Tensor, stored: Sequence[Tensor], extras: Sequence[Any], tokens: Tensor, handle: int) -> Tensor:
+def _result(inputs: Tensor, stored: Sequence[Tensor], extras: OpExtras, tokens: Tensor, handle: int) -> Tensor:
     return inputs.new_empty(tokens.shape[0], *_live[handle].result_size)
 
 

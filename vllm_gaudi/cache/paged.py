@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from vllm_gaudi.cache.pool import CacheGroup, allocate_pool
 from vllm_gaudi.cache.state.rows import RowState
 from vllm_gaudi.device.base import Device
 from vllm_gaudi.step.buckets import Buckets
+from vllm_gaudi.step.context import HostAttention
 from vllm_gaudi.step.layout import Filled, GroupSize, Layout, Tokens
 from vllm_gaudi.step.shapes import MixedShape, Shape
 from vllm_gaudi.step.types import FlatBatch, Spans
@@ -22,13 +23,13 @@ from vllm_gaudi.step.types import FlatBatch, Spans
 class AttentionPlan(NamedTuple):
     shape: Shape  # the smallest that holds the step
     records: Sequence[Sequence[Filled]]  # for each attention group that the step buffer holds: its sections, in order
-    on_host: list[Any]  # for each attention group
+    on_host: HostAttention  # for each attention group
 
 
 class DraftingPlan(NamedTuple):
     sizes: tuple[int, ...]  # see `DecodeShape.drafting`
     records: Sequence[Filled]
-    on_host: list[Any]
+    on_host: HostAttention
 
 
 class AttentionGroup(NamedTuple):

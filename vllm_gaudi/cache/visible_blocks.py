@@ -7,6 +7,7 @@ import numpy as np
 from vllm_gaudi.cache.block_table import BlockTable
 from vllm_gaudi.ops import AttentionRule, BlockList
 from vllm_gaudi.step.buckets import Buckets, cdiv
+from vllm_gaudi.step.layout import Column
 
 Positions = Any  # an int, or an array of them
 
@@ -50,7 +51,7 @@ class VisibleBlocks:
         return BlockList(self.block_table.ids[rows[owners], places], owners, places * self.block_size)
 
 
-def spread(counts: np.ndarray, firsts: Positions) -> tuple[Any, Any]:
+def spread(counts: np.ndarray, firsts: Positions) -> tuple[Column, Column]:
     """For counts (2, 3) and firsts (0, 7): the owners 0 0 1 1 1 and the places 0 1 7 8 9."""
     owners = np.arange(len(counts)).repeat(counts)
     shifts = counts.cumsum() - counts - firsts

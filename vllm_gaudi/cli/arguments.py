@@ -2,9 +2,10 @@
 
 import importlib
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
-from vllm.engine.arg_utils import AsyncEngineArgs
+from vllm.engine.arg_utils import AsyncEngineArgs, EngineArgs
+from vllm.entrypoints.openai.models.protocol import LoRAModulePath
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from vllm_gaudi.errors import StartupError
@@ -21,7 +22,7 @@ class _Parser(FlexibleArgumentParser):
         raise StartupError((message or "").removeprefix(f"{self.prog}: error: "))
 
 
-def read_serve_flags(flags: list[str], default_model: str | None = None) -> tuple[Any, list[Any]]:
+def read_serve_flags(flags: list[str], default_model: str | None = None) -> tuple[EngineArgs, list[LoRAModulePath]]:
     """The engine's arguments, and the entries of `--lora-modules`."""
     serve_flags = importlib.import_module(vllm_version.serve_flags_module)
     args = serve_flags.make_arg_parser(_Parser(prog="vllm-gaudi")).parse_args(flags)

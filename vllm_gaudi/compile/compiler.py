@@ -1,7 +1,7 @@
 """Compiles functions so that one trace serves every bucket."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TypeVar, cast
 
 import numpy as np
 import torch
@@ -11,8 +11,9 @@ from torch import Tensor
 from vllm_gaudi.compile.launch import recorded
 from vllm_gaudi.compile.region import Region, mark_bucketed
 from vllm_gaudi.compile.trace import current_trace
-from vllm_gaudi.device.base import Device
+from vllm_gaudi.device.base import Device, Graph
 
+Function = TypeVar("Function", bound=Callable[..., object])
 _TRACE_LIMIT = 1 << 14  # past Dynamo's default limit a function would silently run eagerly
 
 
@@ -40,12 +41,12 @@ class Compiler:
         config.accumulated_recompile_limit = max(config.accumulated_recompile_limit, _TRACE_LIMIT)
         config.skip_tensor_guards_with_matching_dict_tags = False  # a shortcut that misses `weight.data = other`
 
-    def compile(self, function: Callable[..., Any], context: Callable[[], Any] | None = None) -> Callable[..., Any]:
+    def compile(self, function: Function, context: Callable[[], object] | None = None) -> Function:
         """`context` gives the frozen object from which the function reads tensors that change with each step."""
         if not self.enabled:
             return function
         compiled = torch.compile(function, dynamic=False, backend=self._backend)
-        return Region(function, compiled, context, self.verify_replay)
+        return cast(Function, Region(function, compiled, context, self.verify_replay))
 
     def buffer(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         """Gives zeros on the device, for a layer's graph to write and other graphs to take as an argument."""
@@ -64,6 +65,6 @@ class Compiler:
             self._index_ranges[size, axis] = indexes
         return indexes
 
-    def _backend(self, module: torch.fx.GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:
+    def _backend(self, module: torch.fx.GraphModule, example_inputs: list[object]) -> Graph:
         trace = current_trace(module)
         return recorded(self.device.compile(module, example_inputs), trace)

@@ -1,18 +1,19 @@
 """Records which graphs a call through Dynamo launches, and on what."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from vllm_gaudi.compile.trace import Trace
+from vllm_gaudi.device.base import Graph
 
 
 class Launch(NamedTuple):
-    graph: Callable[..., Any]
+    graph: Graph
     trace: Trace
-    inputs: Sequence[Any]
-    outputs: Sequence[Any]
+    inputs: Sequence[object]
+    outputs: Sequence[object]
 
 
 _launches: ContextVar[list[Launch]] = ContextVar("launches")
@@ -29,8 +30,8 @@ def recording() -> Iterator[list[Launch]]:
         _launches.reset(outer)
 
 
-def recorded(graph: Callable[..., Any], trace: Trace) -> Callable[..., Any]:
-    def launch(*inputs: Any) -> Any:
+def recorded(graph: Graph, trace: Trace) -> Graph:
+    def launch(*inputs: object) -> Sequence[object]:
         outputs = graph(*inputs)
         _launches.get().append(Launch(graph, trace, inputs, outputs))
         return outputs

@@ -1,8 +1,7 @@
 """A compiled function. A call goes through Dynamo, unless a replay is certain to do the same."""
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -27,9 +26,9 @@ def mark_bucketed(tensors: Iterable[Tensor]) -> None:
 class Region:
     def __init__(
         self,
-        function: Callable[..., Any],
-        compiled: Callable[..., Any],
-        context: Callable[[], Any] | None,
+        function: Callable[..., object],
+        compiled: Callable[..., object],
+        context: Callable[[], object] | None,
         verify: bool,
     ) -> None:
         """With `verify`, each replay is made by Dynamo instead, and any difference is an error."""
@@ -39,10 +38,10 @@ class Region:
         self._compiled = compiled
         self._context = context
         self._verify = verify
-        self._replays: dict[tuple[Any, ...], Replay] = {}
+        self._replays: dict[tuple[object, ...], Replay] = {}
         self._watches: dict[Trace, Watch] = {}
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> object:
         context = self._context and self._context()
         live: list[Tensor] = []
         description = [len(args), *kwargs]
@@ -63,19 +62,28 @@ class Region:
             _log_once(self.name, str(reason))
         return result
 
-    def _through_dynamo(self, live: Sequence[Tensor], args: Any, kwargs: Any) -> tuple[Any, list[Launch]]:
+    def _through_dynamo(
+        self, live: Sequence[Tensor], args: Sequence[object], kwargs: Mapping[str, object]
+    ) -> tuple[object, list[Launch]]:
         mark_bucketed(live)
         with recording() as launches:
             return self._compiled(*args, **kwargs), launches
 
-    def _verified(self, replay: Replay, live: Sequence[Tensor], args: Any, kwargs: Any) -> Any:
+    def _verified(
+        self, replay: Replay, live: Sequence[Tensor], args: Sequence[object], kwargs: Mapping[str, object]
+    ) -> object:
         result, launches = self._through_dynamo(live, args, kwargs)
         if difference := replay.difference(live, launches, result):
             raise RuntimeError(f"A replay of {self.name} is wrong: Dynamo chose {difference}. Please report this.")
         return result
 
     def _learn(
-        self, key: tuple[Any, ...], launches: Sequence[Launch], live: Sequence[Tensor], result: Any, context: Any
+        self,
+        key: tuple[object, ...],
+        launches: Sequence[Launch],
+        live: Sequence[Tensor],
+        result: object,
+        context: object,
     ) -> Replay:
         if _OTHER in key:
             raise CannotReplay("an argument is neither a tensor, a tuple nor a plain value")
@@ -95,7 +103,7 @@ class Region:
         self._replays = {key: replay for key, replay in self._replays.items() if replay.watch in self._watches.values()}
 
 
-def _describe(values: Iterable[Any], description: list[Any], tensors: list[Tensor]) -> None:
+def _describe(values: Iterable[object], description: list[object], tensors: list[Tensor]) -> None:
     """Append each value's shape, or the value itself, to `description`, and each tensor to `tensors`."""
     for value in values:
         if isinstance(value, Tensor):

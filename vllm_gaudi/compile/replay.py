@@ -1,7 +1,6 @@
 """Launches a compiled graph again without Dynamo, whose guards take longer than the launch itself."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from torch import Tensor
 
@@ -12,7 +11,7 @@ from vllm_gaudi.compile.watch import CannotReplay, Watch, guard_tensors
 class Replay:
     """One launch, to be repeated on other *live* tensors: those among the arguments and in the context."""
 
-    def __init__(self, launch: Launch, live: Sequence[Tensor], result: Any, watch: Watch) -> None:
+    def __init__(self, launch: Launch, live: Sequence[Tensor], result: object, watch: Watch) -> None:
         live_places = {id(tensor): place for place, tensor in enumerate(live)}
         if len(live_places) < len(live) or not watch.tensor_ids.isdisjoint(live_places):
             raise CannotReplay("one tensor reaches it in two ways")
@@ -22,7 +21,7 @@ class Replay:
         self._returns_tuple = type(result) is tuple
         self._result_places = _places_among((*launch.outputs, *live), result)
 
-        self._fixed_inputs: list[Any] = []
+        self._fixed_inputs: list[object] = []
         self._live_inputs: list[tuple[int, int]] = []  # a place among the inputs, and one among the live tensors
         for place, value in enumerate(launch.inputs):
             if id(value) in live_places:
@@ -37,10 +36,10 @@ class Replay:
         """Whether Dynamo is certain to make this same launch."""
         return self._live_match(*live) and self.watch.tensor_ids.isdisjoint(map(id, live)) and self.watch.holds()
 
-    def __call__(self, live: Sequence[Tensor]) -> Any:
+    def __call__(self, live: Sequence[Tensor]) -> object:
         return self._result(self._graph(*self._inputs(live)), live)
 
-    def difference(self, live: Sequence[Tensor], launches: Sequence[Launch], result: Any) -> str | None:
+    def difference(self, live: Sequence[Tensor], launches: Sequence[Launch], result: object) -> str | None:
         """How a call that went through Dynamo differs from what this replay would have done."""
         if [launch.graph for launch in launches] != [self._graph]:
             return "another graph"
@@ -50,30 +49,30 @@ class Replay:
             return "another result"
         return None
 
-    def _inputs(self, live: Sequence[Tensor]) -> list[Any]:
+    def _inputs(self, live: Sequence[Tensor]) -> list[object]:
         inputs = self._fixed_inputs.copy()
         for place, live_place in self._live_inputs:
             inputs[place] = live[live_place]
         return inputs
 
-    def _result(self, outputs: Sequence[Any], live: Sequence[Tensor]) -> Any:
+    def _result(self, outputs: Sequence[object], live: Sequence[Tensor]) -> object:
         values = (*outputs, *live)
         parts = [None if place is None else values[place] for place in self._result_places]
         return tuple(parts) if self._returns_tuple else parts[0]
 
 
-def _places_among(values: Sequence[Any], result: Any) -> list[int | None]:
+def _places_among(values: Sequence[object], result: object) -> list[int | None]:
     places = {id(value): place for place, value in enumerate(values)}
     if not all(part is None or id(part) in places for part in _as_tuple(result)):
         raise CannotReplay("part of its result is made outside its graph")
     return [None if part is None else places[id(part)] for part in _as_tuple(result)]
 
 
-def _as_tuple(result: Any) -> tuple[Any, ...]:
+def _as_tuple(result: object) -> tuple[object, ...]:
     return result if type(result) is tuple else (result,)
 
 
-def _same(ours: Sequence[Any], theirs: Sequence[Any]) -> bool:
+def _same(ours: Sequence[object], theirs: Sequence[object]) -> bool:
     return len(ours) == len(theirs) and all(
         our is their or (type(our) is int and our == their) for our, their in zip(ours, theirs, strict=True)
     )

@@ -3,20 +3,20 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from types import CodeType
-from typing import Any
 
 from torch._dynamo import config
 from torch._dynamo.source import AttrSource
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.variables.base import AttributeMutationExisting, ValueMutationExisting
+from torch._guards import Guard, Source
 from torch.fx import GraphModule
 
 
 @dataclass(frozen=True, eq=False)
 class Trace:
     code: CodeType
-    globals: dict[str, Any]
-    sources: tuple[Any, ...]  # the path to each Python value that Dynamo guards, such as L['self'].weight
+    globals: dict[str, object]
+    sources: tuple[Source, ...]  # the path to each Python value that Dynamo guards, such as L['self'].weight
     breaks: bool  # part of the function runs in Python, after this graph
     stores: bool  # the function changes a Python object that outlives the call
 
@@ -34,7 +34,7 @@ def current_trace(module: GraphModule) -> Trace:
     )
 
 
-def _sources_of(guard: Any) -> Iterator[Any]:
+def _sources_of(guard: Guard) -> Iterator[Source]:
     kind = guard.create_fn_name()
     if kind == "EMPTY_NN_MODULE_HOOKS_DICT" and config.skip_nnmodule_hook_guards:  # Dynamo drops these later
         return

@@ -13,12 +13,12 @@ from contextvars import ContextVar
 from itertools import compress, repeat
 from operator import is_, ne
 from types import CodeType, FunctionType, MappingProxyType, MethodType, ModuleType
-from typing import Any
 
 from torch import Tensor
 from torch._C._dynamo.guards import GlobalStateGuard, TensorGuards, dict_version
 from torch._dynamo.guards import _get_closure_vars
 from torch._dynamo.source import AttrSource, GlobalSource, LocalSource, TypeSource
+from torch._guards import Source
 
 from vllm_gaudi.compile.trace import Trace
 
@@ -38,7 +38,7 @@ def guard_tensors(tensors: Sequence[Tensor]) -> Callable[..., bool]:
     return TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
-def _age(dicts: Iterable[dict[Any, Any]]) -> int:
+def _age(dicts: Iterable[dict]) -> int:
     """A write gives a dict a version above all earlier ones, so this sum stays only while none is written to."""
     return sum(map(dict_version, dicts))
 
@@ -46,9 +46,9 @@ def _age(dicts: Iterable[dict[Any, Any]]) -> int:
 class _Namespaces:
     """The names that were read from modules. Others write to those too, so a new version alone breaks nothing."""
 
-    def __init__(self, names: Iterable[tuple[dict[str, Any], str]]) -> None:
-        self._namespaces: list[dict[str, Any]] = []
-        self._values: dict[int, dict[str, Any]] = {}  # by a namespace's id
+    def __init__(self, names: Iterable[tuple[dict[str, object], str]]) -> None:
+        self._namespaces: list[dict[str, object]] = []
+        self._values: dict[int, dict[str, object]] = {}  # by a namespace's id
         for namespace, name in names:
             if id(namespace) not in self._values:
                 self._namespaces.append(namespace)
@@ -70,7 +70,7 @@ class _Namespaces:
 
 
 class Watch:
-    def __init__(self, trace: Trace, function: Any, context: Any) -> None:
+    def __init__(self, trace: Trace, function: object, context: object) -> None:
         found = _Walk(trace, function, context)
         self.tensor_ids = frozenset(found.tensors)
         self._tensors = list(found.tensors.values())
@@ -96,8 +96,8 @@ class Watch:
         for now, then in self._collections:
             if len(now) != len(then) or not all(map(is_, now, then)):
                 return False
-        for variable, then in self._variables:
-            if variable.get(_MISSING) is not then:
+        for variable, value in self._variables:
+            if variable.get(_MISSING) is not value:
                 return False
         return (
             _age(self._dicts) == self._age
@@ -112,20 +112,20 @@ class Watch:
 class _Walk:
     """Follows each of a trace's sources from one function's own object and closure. The dicts are keyed by id."""
 
-    def __init__(self, trace: Trace, function: Any, context: Any) -> None:
+    def __init__(self, trace: Trace, function: object, context: object) -> None:
         self.tensors: dict[int, Tensor] = {}
-        self.dicts: dict[int, dict[Any, Any]] = {}
-        self.collections: dict[int, Any] = {}
-        self.variables: set[ContextVar[Any]] = set()  # newer torch keeps its config in these
-        self.attributes: list[tuple[Any, str]] = []  # each an owner and a name
-        self.objects: dict[int, Any] = {}  # whose class could be changed
-        self.global_names: list[tuple[dict[str, Any], str]] = []  # each a module's namespace and a name
+        self.dicts: dict[int, dict] = {}
+        self.collections: dict[int, MutableSequence | MutableSet] = {}
+        self.variables: set[ContextVar[object]] = set()  # newer torch keeps its config in these
+        self.attributes: list[tuple[object, str]] = []  # each an owner and a name
+        self.objects: dict[int, object] = {}  # whose class could be changed
+        self.global_names: list[tuple[dict[str, object], str]] = []  # each a module's namespace and a name
         self._globals = trace.globals
         self._context = context
-        self._values: dict[Any, Any] = {}
+        self._values: dict[Source, object] = {}
 
         plain = getattr(function, "__func__", function)
-        if getattr(plain, "__code__", None) is not trace.code:
+        if not isinstance(plain, FunctionType) or plain.__code__ is not trace.code:
             raise CannotReplay("Dynamo traced another function in its place")
         cells = dict(zip(trace.code.co_freevars, plain.__closure__ or (), strict=True))
         self.attributes += [(plain, name) for name in _FUNCTION_FIELDS]
@@ -139,14 +139,14 @@ class _Walk:
             if source.name:  # those without one stand for torch's own state
                 self._visit(source)
 
-    def _visit(self, source: Any) -> Any:
+    def _visit(self, source: Source) -> object:
         if source not in self._values:
             value = self._follow(source)
             self._values[source] = value
             self._watch_contents(value)
         return self._values[source]
 
-    def _follow(self, source: Any) -> Any:
+    def _follow(self, source: Source) -> object:
         """The source's value. Whatever could make it lead elsewhere is watched from now on."""
         if isinstance(source, LocalSource):
             return self._locals.get(source.local_name, _LIVE)
@@ -165,7 +165,7 @@ class _Walk:
             self._watch_link(source, base)
         return value
 
-    def _watch_link(self, source: Any, base: Any) -> None:
+    def _watch_link(self, source: Source, base: object) -> None:
         """For a link that is no plain attribute. Most are items of a container, which is watched already."""
         if isinstance(source, GlobalSource):
             self.global_names.append((self._globals, source.global_name))
@@ -180,7 +180,7 @@ class _Walk:
         elif not isinstance(base, _WATCHED_OR_FIXED) and _own_dict(base) is None:
             raise CannotReplay(f"{source.name} lies within a {type(base).__name__}, which cannot be watched")
 
-    def _follow_attribute(self, owner: Any, name: str) -> Any:
+    def _follow_attribute(self, owner: object, name: str) -> object:
         value = getattr(owner, name, _MISSING)
         if self._is_context(value) or name in (_own_dict(owner) or ()):
             return value
@@ -194,7 +194,7 @@ class _Walk:
             raise CannotReplay(f"{name} of a {type(owner).__name__} is a new object each time")
         return value
 
-    def _watch_contents(self, value: Any) -> None:
+    def _watch_contents(self, value: object) -> None:
         if self._is_context(value):
             return
         if isinstance(value, Tensor):
@@ -214,11 +214,11 @@ class _Walk:
         for ancestor in kind.__mro__:
             self._watch_contents(vars(ancestor))
 
-    def _is_context(self, value: Any) -> bool:
+    def _is_context(self, value: object) -> bool:
         return value is not None and value is self._context
 
 
-def _require_live(owner: Any, name: str) -> None:
+def _require_live(owner: object, name: str) -> None:
     """A replay checks a live tensor's own properties and the context's live fields, and nothing else of either."""
     if owner is _LIVE:
         if not hasattr(Tensor, name):
@@ -227,7 +227,7 @@ def _require_live(owner: Any, name: str) -> None:
         raise CannotReplay(f"it reads the context's {name}, which is no tensor")
 
 
-def _own_dict(value: Any) -> dict[str, Any] | None:
+def _own_dict(value: object) -> dict[str, object] | None:
     """None where only the names that were read are watched: others write to these, or they seldom have any."""
     by_name = isinstance(value, ModuleType | type | Tensor | FunctionType) or type(value) is OrderedDict
     return None if by_name else getattr(value, "__dict__", None)

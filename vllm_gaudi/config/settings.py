@@ -4,7 +4,7 @@ import functools
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, NonNegativeInt, ValidationError, model_validator
 
@@ -19,7 +19,7 @@ _NOT_A_SWITCH = "write true or false, yes or no, on or off, 1 or 0"
 QUOTES = ("''", '""', "“”", "‘’")
 
 
-def _module_ids(value: Any) -> Any:
+def _module_ids(value: object) -> object:
     if not isinstance(value, str):
         return value
     if value.lower() == "all":

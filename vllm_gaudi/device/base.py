@@ -1,8 +1,8 @@
 """The few things that the runner needs from a device."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -13,6 +13,8 @@ from vllm_gaudi.ops import Kernels
 from vllm_gaudi.ops.fp8 import FP8_MAX
 from vllm_gaudi.ops.l2_norm import L2Form
 from vllm_gaudi.ops.prefill_attention import SoftmaxMode
+
+Graph = Callable[..., Sequence[object]]  # as a backend of torch.compile gives it
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,7 @@ class Device:
     l2_form: L2Form = "plain"  # of a delta net's norm, for prompts
     fp8_limit = FP8_MAX  # see `ops.fp8.fp8_limit`
 
-    def compile(self, module: GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:
+    def compile(self, module: GraphModule, example_inputs: list[object]) -> Graph:
         """A backend for torch.compile."""
         raise NotImplementedError
 

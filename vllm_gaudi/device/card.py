@@ -10,7 +10,7 @@ from torch.fx import GraphModule
 
 from vllm_gaudi.config.fused_kernels import CardSetup, choose_kernels
 from vllm_gaudi.config.settings import Settings
-from vllm_gaudi.device.base import Device, Download
+from vllm_gaudi.device.base import Device, Download, Graph
 from vllm_gaudi.device.bridge import bridge_version, compile_options
 from vllm_gaudi.ops.fp8 import fp8_limit
 from vllm_gaudi.ops.kernels import largest_fp8
@@ -38,7 +38,7 @@ class Card(Device):
         self.l2_form = "fused" if self.kernels.l2_norm else "eager"
         self.fp8_limit = fp8_limit(largest_fp8(generation))
 
-    def compile(self, module: GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:
+    def compile(self, module: GraphModule, example_inputs: list[object]) -> Graph:
         backend: Any = torch._dynamo.lookup_backend("hpu_backend")
         return backend(module, example_inputs, options=compile_options())
 

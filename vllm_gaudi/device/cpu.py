@@ -1,11 +1,8 @@
 """The CPU, which serves when there is no card."""
 
-from collections.abc import Callable
-from typing import Any
-
 from torch.fx import GraphModule
 
-from vllm_gaudi.device.base import Device
+from vllm_gaudi.device.base import Device, Graph
 from vllm_gaudi.device.host import host_memory, keep_freed_memory
 from vllm_gaudi.ops import Kernels
 from vllm_gaudi.ops.cpu import FASTER
@@ -22,7 +19,7 @@ class Cpu(Device):
     def __init__(self) -> None:
         keep_freed_memory()
 
-    def compile(self, module: GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:
+    def compile(self, module: GraphModule, example_inputs: list[object]) -> Graph:
         """Runs the traced ops one by one. Inductor would add minutes to a cold start."""
         for node in module.graph.nodes:
             if node.target in FASTER and not node.kwargs:

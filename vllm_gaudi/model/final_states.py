@@ -1,7 +1,5 @@
 """Puts a model's result at the top of a tensor of fixed size, so that the sampler's graphs ignore the token count."""
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 
@@ -31,14 +29,14 @@ class FinalStates:
         """Have the norm's graph store its result in such a tensor, and the norm return that tensor's top."""
         plain = norm.forward
 
-        def norm_into(states: Tensor, token_range: Tensor, *args: Any) -> tuple[Tensor, ...] | None:
+        def norm_into(states: Tensor, token_range: Tensor, *args: Tensor) -> tuple[Tensor, ...] | None:
             result = plain(*args)
             _store(states, token_range, result[0] if isinstance(result, tuple) else result)
             return result[1:] if isinstance(result, tuple) else None
 
         compiled = self._compiler.compile(norm_into)
 
-        def forward(*args: Any, **kwargs: Any) -> Any:
+        def forward(*args: Tensor, **kwargs: Tensor) -> object:
             if kwargs or torch.compiler.is_compiling():
                 return plain(*args, **kwargs)
             hidden = args[0]

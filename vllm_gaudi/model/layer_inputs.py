@@ -25,7 +25,7 @@ class LayerInputs(Protocol):
     def make(self, ids: Tensor, embeddings: Tensor, levels: Tensor | None) -> list[Tensor]:
         """`levels` is what an image's embeddings have beyond the model's width; zeros for text. Meant to be traced."""
 
-    def call(self, model: nn.Module, made: Sequence[Tensor], **arguments: Any) -> Any:
+    def call(self, model: nn.Module, made: Sequence[Tensor], **arguments: object) -> Any:
         """Run the model on what `make` gave."""
 
 
@@ -39,7 +39,7 @@ class TableInputs:
         together = self._project(self._owner, embeddings, self._owner.get_per_layer_inputs(ids))
         return [each.contiguous() for each in together.unbind(1)]
 
-    def call(self, model: nn.Module, made: Sequence[Tensor], **arguments: Any) -> Any:
+    def call(self, model: nn.Module, made: Sequence[Tensor], **arguments: object) -> Any:
         return model(**arguments, per_layer_inputs=ByLayer(made))
 
 
@@ -53,7 +53,7 @@ class Deepstack:
         assert levels is not None
         return [level.contiguous() for level in levels.split(embeddings.shape[1], dim=1)]
 
-    def call(self, model: nn.Module, made: Sequence[Tensor], **arguments: Any) -> Any:
+    def call(self, model: nn.Module, made: Sequence[Tensor], **arguments: object) -> Any:
         by_name = {f"deepstack_input_embeds_{index}": level for index, level in enumerate(made)}
         return self._owner(**arguments, deepstack_input_embeds=by_name)
 

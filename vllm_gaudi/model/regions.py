@@ -16,6 +16,7 @@ from vllm_gaudi.model.layer_inputs import LayerInputs, TableInputs, owner_of_lay
 from vllm_gaudi.step.context import current_step
 
 TOKEN_TYPES_INPUT = "token_types"
+Embedded = tuple[Any, ...]  # the embeddings; zeros like them, or None; and then any per-layer inputs
 
 
 @dataclass(frozen=True)
@@ -25,11 +26,11 @@ class CompiledModel:
     final_states: FinalStates
     layer_inputs: LayerInputs | None = None
 
-    def embed(self, ids: Tensor, inputs: Mapping[str, Tensor]) -> tuple[Any, ...]:
+    def embed(self, ids: Tensor, inputs: Mapping[str, Tensor]) -> Embedded:
         """Gives the embeddings, zeros like them, and any per-layer inputs. It is traced, with the parts' `inputs`."""
         return self.with_other_inputs(ids, self.module.embed_input_ids(ids), None)
 
-    def with_other_inputs(self, ids: Tensor, embeddings: Tensor, levels: Tensor | None) -> tuple[Any, ...]:
+    def with_other_inputs(self, ids: Tensor, embeddings: Tensor, levels: Tensor | None) -> Embedded:
         made = self.layer_inputs.make(ids, embeddings, levels) if self.layer_inputs else ()
         return embeddings, torch.zeros_like(embeddings), *made
 
@@ -54,7 +55,7 @@ class CompiledModel:
 class CompiledEncoder(CompiledModel):
     """An encoder embeds its ids itself, with their positions and token types."""
 
-    def embed(self, ids: Tensor, inputs: Mapping[str, Tensor]) -> tuple[Any, ...]:
+    def embed(self, ids: Tensor, inputs: Mapping[str, Tensor]) -> Embedded:
         if TOKEN_TYPES_INPUT in inputs:
             return ids.int(), None, inputs[TOKEN_TYPES_INPUT].clone()
         return ids.int(), None
@@ -115,7 +116,7 @@ def compile_beside_stack(module: nn.Module, compiler: Compiler) -> None:
     plain = module.forward
     compiled = compiler.compile(plain)
 
-    def forward(*args: Any, **kwargs: Any) -> Any:  # a layer may call it too, from within its own graph
+    def forward(*args: object, **kwargs: object) -> object:  # a layer may call it too, from within its own graph
         return (plain if torch.compiler.is_compiling() else compiled)(*args, **kwargs)
 
     module.forward = forward

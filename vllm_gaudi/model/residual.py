@@ -6,7 +6,6 @@ twice. Where starting from zeros gives the same result, this makes the first lay
 
 import inspect
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -38,8 +37,9 @@ class ZeroResidual:
     def fits(layer: nn.Module) -> bool:
         return {"hidden_states", "residual"} <= set(_parameters(layer))
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: Tensor | None, **kwargs: Tensor | None) -> object:
         hidden = args[self.hidden_at] if self.hidden_at < len(args) else kwargs["hidden_states"]
+        assert hidden is not None
         if self.residual_at >= len(args):
             if kwargs.get("residual") is None:
                 kwargs["residual"] = self.zeros_like(hidden)

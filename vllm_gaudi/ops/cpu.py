@@ -16,7 +16,9 @@ _HAS_FBGEMM = torch.backends.quantized.engine in ("x86", "fbgemm") and hasattr(
 _PANEL = 64  # rows of a weight, few enough to stay in a core's cache
 _WEIGHT_FIRST_ROWS = 64  # up to here, repacking the weight costs more than turning the result
 _FEW_ROWS = 128  # up to here, a product's time goes to reading the weight
-_halves: dict[int, tuple[Any, Tensor]] = {}  # by a weight's id: its packed copy, and the factor that undoes the scaling
+_halves: dict[
+    int, tuple[Tensor, Tensor]
+] = {}  # by a weight's id: its packed copy, and the factor that undoes the scaling
 
 
 def halve(weight: Tensor) -> bool:

@@ -1,7 +1,6 @@
 """Stage 2: resolves the input ids on the device, and runs the model."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from torch import Tensor
 
@@ -71,7 +70,7 @@ class Forward:
             states, inner_states = self._model.run(model_positions, embeddings, layer_inputs)
         return Hidden(batch, states, step, inner_states)
 
-    def _read_and_embed(self, buffer: Tensor, token_range: Tensor) -> tuple[Any, ...]:
+    def _read_and_embed(self, buffer: Tensor, token_range: Tensor) -> tuple[Tensor, ...]:
         """This is traced. Its results are in one flat tuple, since only that can be replayed."""
         record_offsets = self._layout.read_record_offsets(buffer)
         tokens = self._tokens.resolve(buffer, token_range + self._layout.tokens_offset)

@@ -4,7 +4,7 @@ import contextlib
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 
@@ -61,7 +61,7 @@ class Monitor:
             self.totals = totals
             self._serving = serving
 
-    def timed(self, stage: str, function: Callable[..., T], *args: Any) -> T:
+    def timed(self, stage: str, function: Callable[..., T], *args: object) -> T:
         started = time.perf_counter()
         if self.profiling:
             with torch.profiler.record_function(f"vllm_gaudi.{stage}"):

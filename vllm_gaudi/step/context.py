@@ -10,7 +10,8 @@ from torch import Tensor
 
 from vllm_gaudi.step.shapes import Shape
 
-ModelScope = Callable[[], contextlib.AbstractContextManager[Any]]  # whatever else a model must run within
+ModelScope = Callable[[], contextlib.AbstractContextManager[object]]  # whatever else a model must run within
+HostAttention = Sequence[Any]  # on the CPU, for each attention group: what the cache laid out for it
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,7 @@ class StepContext:
     record_offsets: tuple[Tensor, ...]  # see `Layout.read_record_offsets`
     block_ranges: tuple[Tensor, ...]  # in a decode step on a card, for each attention type: as long as its list
     shape: Shape
-    host_attention: list[Any]  # on the CPU, for each attention group: what the cache laid out for it
+    host_attention: HostAttention
     unused_zeros: list[Tensor]  # like the embeddings; whoever takes them out may write to them
     decode_query_len: int = 1  # the tokens of each decoding request
 

@@ -67,7 +67,7 @@ class StateRows(NamedTuple):
     positions: Column
 
 
-Records = TypeVar("Records", bound=tuple[Any, ...])
+Records = TypeVar("Records", bound=tuple[Column, ...])
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,8 +92,8 @@ QUERIES = Section(Queries, lambda buckets: (buckets.spare_token, -1, 0))
 BLOCKS = Section(BlockList, lambda buckets: PADDING_BLOCK)
 STATE_ROWS = Section(StateRows, lambda buckets: (buckets.spare_row, 0, 0))
 
-Filled = tuple[Any, ...]  # the records of one section, as its columns
-Contents = dict[Section[Any], Filled]  # the records of the sections that occur once in a step
+Filled = tuple[Column, ...]  # the records of one section, as its columns
+Contents = dict[Section, Filled]  # the records of the sections that occur once in a step
 
 
 def count_records(sections: SizedSections) -> int:
@@ -128,7 +128,7 @@ class Layout:
         if limits.drafts:
             self._samples = [(DRAFT_SAMPLES, buckets.rows[-1]), (NEAR_BLOCKS, buckets.rows[-1] * self.near_blocks)]
         self._entries = len(attention_groups) + self._has_state + len(self.drafting_types)
-        self._by_token: list[Section[Any]] = [TOKENS]
+        self._by_token: list[Section] = [TOKENS]
         self._places: dict[str, int] = {}  # among those, by the name of their columns, which a trace can look up
         self.near_blocks_offset = buckets.rows[-1]
         self.directory_offset = count_records(self._samples)
@@ -140,7 +140,7 @@ class Layout:
             count_records(self._head(buckets.most_tokens)) + group_records + state_records + drafting_records
         )
 
-    def add_token_sections(self, sections: Iterable[Section[Any]]) -> None:
+    def add_token_sections(self, sections: Iterable[Section]) -> None:
         """Makes room for a part's sections, before the first step."""
         for section in sections:
             name = section.columns.__name__
@@ -197,7 +197,7 @@ class Layout:
             offset += size
         return buffer
 
-    def _write(self, space: np.ndarray, section: Section[Any], records: Filled | None) -> None:
+    def _write(self, space: np.ndarray, section: Section, records: Filled | None) -> None:
         count = 0
         if records is not None and len(records[0]):
             assert type(records) is section.columns, f"{type(records)} where {section.columns} belongs"

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -40,7 +40,7 @@ class StepReader(NamedTuple):
 class Part:
     """The one owner of some state, which it keeps by row. The stages call only the methods that a subclass defines."""
 
-    sections: Sequence[Section[Any]] = ()  # of the step buffer, each with a record for every token
+    sections: Sequence[Section] = ()  # of the step buffer, each with a record for every token
     step_inputs: Sequence[str] = ()  # those of its `inputs` that the model's layers read, through `step_input`
     has_known_sizes = True  # whether `warmup_launches` has every recipe that its launches can need
     when_out_of_memory = ("running the largest step", "")  # what the largest of those does, and what would help

@@ -2,9 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-SizedSections = list[tuple[Any, int]]  # each a `layout.Section`, and its number of records
+if TYPE_CHECKING:
+    from vllm_gaudi.step.layout import Section
+
+SizedSections = list[tuple["Section", int]]  # each with its number of records
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from torch import Tensor
 
-from vllm_gaudi.step.context import StepContext
+from vllm_gaudi.step.context import HostAttention, StepContext
 from vllm_gaudi.step.options import Options
 from vllm_gaudi.step.shapes import Recipe, Shape
 
@@ -116,14 +116,14 @@ class ExtraLaunch(NamedTuple):
 class Batch:
     shape: Shape
     buffer: Tensor  # see `layout`
-    host_attention: list[Any]  # see `StepContext`
+    host_attention: HostAttention
     num_tokens: int  # without padding
     sampling: Sequence[Request]  # the requests that get a token, in the order of the buffer's samples
     sampling_rows: np.ndarray
     prefilling: Sequence[str]  # the requests that are still in mid-prompt
     prompt_runs: Sequence[Run]  # the tokens that came from the host
     scheduled_drafts: np.ndarray | None = None  # under speculation, for each sample
-    drafting_attention: Sequence[Any] = ()  # as `host_attention`, for the drafter's passes
+    drafting_attention: HostAttention = ()  # as `host_attention`, for the drafter's passes
     launches: Sequence[ExtraLaunch] = ()  # which come before the model
     stays_on_rank: bool = False
 

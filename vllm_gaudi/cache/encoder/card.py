@@ -1,7 +1,6 @@
 """On a card, neighbouring texts share a tile, under a mask that keeps them apart. A long text takes several."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -11,7 +10,7 @@ from vllm_gaudi.cache.base import CachePlan
 from vllm_gaudi.cache.encoder.layer import EncoderAttention, NoCache, texts_of
 from vllm_gaudi.cache.kernels.kernel import FilledCall
 from vllm_gaudi.cache.kernels.tiles import FEWEST_QUERIES, TILE_AREA
-from vllm_gaudi.cache.opaque import Opaque, Stored
+from vllm_gaudi.cache.opaque import Opaque, OpExtras, Stored
 from vllm_gaudi.cache.spec import AttentionSpec
 from vllm_gaudi.cache.visible_blocks import spread
 from vllm_gaudi.compile.compiler import Compiler
@@ -42,11 +41,11 @@ class TextTiles(Opaque):
         self._results = self._inputs.new_zeros(rows, *self.result_size)
         self._attend = compiler.compile(self._attend_tile)
 
-    def call(self, inputs: Tensor, stored: Stored, extras: Sequence[Tensor | None]) -> Tensor:
+    def call(self, inputs: Tensor, stored: Stored, extras: OpExtras) -> Tensor:
         together = bounded(torch.cat((inputs, *stored), dim=1))
         return super().call(self._inputs.index_copy_(0, current_step().token_range, together), (), ())
 
-    def run(self, inputs: Tensor, stored: Stored, extras: Sequence[Any]) -> Tensor:
+    def run(self, inputs: Tensor, stored: Stored, extras: OpExtras) -> Tensor:
         step = current_step()
         assert isinstance(step.shape, MixedShape)
         offset = step.record_offsets[self._attention_type]

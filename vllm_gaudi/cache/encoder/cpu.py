@@ -1,13 +1,12 @@
 """On the CPU each text attends by itself, at its exact size."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from torch import Tensor
 
 from vllm_gaudi.cache.base import CachePlan
 from vllm_gaudi.cache.encoder.layer import EncoderAttention, NoCache, texts_of
-from vllm_gaudi.cache.opaque import Opaque, Stored
+from vllm_gaudi.cache.opaque import Opaque, OpExtras, Stored
 from vllm_gaudi.cache.spec import AttentionSpec
 from vllm_gaudi.device.base import Device
 from vllm_gaudi.ops.two_way_attention import attend_segment_by_segment
@@ -23,7 +22,7 @@ class CpuTexts(Opaque):
         super().__init__((spec.heads, spec.head_size))
         self._rule = spec.rule
 
-    def run(self, inputs: Tensor, stored: Stored, extras: Sequence[Any]) -> Tensor:
+    def run(self, inputs: Tensor, stored: Stored, extras: OpExtras) -> Tensor:
         keys, values = stored
         lengths = current_step().host_attention
         return attend_segment_by_segment(inputs[None], keys[None], values[None], lengths, self._rule)[0]

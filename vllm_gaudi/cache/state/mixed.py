@@ -1,12 +1,11 @@
 """State layers in a mixed step: a launch for all decodes, and then one for each part of each chunk."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from vllm_gaudi.cache.opaque import Opaque, Stored
+from vllm_gaudi.cache.opaque import Opaque, OpExtras, Stored
 from vllm_gaudi.cache.state.spec import StateSpec
 from vllm_gaudi.compile.compiler import Compiler
 from vllm_gaudi.step.context import current_step
@@ -39,16 +38,17 @@ class MixedState(Opaque):
         self._decodes = compiler.compile(self._advance_decodes)
         self._run = compiler.compile(self._advance_run)
 
-    def call(self, inputs: Tensor, stored: Stored, extras: Sequence[Tensor | None]) -> Tensor:
+    def call(self, inputs: Tensor, stored: Stored, extras: OpExtras) -> Tensor:
         return super().call(self._inputs.index_copy_(0, current_step().token_range, inputs), stored, extras)
 
-    def run(self, inputs: Tensor, stored: Stored, extras: Sequence[Any]) -> Tensor:
+    def run(self, inputs: Tensor, stored: Stored, extras: OpExtras) -> Tensor:
         step = current_step()
         shape = step.shape
         calls = shape.state_calls if isinstance(shape, MixedShape) else [KernelCall(STATE_OF_DECODES, shape.tokens, 0)]
+        weights = tuple(weight for weight in extras if weight is not None)
         offset = step.record_offsets[-1]
         for call in calls:
-            common = (inputs, stored, tuple(extras), step.buffer, offset)
+            common = (inputs, stored, weights, step.buffer, offset)
             if call.type is STATE_OF_DECODES:
                 offset = self._decodes(*common, self._index_range(call.queries, "queries"))
             else:

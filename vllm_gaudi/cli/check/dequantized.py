@@ -1,7 +1,6 @@
 """Widens a quantized checkpoint for the reference. transformers would need other libraries for that."""
 
 from collections import defaultdict
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -9,15 +8,17 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from vllm_gaudi.cli.check.on_disk import OnDisk
 from vllm_gaudi.ops.fp8 import FP8
+from vllm_gaudi.plugin.compat.settled import of_type
+from vllm_gaudi.plugin.quantization.served import Served
 from vllm_gaudi.weights.formats import Format
 from vllm_gaudi.weights.incoming import IncomingMatrix, Projection
 from vllm_gaudi.weights.packing import Packing
 from vllm_gaudi.weights.share import Share, Span
 
-Tensors = dict[str, Any]
+Tensors = dict[str, Tensor]
 
 
-def dequantized(checkpoint: Tensors, quant_config: Any) -> tuple[Tensors, bool]:
+def dequantized(checkpoint: Tensors, quant_config: Served) -> tuple[Tensors, bool]:
     """The weights, and whether the checkpoint means any activations to be rounded to FP8."""
     by_layer: dict[str, Tensors] = defaultdict(dict)
     for name, tensor in checkpoint.items():
@@ -39,6 +40,10 @@ def dequantized(checkpoint: Tensors, quant_config: Any) -> tuple[Tensors, bool]:
         if weight.dtype == FP8:  # transformers would take the codes for weights, and the device would get the blame
             raise ValueError(f"The reference finds no scales that it can apply to {name}")
     return weights, fp8_inputs
+
+
+def _read(tensor: Tensor) -> Tensor:
+    return of_type(tensor, OnDisk).read()
 
 
 def _before(suffix: str, tensors: Tensors) -> list[str]:
@@ -76,16 +81,16 @@ def _widened(name: str, layout: Format, tensors: Tensors) -> Tensor:
     columns = codes.shape[1] * (stored.columns or 1)
     whole = Share(Span(0, rows, rows), Span(0, columns, columns))
 
-    def read() -> Any:
+    def read() -> Tensor:
         incoming = IncomingMatrix(layout, [Projection(name, whole)], Packing("cpu", torch.float32))
         for own_name, tensor in tensors.items():
-            incoming.add(0, own_name, tensor.read())
-        return incoming.take()
+            incoming.add(0, own_name, _read(tensor))
+        return of_type(incoming.take(), Tensor)
 
     return OnDisk(torch.empty(rows, columns, dtype=torch.float32, device="meta"), read)
 
 
-def _widened_mxfp4(blocks: Any, scales: Any) -> OnDisk:
+def _widened_mxfp4(blocks: Tensor, scales: Tensor) -> OnDisk:
     experts, outputs, groups, pairs = blocks.shape
     like = torch.empty(experts, groups * pairs * 2, outputs, dtype=torch.float32, device="meta")
-    return OnDisk(like, lambda: convert_moe_packed_tensors(blocks.read(), scales.read(), dtype=torch.float32))
+    return OnDisk(like, lambda: convert_moe_packed_tensors(_read(blocks), _read(scales), dtype=torch.float32))

@@ -2,9 +2,10 @@
 
 import random
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from vllm import LLMEngine
+from vllm.engine.arg_utils import EngineArgs
+from vllm.entrypoints.openai.models.protocol import LoRAModulePath
 
 from vllm_gaudi.cli.check.results import Result
 
@@ -14,7 +15,7 @@ TEXT = (
 )
 
 
-def start_engine(engine_args: Any) -> Any:
+def start_engine(engine_args: EngineArgs) -> LLMEngine:
     """Small limits make chunking happen, and warm-up short. Whatever the user sets wins."""
     model = engine_args.create_model_config()
     sees = model.is_multimodal_model and not engine_args.language_model_only
@@ -37,7 +38,7 @@ def start_engine(engine_args: Any) -> Any:
 class EngineCheck:
     reserved_tokens = 0  # of the model's length, which no prompt may take
 
-    def __init__(self, engine: Any) -> None:
+    def __init__(self, engine: LLMEngine) -> None:
         self.engine = engine
         self.config = engine.vllm_config
         self.longest = self.config.model_config.max_model_len - self.reserved_tokens
@@ -49,7 +50,7 @@ class EngineCheck:
     def scenarios(self) -> Iterator[Result]:
         raise NotImplementedError
 
-    def adapters(self, modules: Sequence[Any]) -> Iterator[Result]:
+    def adapters(self, modules: Sequence[LoRAModulePath]) -> Iterator[Result]:
         return iter(())
 
     def aftermath(self) -> Iterator[Result]:

@@ -4,13 +4,14 @@ transformers renames, stacks and splits a checkpoint's tensors as it loads. Here
 done anew whenever the weight is needed.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from safetensors import safe_open
 from torch import Tensor, nn
+from torch._ops import OpOverload
 from torch.utils._pytree import tree_leaves, tree_map_only
 from transformers.modeling_utils import load_state_dict
 
@@ -37,7 +38,9 @@ class OnDisk(Tensor):
         return self.held
 
     @classmethod
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, op: OpOverload, types: Sequence[type], args: Sequence[object] = (), kwargs: dict[str, object] | None = None
+    ) -> object:
         kwargs = kwargs or {}
 
         def run() -> Any:
@@ -75,7 +78,7 @@ def read_on_demand(model: nn.Module) -> None:
             weight.is_in_use = True
 
 
-def _let_go(weights: list[OnDisk], *call: Any) -> None:
+def _let_go(weights: list[OnDisk], *call: object) -> None:
     for weight in weights:
         weight.held = None
 

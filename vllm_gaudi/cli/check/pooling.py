@@ -1,18 +1,18 @@
 """Runs a pooling model on texts of mixed lengths, and compares its results with those of transformers."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import torch
 import transformers
 from torch import Tensor
-from vllm import PoolingParams
+from vllm import PoolingOutput, PoolingParams
 from vllm.model_executor.models.adapters import _load_st_projector
 
 from vllm_gaudi.cli.check.engine import EngineCheck
 from vllm_gaudi.cli.check.reference_model import load_reference_model
 from vllm_gaudi.cli.check.results import Result, compared
 from vllm_gaudi.features.pooling.head import pool_text
+from vllm_gaudi.plugin.compat.settled import of_type, present
 from vllm_gaudi.plugin.features.saved_head import modes_on_the_host, saved_projector, saved_width
 from vllm_gaudi.plugin.frontend.pooling_options import SECOND_TEXT
 
@@ -28,7 +28,7 @@ _ADVICE = "Please report this, with --json."
 class PoolingCheck(EngineCheck):
     def load_reference(self) -> None:
         model = self.config.model_config
-        self.task = model.get_pooling_task(self.engine.get_supported_tasks())
+        self.task = present(model.get_pooling_task(self.engine.get_supported_tasks()))
         self.label_tokens = getattr(model.hf_config, "classifier_from_token", None)  # a reranker made of a chat model
         self.tolerance = 0.01 if model.dtype == torch.float32 and not model.quantization else 0.1
         self.reference = None
@@ -59,11 +59,13 @@ class PoolingCheck(EngineCheck):
         """Before normalizing, or the softmax."""
         for number, text in enumerate(texts):
             second = self._second_text(text)
-            params = PoolingParams(task=self.task, use_activation=False, extra_kwargs=second and {SECOND_TEXT: second})
+            of_pair = {SECOND_TEXT: second} if second else None
+            params = PoolingParams(task=self.task, use_activation=False, extra_kwargs=of_pair)
             self.engine.add_request(str(number), {"prompt_token_ids": text}, params)
-        outputs: dict[str, Any] = {}
+        outputs: dict[str, Tensor] = {}
         while self.engine.has_unfinished_requests():
-            outputs.update({output.request_id: output.outputs.data for output in self.engine.step()})
+            for output in self.engine.step():
+                outputs[output.request_id] = of_type(output.outputs, PoolingOutput).data
         return [outputs[str(number)] for number in range(len(texts))]
 
     @torch.no_grad()
@@ -83,6 +85,6 @@ class PoolingCheck(EngineCheck):
             states = pool_text(states, modes)
         elif self.task == "embed":
             reduced = {"CLS": states[0], "LAST": states[-1], "MEAN": states.mean(0)}
-            states = reduced[model.pooler_config.seq_pooling_type]
+            states = reduced[present(model.pooler_config).get_seq_pooling_type()]
         states = self.projector.float()(states) if self.projector else states
-        return states[..., : model.pooler_config.dimensions or saved_width(model, self.task)]
+        return states[..., : present(model.pooler_config).dimensions or saved_width(model, self.task)]

@@ -1,21 +1,22 @@
 """Judges generated tokens by transformers on the CPU, given the same history."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from vllm.outputs import CompletionOutput
+from vllm.sampling_params import SamplingParams
 
 
 class Reference:
-    def __init__(self, model: Any, tolerance: float) -> None:
+    def __init__(self, model: nn.Module, tolerance: float) -> None:
         """`tolerance` is how far apart two logits may be and still count as a tie."""
         self.model = model.eval()
         self.tolerance = tolerance
 
     @torch.no_grad()
     def logits(
-        self, prompt: Sequence[int], output: Sequence[int], with_image: Mapping[str, Any] | None = None
+        self, prompt: Sequence[int], output: Sequence[int], with_image: Mapping[str, Tensor] | None = None
     ) -> Tensor:
         """[len(output), vocabulary]: what each output token was picked from. `with_image` is from the processor."""
         inputs = {**(with_image or {}), "input_ids": torch.tensor([[*prompt, *output[:-1]]])}
@@ -25,7 +26,11 @@ class Reference:
         return self.model(**inputs, logits_to_keep=len(output)).logits[0, -len(output) :].float()
 
     def first_difference(
-        self, prompt: Sequence[int], params: Any, completion: Any, with_image: Mapping[str, Any] | None = None
+        self,
+        prompt: Sequence[int],
+        params: SamplingParams,
+        completion: CompletionOutput,
+        with_image: Mapping[str, Tensor] | None = None,
     ) -> str | None:
         """Describes the first token that the options could not have picked, or whose logprob is wrong."""
         output = list(completion.token_ids)
@@ -45,7 +50,7 @@ class Reference:
         return None
 
 
-def _with_options(logits: Tensor, prompt: Sequence[int], output: list[int], params: Any) -> Tensor:
+def _with_options(logits: Tensor, prompt: Sequence[int], output: list[int], params: SamplingParams) -> Tensor:
     scores = logits.clone()
     for token, bias in (params.logit_bias or {}).items():
         scores[token] += bias

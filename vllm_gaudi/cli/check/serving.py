@@ -5,14 +5,19 @@ from typing import Any
 
 import torch
 from vllm import SamplingParams
+from vllm.entrypoints.openai.models.protocol import LoRAModulePath
 from vllm.exceptions import VLLMValidationError
+from vllm.inputs import TokensPrompt
 from vllm.lora.request import LoRARequest
+from vllm.outputs import RequestOutput
+from vllm.v1.metrics.reader import Counter
 
 from vllm_gaudi.cli.check.engine import EngineCheck
 from vllm_gaudi.cli.check.images import image_prompts
 from vllm_gaudi.cli.check.reference import Reference
 from vllm_gaudi.cli.check.reference_model import load_reference_model
 from vllm_gaudi.cli.check.results import Result
+from vllm_gaudi.plugin.compat.settled import of_type
 from vllm_gaudi.plugin.platform.images import takes_media
 from vllm_gaudi.plugin.platform.quantized import FP8_CACHES
 
@@ -78,7 +83,7 @@ class ServingCheck(EngineCheck):
         outputs = self._generate([(prompt, params) for prompt, _ in prompts])
         for (_, inputs), output in zip(prompts, outputs, strict=True):
             tokens = inputs["input_ids"][0].tolist()
-            if list(output.prompt_token_ids) != tokens:
+            if output.prompt_token_ids != tokens:
                 return Result("images", "skip", "vLLM and transformers make different prompts of one image")
             if difference := self.reference.first_difference(tokens, params, output.outputs[0], inputs):
                 return Result("images", "FAIL", f"after an image, {difference}")
@@ -95,9 +100,10 @@ class ServingCheck(EngineCheck):
         return self._judge("preemption", jobs, outputs)
 
     def _count_preemptions(self) -> int:
-        return sum(metric.value for metric in self.engine.get_metrics() if metric.name == "vllm:num_preemptions")
+        metrics = (metric for metric in self.engine.get_metrics() if metric.name == "vllm:num_preemptions")
+        return sum(of_type(metric, Counter).value for metric in metrics)
 
-    def adapters(self, modules: Sequence[Any]) -> Iterator[Result]:
+    def adapters(self, modules: Sequence[LoRAModulePath]) -> Iterator[Result]:
         """The reference has no adapters, so this shows only that each fits and runs."""
         for number, module in enumerate(modules, start=1):
             name = f"adapter {module.name}"
@@ -112,19 +118,21 @@ class ServingCheck(EngineCheck):
     def _params(self, **options: Any) -> SamplingParams:
         return SamplingParams(**{"temperature": 0, **options}, max_tokens=OUTPUT_TOKENS, ignore_eos=True)
 
-    def _generate(self, jobs: Sequence[Job], preempt: bool = False, adapter: LoRARequest | None = None) -> list[Any]:
+    def _generate(
+        self, jobs: Sequence[Job], preempt: bool = False, adapter: LoRARequest | None = None
+    ) -> list[RequestOutput]:
         for number, (prompt, params) in enumerate(jobs):
-            inputs = {"prompt_token_ids": prompt} if isinstance(prompt, list) else prompt
+            inputs = TokensPrompt(prompt_token_ids=prompt) if isinstance(prompt, list) else prompt
             self.engine.add_request(str(number), inputs, params, lora_request=adapter)
         outputs = {}
         while self.engine.has_unfinished_requests():
-            outputs.update({output.request_id: output for output in self.engine.step()})
+            outputs.update({output.request_id: of_type(output, RequestOutput) for output in self.engine.step()})
             if preempt and any(len(output.outputs[0].token_ids) >= 3 for output in outputs.values()):
                 preempt = False
                 self.engine.reset_prefix_cache(reset_running_requests=True)  # takes every running request's blocks
         return [outputs[str(number)] for number in range(len(jobs))]
 
-    def _judge(self, name: str, jobs: Sequence[Job], outputs: list[Any] | None = None) -> Result:
+    def _judge(self, name: str, jobs: Sequence[Job], outputs: list[RequestOutput] | None = None) -> Result:
         for (prompt, params), output in zip(jobs, outputs or self._generate(jobs), strict=True):
             if difference := self.reference.first_difference(prompt, params, output.outputs[0]):
                 return Result(name, "FAIL", f"after a {len(prompt)}-token prompt, {difference}")

@@ -1,15 +1,18 @@
 """Runs in each worker during a check, and reads the bridge's own counts."""
 
 import contextlib
-from typing import Any
+from collections.abc import Callable
+
+from vllm_gaudi.device.base import Device
+from vllm_gaudi.runner.runner import Runner
 
 
 class WatchedWorker:
     """vLLM mixes this into the worker's class."""
 
-    runner: Any
-    hardware: Any
-    continue_warm_up: Any
+    runner: Runner
+    hardware: Device
+    continue_warm_up: Callable[[], tuple[bool, object]]
 
     def start_watching(self) -> None:
         warm = False
@@ -23,7 +26,7 @@ class WatchedWorker:
             for name in ("graph_compilation", "cpu_fallback"):
                 self._metrics[name] = self._watching.enter_context(metric_localcontext(name))
 
-    def stop_watching(self) -> dict[str, Any]:
+    def stop_watching(self) -> dict[str, object]:
         self.hardware.synchronize()
         with self._watching:
             stats = {name: dict(metric.stats()) for name, metric in self._metrics.items()}

@@ -4,10 +4,14 @@ import copy
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from vllm.config import VllmConfig
+from vllm.engine.arg_utils import EngineArgs
+
 from vllm_gaudi.cli.plan.card import CardModel
 from vllm_gaudi.cli.plan.report import Alternative
 from vllm_gaudi.cli.plan.start import Start, plan_start
 from vllm_gaudi.plugin.compat import vllm_version
+from vllm_gaudi.plugin.compat.settled import dtype_of
 from vllm_gaudi.plugin.platform.quantized import FP8_CACHES
 
 _CARDS_IN_A_MACHINE = 8
@@ -20,7 +24,7 @@ Changes = dict[str, Any]  # to the engine's arguments
 Ways = Iterable[Changes]  # to spend the same cards or precision. Only the first that is served is judged.
 
 
-def alternatives(engine_args: Any, start: Start, card: CardModel) -> list[Alternative]:
+def alternatives(engine_args: EngineArgs, start: Start, card: CardModel) -> list[Alternative]:
     allowed_bytes = card.total_bytes * vllm_version.memory_utilization(start.config.cache_config)
     searches = (_more_cards(start, allowed_bytes), _fp8(start, allowed_bytes))
     return list(filter(None, (_first_that_fits(engine_args, search, card) for search in searches)))
@@ -33,7 +37,7 @@ def _more_cards(start: Start, allowed_bytes: float) -> Iterator[Ways]:
             yield _layouts(start.config, cards)
 
 
-def _layouts(config: Any, cards: int) -> Iterator[Changes]:
+def _layouts(config: VllmConfig, cards: int) -> Iterator[Changes]:
     """The widest tensor parallel comes first, and a pipeline takes the rest."""
     parallel = config.parallel_config
     heads = config.model_config.model_arch_config.total_num_attention_heads
@@ -52,13 +56,13 @@ def _fp8(start: Start, allowed_bytes: float) -> Iterator[Ways]:
     cache = {} if start.config.cache_config.cache_dtype in FP8_CACHES else {"kv_cache_dtype": "fp8"}
     if cache and start.weights_bytes < allowed_bytes:
         yield [cache]
-    if not model.quantization and start.weights_bytes / model.dtype.itemsize < allowed_bytes:
+    if not model.quantization and start.weights_bytes / dtype_of(model).itemsize < allowed_bytes:
         yield [{"quantization": "fp8"}]
         if cache:
             yield [{"quantization": "fp8", **cache}]
 
 
-def _first_that_fits(engine_args: Any, search: Iterable[Ways], card: CardModel) -> Alternative | None:
+def _first_that_fits(engine_args: EngineArgs, search: Iterable[Ways], card: CardModel) -> Alternative | None:
     for ways in search:
         for changes, start in _served(engine_args, ways, card):
             if start.lack:
@@ -68,7 +72,7 @@ def _first_that_fits(engine_args: Any, search: Iterable[Ways], card: CardModel) 
     return None
 
 
-def _served(engine_args: Any, ways: Ways, card: CardModel) -> Iterator[tuple[Changes, Start]]:
+def _served(engine_args: EngineArgs, ways: Ways, card: CardModel) -> Iterator[tuple[Changes, Start]]:
     for changes in ways:
         changed = copy.copy(engine_args)
         vars(changed).update(changes)
@@ -79,6 +83,6 @@ def _served(engine_args: Any, ways: Ways, card: CardModel) -> Iterator[tuple[Cha
         yield changes, start
 
 
-def _flag(name: str, value: Any) -> str:
+def _flag(name: str, value: object) -> str:
     flag = f"--{name.replace('_', '-')}"
     return flag if value is True else f"{flag} {value}"

@@ -34,7 +34,7 @@ def replace_the_bridges_kernels() -> None:
     )
 
 
-def _op(kernel: Callable[..., Any]) -> Any:
+def _op(kernel: Callable[..., object]) -> object:
     """As in `torch.ops`, where its schema says what this release of the bridge offers."""
     op: Any = partial(kernel)
     op.default = op
@@ -42,11 +42,11 @@ def _op(kernel: Callable[..., Any]) -> Any:
     return op
 
 
-def _like_input(x: Tensor, *others: Any, **named_others: Any) -> Tensor:
+def _like_input(x: Tensor, *others: object, **named_others: object) -> Tensor:
     return x.new_empty(x.shape)
 
 
-def _attention(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, *others: Any) -> Tensor:
+def _attention(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, *others: object) -> Tensor:
     if mask is not None:
         query.new_empty(*query.shape[:-1], keys.shape[-2], dtype=torch.float32)  # its workspace, freed at once
     return query.new_empty(*query.shape[:-1], values.shape[-1])
@@ -69,7 +69,7 @@ def _attention_with_sums(
     return _attention(query, keys, values, mask), peaks, torch.empty_like(peaks, dtype=torch.float32), None
 
 
-def _experts(x: Tensor, ids: Tensor, weights: Tensor, *others: Any, **named_others: Any) -> Tensor:
+def _experts(x: Tensor, ids: Tensor, weights: Tensor, *others: object, **named_others: object) -> Tensor:
     return weights.new_empty(x.shape)
 
 
@@ -78,10 +78,12 @@ def _cast(x: Tensor, scale: Tensor, stochastic: bool, with_peak: bool, dtype: to
 
 
 def _product(
-    x: Tensor, _: bool, weight: Tensor, transposed: bool, addend: None, dtype: torch.dtype, *others: Any
+    x: Tensor, _: bool, weight: Tensor, transposed: bool, addend: None, dtype: torch.dtype, *others: object
 ) -> Tensor:
     return x.new_empty(len(x), weight.shape[0 if transposed else 1], dtype=dtype)
 
 
-def _widen(codes: Tensor, scales: Tensor, zeros: Tensor, dtype: torch.dtype, group_index: Any = None) -> Tensor:
+def _widen(
+    codes: Tensor, scales: Tensor, zeros: Tensor, dtype: torch.dtype, group_index: Tensor | None = None
+) -> Tensor:
     return codes.new_empty(len(codes), 8 * codes.shape[1], dtype=dtype)

@@ -1,10 +1,12 @@
 """Follows the values that come from a tower's inputs alone. Its shapes may depend on them, as on a mask of padding."""
 
 import weakref
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
@@ -21,9 +23,13 @@ class KnownValues(TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self._twins: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()  # by storage, which views share
+        self._twins: weakref.WeakKeyDictionary[torch.UntypedStorage, torch.UntypedStorage] = (
+            weakref.WeakKeyDictionary()
+        )  # by storage, which views share
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, op: OpOverload, types: Sequence[type], args: Any = (), kwargs: dict[str, object] | None = None
+    ) -> object:
         kwargs = kwargs or {}
         if is_composite(op):
             with self:
@@ -51,7 +57,7 @@ class KnownValues(TorchDispatchMode):
     def _is_known(self, value: object) -> bool:
         return not (isinstance(value, Tensor) and value.is_meta) or value.untyped_storage() in self._twins
 
-    def _on_host(self, op: Any, args: Any, kwargs: Any) -> Any:
+    def _on_host(self, op: OpOverload, args: Sequence[object], kwargs: Mapping[str, object]) -> Any:
         return op(*tree_map(self._twin, args), **tree_map(self._twin, kwargs))
 
     def _twin(self, value: Any) -> Any:

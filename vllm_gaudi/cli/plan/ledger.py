@@ -1,12 +1,13 @@
 """Runs ops on meta tensors, and counts the memory that they would take on a card."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 
 _aten = torch.ops.aten
@@ -19,8 +20,8 @@ class _Layout(NamedTuple):
 
 
 # Most of torch's rules for shapes are slow Python, and every layer asks them the same.
-_known_layouts: dict[tuple[Any, ...], _Layout] = {}
-_known_writes: set[tuple[Any, ...]] = set()
+_known_layouts: dict[tuple[object, ...], _Layout] = {}
+_known_writes: set[tuple[object, ...]] = set()
 
 
 class Ledger(TorchDispatchMode):
@@ -30,9 +31,11 @@ class Ledger(TorchDispatchMode):
         super().__init__()
         self.used = 0
         self.peak = 0
-        self._live: dict[int, weakref.ref[Any]] = {}
+        self._live: dict[int, weakref.ref[object]] = {}
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, op: OpOverload, types: Sequence[type], args: Any = (), kwargs: dict[str, object] | None = None
+    ) -> object:
         kwargs = kwargs or {}
         if op in _READS and args[0].is_meta and (answer := _READS[op](*args, **kwargs)) is not None:
             return answer
@@ -64,12 +67,12 @@ class Ledger(TorchDispatchMode):
 
 
 @cache
-def is_composite(op: Any) -> bool:
+def is_composite(op: OpOverload) -> bool:
     """Whether it is made of other ops. Ours may even take their time from the step, as the opaque op does."""
     return op.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd)
 
 
-def _remembered(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _remembered(op: OpOverload, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
     key = (op, _describe(args), *kwargs, _describe(tuple(kwargs.values())))
     if layout := _known_layouts.get(key):
         return torch.empty_strided(layout.size, layout.stride, dtype=layout.dtype, device="meta")
@@ -84,7 +87,7 @@ def _remembered(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return result
 
 
-def _describe(value: Any) -> Any:
+def _describe(value: object) -> object:
     if isinstance(value, Tensor):
         return value.shape, value.stride(), value.dtype, value.is_meta
     if isinstance(value, (tuple, list)):
@@ -92,13 +95,15 @@ def _describe(value: Any) -> Any:
     return type(value), value
 
 
-def _copy_to_host(tensor: Tensor, *, device: Any = None, dtype: Any = None, **others: Any) -> Tensor | None:
+def _copy_to_host(
+    tensor: Tensor, *, device: torch.device | None = None, dtype: torch.dtype | None = None, **others: object
+) -> Tensor | None:
     if device is None or device.type != "cpu":
         return None
     return torch.zeros((), dtype=dtype or tensor.dtype, device="cpu").expand(tensor.shape)
 
 
-_READS: dict[Any, Callable[..., Any]] = {
+_READS: dict[object, Callable[..., object]] = {
     _aten._local_scalar_dense.default: lambda tensor: tensor.dtype == torch.bool or 0,
     _aten.equal.default: lambda *tensors: True,
     _aten._to_copy.default: _copy_to_host,

@@ -2,16 +2,16 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
 from unittest import mock
 
 import torch
 from torch.testing._internal.distributed.fake_pg import FakeStore
+from vllm.config import ParallelConfig
 from vllm.distributed import parallel_state
 
 
 @contextlib.contextmanager
-def as_rank(rank: int, parallel: Any) -> Iterator[None]:
+def as_rank(rank: int, parallel: ParallelConfig) -> Iterator[None]:
     """vLLM's own groups, on torch's backend that sends nothing."""
     new_group = torch.distributed.new_group
     torch.distributed.init_process_group("fake", store=FakeStore(), rank=rank, world_size=parallel.world_size)

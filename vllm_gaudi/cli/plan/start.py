@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
+from vllm.config import VllmConfig
+from vllm.engine.arg_utils import EngineArgs
 from vllm.model_executor.models import registry
 from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.core import EngineCore
@@ -20,7 +22,7 @@ from vllm_gaudi.plugin.platform.start_failure import lacks_room
 class Start:
     """Bytes are those of the card that holds most of them."""
 
-    config: Any
+    config: VllmConfig
     lack: str | None  # why it does not fit
     weights_bytes: int
     step_bytes: int
@@ -37,7 +39,7 @@ def leave_this_machines_device() -> None:
     registry._run_in_subprocess = lambda fn: fn()  # which keeps a model's imports from a device, and takes long
 
 
-def plan_start(engine_args: Any, card: CardModel) -> Start:
+def plan_start(engine_args: EngineArgs, card: CardModel) -> Start:
     """Raises whatever else a real start would be refused with."""
     config = _config_without_weights(engine_args)
     executor = PlannedExecutor(config, card)
@@ -62,7 +64,7 @@ def plan_start(engine_args: Any, card: CardModel) -> Start:
     )
 
 
-def _config_without_weights(engine_args: Any) -> Any:
+def _config_without_weights(engine_args: EngineArgs) -> VllmConfig:
     """Of one replica, wherever its ranks run."""
     engine_args = copy.deepcopy(engine_args)
     if engine_args.distributed_executor_backend == "ray":  # which need not be installed here

@@ -8,7 +8,7 @@ from typing import Any
 from unittest import mock
 
 from torch import Tensor, nn
-from vllm.config import set_current_vllm_config
+from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.model_executor.layers import rotary_embedding
 from vllm.v1.executor.abstract import Executor
 from vllm.v1.worker.worker_base import CompilationTimes
@@ -36,7 +36,7 @@ class PlannedWorker(GaudiWorker):
     cache_bytes = 0
     shapes = 0
 
-    def __init__(self, config: Any, rank: int, card: CardModel) -> None:
+    def __init__(self, config: VllmConfig, rank: int, card: CardModel) -> None:
         super().__init__(config, local_rank=rank, rank=rank, distributed_init_method="")
         self.settings = current_settings()
         self.hardware = PlannedCard(card, self.settings)
@@ -71,6 +71,7 @@ class PlannedWorker(GaudiWorker):
         return models
 
     def initialize_from_config(self, kv_cache_config: Any) -> None:
+        """It gets the configs of all ranks, since no wrapper stands before it."""
         before = self.hardware.ledger.used
         super().initialize_from_config(kv_cache_config[self.rank])
         self.cache_bytes = self.hardware.ledger.used - before
@@ -90,7 +91,7 @@ class PlannedWorker(GaudiWorker):
 
 
 def _with_known_values(embed: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    def embed_and_follow(*args: Any) -> Tensor:
+    def embed_and_follow(*args: object) -> Tensor:
         with KnownValues():
             return embed(*args)
 
@@ -111,13 +112,15 @@ def _drop_placeholders(model: nn.Module) -> None:
 class PlannedExecutor(Executor):
     """It has one worker for each stage of the pipeline: the first rank, which no other exceeds in size."""
 
-    def __init__(self, config: Any, card: CardModel) -> None:
+    def __init__(self, config: VllmConfig, card: CardModel) -> None:
         super().__init__(config)
         parallel = config.parallel_config
         first_ranks = range(0, parallel.world_size, parallel.tensor_parallel_size)
         self.workers = [PlannedWorker(copy.deepcopy(config), rank, card) for rank in first_ranks]
 
-    def collective_rpc(self, method: Any, timeout: Any = None, args: Any = (), kwargs: Any = None, **_: Any) -> Any:
+    def collective_rpc(  # type: ignore[override]
+        self, method: str, timeout: None = None, args: tuple = (), kwargs: dict | None = None, **_: object
+    ) -> list[object]:
         answers = []
         lacks = []
         for worker in self.workers:

@@ -1,19 +1,18 @@
 """Puts an image's embeddings in the place of its tokens."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from vllm_gaudi.model.regions import CompiledModel
+from vllm_gaudi.model.regions import CompiledModel, Embedded
 
 IMAGE_EMBEDDINGS = "image_embeddings"  # [tokens, hidden and any further levels]
 IS_IMAGE = "is_image"  # [tokens]
 
 
 class ModelWithImages(CompiledModel):
-    def embed(self, ids: Tensor, inputs: Mapping[str, Tensor]) -> tuple[Any, ...]:
+    def embed(self, ids: Tensor, inputs: Mapping[str, Tensor]) -> Embedded:
         is_image = inputs[IS_IMAGE]
         of_images = inputs[IMAGE_EMBEDDINGS]
         ids = torch.where(is_image, 0, ids)

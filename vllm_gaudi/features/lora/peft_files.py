@@ -3,6 +3,7 @@
 import json
 import math
 import re
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -73,7 +74,7 @@ def read_saved(folder: Path) -> Saved:
     return Saved(config, {module: (own["A"], own["B"]) for module, own in sorted(halves.items())})
 
 
-def _read(file: Path, parse: Any) -> dict[str, Any]:
+def _read(file: Path, parse: Callable[[Path], Mapping[str, Any]]) -> dict[str, Any]:
     try:
         return dict(parse(file))
     except Exception as error:

@@ -2,12 +2,11 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from torch import Tensor
 
 from vllm_gaudi.features.pipeline.link import PipelineLink
-from vllm_gaudi.model.regions import CompiledModel
+from vllm_gaudi.model.regions import CompiledModel, Embedded
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -15,11 +14,11 @@ class PipelineModel(CompiledModel):
     """A later rank takes the states that are handed to it in place of embeddings, and an earlier one gives its own."""
 
     handed_over: Mapping[str, Tensor]  # one token's, by name
-    bundle: Callable[[dict[str, Tensor]], Any]  # makes of them what the model takes
+    bundle: Callable[[dict[str, Tensor]], object]  # makes of them what the model takes
     link: PipelineLink
     is_first: bool  # the link changes with each step, so a graph that read it could not be replayed
 
-    def embed(self, ids: Tensor, inputs: Mapping[str, Tensor]) -> tuple[Any, ...]:
+    def embed(self, ids: Tensor, inputs: Mapping[str, Tensor]) -> Embedded:
         if self.is_first:
             return super().embed(ids, inputs)
         first, *others = (each.new_zeros(ids.shape[0], *each.shape[1:]) for each in self.handed_over.values())
@@ -28,6 +27,7 @@ class PipelineModel(CompiledModel):
     def run(
         self, positions: Tensor, embeddings: Tensor, layer_inputs: Sequence[Tensor]
     ) -> tuple[Tensor, tuple[Tensor, ...]]:
+        inputs: dict[str, object]
         if self.is_first:
             inputs = {"inputs_embeds": embeddings, "intermediate_tensors": None}
         else:

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+SavedConfig = Mapping[str, Any]
 SENTENCE = "sentence_embedding"  # the library's name for the pooled vector
 
 
@@ -30,13 +31,13 @@ def pool_text(states: Tensor, modes: Sequence[str]) -> Tensor:
     return torch.cat([MODES[mode](states.float()) for mode in modes])
 
 
-def _activation_of(config: Mapping[str, Any]) -> type[nn.Module] | None:
+def _activation_of(config: SavedConfig) -> type[nn.Module] | None:
     package, _, name = config.get("activation_function", "torch.nn.Tanh").rpartition(".")
     return getattr(nn, name, None) if f"{package}.".startswith("torch.nn.") else None
 
 
 class _Dense(nn.Module):
-    def __init__(self, config: Mapping[str, Any]) -> None:
+    def __init__(self, config: SavedConfig) -> None:
         super().__init__()
         inputs, outputs = config["in_features"], config["out_features"]
         activation = _activation_of(config)
@@ -53,7 +54,7 @@ class _Dense(nn.Module):
 
 
 class _LayerNorm(nn.Module):
-    def __init__(self, config: Mapping[str, Any]) -> None:
+    def __init__(self, config: SavedConfig) -> None:
         super().__init__()
         self.norm = nn.LayerNorm(config["dimension"])
 
@@ -62,7 +63,7 @@ class _LayerNorm(nn.Module):
 
 
 class _Normalize(nn.Module):
-    def __init__(self, config: Mapping[str, Any]) -> None:
+    def __init__(self, config: SavedConfig) -> None:
         super().__init__()
 
     def forward(self, vectors: Tensor) -> Tensor:
@@ -70,7 +71,7 @@ class _Normalize(nn.Module):
 
 
 # Each is built from its saved config, and names its parameters as the saved weights do.
-LAYERS: dict[str, Callable[[Mapping[str, Any]], nn.Module]] = {
+LAYERS: dict[str, Callable[[SavedConfig], nn.Module]] = {
     "Dense": _Dense,
     "Dropout": nn.Identity,
     "LayerNorm": _LayerNorm,
@@ -78,7 +79,7 @@ LAYERS: dict[str, Callable[[Mapping[str, Any]], nn.Module]] = {
 }
 
 
-def is_known_layer(kind: str, config: Mapping[str, Any]) -> bool:
+def is_known_layer(kind: str, config: SavedConfig) -> bool:
     """Whether it is one of `LAYERS`, and maps the pooled vector to the pooled vector."""
     ends = {config.get(name) or SENTENCE for name in ("module_input_name", "module_output_name")}
     return kind in LAYERS and ends == {SENTENCE} and _activation_of(config) is not None

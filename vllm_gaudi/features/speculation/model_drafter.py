@@ -65,7 +65,7 @@ class ModelDrafter(Drafter):
                 self._index_range(size, f"blocks {attention_type}") for attention_type, size in enumerate(block_lists)
             ),
             shape=DecodeShape(rows),
-            host_attention=list(batch.drafting_attention),
+            host_attention=batch.drafting_attention,
             unused_zeros=zeros,
         )
 

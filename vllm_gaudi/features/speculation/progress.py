@@ -4,28 +4,28 @@ So the host names a decoding request's tokens only as (~row, which of its inputs
 lists the blocks near its position. The embedding's graph turns those records into real ones.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from vllm_gaudi.device.base import Device
-from vllm_gaudi.step.layout import NEAR_BLOCKS, TOKENS, Layout, Tokens
+from vllm_gaudi.step.layout import NEAR_BLOCKS, TOKENS, Column, Layout, Tokens
 
 
 class Record(NamedTuple):
     """int32, each [rows, 1] but for the last two, which are [rows, decode_query_len]."""
 
-    position: Any  # of the last token
-    drafted: Any  # how many of the inputs after it are drafts
-    verified: Any  # how many drafts the last step verified
-    accepted: Any
-    inputs: Any  # of the next step: the last token, then the drafts
-    picked: Any  # by the last step, after each of its inputs. Those up to `accepted` were emitted.
+    position: Column  # of the last token
+    drafted: Column  # how many of the inputs after it are drafts
+    verified: Column  # how many drafts the last step verified
+    accepted: Column
+    inputs: Column  # of the next step: the last token, then the drafts
+    picked: Column  # by the last step, after each of its inputs. Those up to `accepted` were emitted.
 
     @classmethod
-    def of(cls, table: Any) -> "Record":
+    def of(cls, table: Column) -> "Record":
         """From a tensor or an array."""
         middle = (table.shape[1] + 4) // 2
         return cls(table[:, 0:1], table[:, 1:2], table[:, 2:3], table[:, 3:4], table[:, 4:middle], table[:, middle:])

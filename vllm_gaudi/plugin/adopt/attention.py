@@ -1,7 +1,7 @@
 """Routes vLLM's Attention layers to ours."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeAlias, TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -29,21 +29,30 @@ class PagedAttention(Attention):
     paged: LayerAttention
 
     def forward(
-        self, query: Tensor, key: Tensor, value: Tensor, output_shape: Any = None, output_dtype: Any = None
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        output_shape: torch.Size | None = None,
+        output_dtype: torch.dtype | None = None,
     ) -> Tensor:
         output = self.paged(query, key, value)
         output = output if output_dtype is None else output.to(output_dtype)
         return output if output_shape is None else output.view(-1, output_shape[-1])
 
 
+# Latent attention is no subclass, but has all that the runner and vLLM's planner ask of a layer with a cache.
+CachedLayer: TypeAlias = PagedAttention
+
+
 class TwoWayAttention(Attention):
     two_way: EncoderAttention
 
-    def forward(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    def forward(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:  # type: ignore[override]
         return self.two_way(query, key, value)
 
 
-def _adopt(layer: Any, device: Device) -> None:
+def _adopt(layer: Attention, device: Device) -> None:
     """Attention is not a pluggable layer, so the instance changes class."""
     if not isinstance(layer.impl, AttentionArguments):
         raise unsupported(f"attention layers on the backend {type(layer.impl).__name__}")
@@ -63,6 +72,7 @@ def _adopt(layer: Any, device: Device) -> None:
         _adopt_encoder(layer, spec)
         return
     layer.__class__ = PagedAttention
+    assert isinstance(layer, PagedAttention)
     if layer.kv_sharing_target_layer_name is None:
         layer.paged = cached_layer(layer, spec, device, sinks)
         return
@@ -74,7 +84,7 @@ def _adopt(layer: Any, device: Device) -> None:
     layer.paged = LayerAttention(replace(spec, fp8=source.spec.fp8), source.scales, sinks, source.source or source)
 
 
-def _adopt_encoder(layer: Any, spec: AttentionSpec) -> None:
+def _adopt_encoder(layer: Attention, spec: AttentionSpec) -> None:
     refuse_any(
         {
             "an encoder's attention with sinks": spec.sinks,
@@ -82,6 +92,7 @@ def _adopt_encoder(layer: Any, spec: AttentionSpec) -> None:
         }
     )
     layer.__class__ = TwoWayAttention
+    assert isinstance(layer, TwoWayAttention)
     layer.two_way = EncoderAttention(spec)
 
 
@@ -99,9 +110,13 @@ def cached_layer(layer: Any, spec: AttentionSpec, device: Device, sinks: Tensor 
 ATTENTION = Adopter(tuple(map(type_name, (Attention, ChunkedLocalAttention, EncoderOnlyAttention))), _adopt)
 
 
-def adopted_attention(model: nn.Module) -> dict[str, nn.Module]:
+def _has_a_cache(layer: nn.Module) -> TypeGuard[CachedLayer]:
+    return isinstance(getattr(layer, "paged", None), LayerAttention)
+
+
+def adopted_attention(model: nn.Module) -> dict[str, CachedLayer]:
     """Those that keep a cache, by the names under which vLLM knows them."""
-    paged: list[Any] = [layer for layer in model.modules() if isinstance(getattr(layer, "paged", None), LayerAttention)]
+    paged = [layer for layer in model.modules() if _has_a_cache(layer)]
     layers = {layer.layer_name: layer for layer in paged if layer.paged.writes}
     is_encoder = bool(encoder_layers(model))
     if not (layers or is_encoder):

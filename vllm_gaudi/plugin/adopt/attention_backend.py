@@ -1,9 +1,13 @@
 """The attention backend that vLLM builds a model with."""
 
-from typing import Any
-
 from torch import Tensor
-from vllm.v1.attention.backend import AttentionBackend, AttentionImpl, AttentionMetadataBuilder, AttentionType
+from vllm.v1.attention.backend import (
+    AttentionBackend,
+    AttentionImpl,
+    AttentionMetadataBuilder,
+    AttentionType,
+    MultipleOf,
+)
 
 from vllm_gaudi.errors import refuse_any, unsupported
 
@@ -18,7 +22,7 @@ class GaudiAttentionBackend(AttentionBackend):
         return "CUSTOM"
 
     @staticmethod
-    def get_supported_kernel_block_sizes(*others: Any) -> list[int]:
+    def get_supported_kernel_block_sizes(*others: object) -> list[int | MultipleOf]:
         """Naming none gives layers with a window the same block size as the others."""
         return []
 
@@ -47,7 +51,7 @@ class AttentionArguments(AttentionImpl):
         attn_type: str,
         kv_sharing_target_layer_name: str | None,
         sinks: Tensor | None = None,
-        **others: Any,
+        **others: object,
     ) -> None:
         asked = {
             "ALiBi attention": alibi_slopes is not None,
@@ -62,5 +66,5 @@ class AttentionArguments(AttentionImpl):
         self.soft_cap = logits_soft_cap
         self.sinks = sinks
 
-    def forward(self, *args: Any, **kwargs: Any) -> Tensor:
+    def forward(self, *args: object, **kwargs: object) -> Tensor:
         raise unsupported("models that call the attention backend directly")

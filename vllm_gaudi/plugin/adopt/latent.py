@@ -9,8 +9,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from vllm.config import CacheConfig, VllmConfig
 from vllm.model_executor.layers import mla
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
+from vllm.model_executor.layers.linear import ColumnParallelLinear
 
 from vllm_gaudi.cache.layer import LayerAttention
 from vllm_gaudi.cache.spec import AttentionSpec
@@ -40,12 +42,12 @@ class LatentAttention(nn.Module, AttentionLayerBase):
         qk_rope_head_dim: int,
         v_head_dim: int,
         kv_lora_rank: int,
-        kv_b_proj: Any,
-        cache_config: Any,
+        kv_b_proj: ColumnParallelLinear,
+        cache_config: CacheConfig,
         prefix: str,
         use_sparse: bool,
         non_causal_multi_token_decode: bool = False,
-        **others: Any,
+        **others: object,
     ) -> None:
         super().__init__()
         refuse_any({"sparse attention": use_sparse, "attention that is not causal": non_causal_multi_token_decode})
@@ -65,14 +67,15 @@ class LatentAttention(nn.Module, AttentionLayerBase):
 
     def take_weights(self, device: Device) -> None:
         (expansion,) = self._expansion
-        by_head = expansion.weight.data.unflatten(0, (self.spec.heads, -1))
+        weight = expansion.get_parameter("weight")
+        by_head = weight.data.unflatten(0, (self.spec.heads, -1))
         for_keys, for_values = by_head.split((self.query_sizes[0], self.value_size), dim=1)
         self.to_latent = for_keys.clone(memory_format=torch.contiguous_format)  # [heads, key size, latent]
         self.from_latent = for_values.mT.clone(memory_format=torch.contiguous_format)  # [heads, latent, value size]
-        expansion.weight.data = by_head.new_empty(0)
+        weight.data = by_head.new_empty(0)
         self.paged = cached_layer(self, self.spec, device)
 
-    def forward(self, query: Tensor, latent: Tensor, rotary_key: Tensor, **others: Any) -> Tensor:
+    def forward(self, query: Tensor, latent: Tensor, rotary_key: Tensor, **others: object) -> Tensor:
         """[tokens, heads, size], [tokens, latent] and [tokens, 1, rotary size] give [tokens, heads * value size]."""
         plain_query, rotary_query = query.split(self.query_sizes, dim=-1)
         query = torch.cat((_by_head(plain_query, self.to_latent), rotary_query), dim=-1)
@@ -83,7 +86,7 @@ class LatentAttention(nn.Module, AttentionLayerBase):
     def get_attn_backend(self) -> type:
         return GaudiAttentionBackend
 
-    def get_kv_cache_spec(self, vllm_config: Any) -> Any:
+    def get_kv_cache_spec(self, vllm_config: VllmConfig) -> Any:
         """vLLM's versions ask under two names."""
         spec = self.paged.spec
         return vllm_version.describe_latent_cache(vllm_config.cache_config.block_size, spec.head_size, spec.cache_dtype)
@@ -110,7 +113,7 @@ def expect_cache_scales(model: nn.Module, new_scales: Callable[[], LatentScales]
 
 def register_latent() -> None:
     """Must come before the model is built. The child is not pluggable, and vLLM's own needs FlashAttention."""
-    mla.MLAAttention = LatentAttention
+    mla.MLAAttention = LatentAttention  # type: ignore[misc, assignment]
 
 
 LATENT = Adopter((type_name(LatentAttention),), LatentAttention.take_weights)

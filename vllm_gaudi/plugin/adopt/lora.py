@@ -7,7 +7,8 @@ from typing import Any
 from torch import Tensor, nn
 from vllm.distributed import get_tensor_model_parallel_rank, get_tensor_model_parallel_world_size
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
-from vllm.model_executor.layers.linear import ColumnParallelLinear, RowParallelLinear
+from vllm.model_executor.layers.linear import ColumnParallelLinear, LinearMethodBase, RowParallelLinear
+from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
 from vllm.model_executor.models.interfaces import supports_lora
 
 from vllm_gaudi.cache.layer import attention_layers
@@ -24,22 +25,26 @@ _PLAIN_FORWARDS = (ColumnParallelLinear.forward, RowParallelLinear.forward)
 _WRAPPERS = re.compile(r"^((model|language_model|text_model)\.)*")
 
 
-class WithLowRank:
+class WithLowRank(LinearMethodBase):
     """Stands for a layer's `quant_method`. So the term joins before the ranks' results are summed or gathered."""
 
-    def __init__(self, method: Any, low_rank: LowRank) -> None:
+    def __init__(self, method: QuantizeMethodBase, low_rank: LowRank) -> None:
         self.method = method
         self.low_rank = low_rank
+
+    def create_weights(self, *args: object, **kwargs: object) -> None:
+        raise AssertionError("the layer has its weights already")
 
     def apply(self, layer: nn.Module, x: Tensor, bias: Tensor | None = None) -> Tensor:
         return self.method.apply(layer, x, bias) + self.low_rank(x)
 
 
 def add_low_ranks(
-    model: Any, space: SlotSpace, only: Collection[str] | None, compiler: Compiler
+    model: nn.Module, space: SlotSpace, only: Collection[str] | None, compiler: Compiler
 ) -> tuple[list[LowRank], Fitter]:
     """`only` names the modules that may take an adapter, as vLLM or a checkpoint calls them."""
-    if not supports_lora(model):
+    is_fit = supports_lora(model)
+    if not is_fit:
         raise unsupported(f"LoRA for {type(model).__name__}, which vLLM does not declare fit for it,")
     ranks = (get_tensor_model_parallel_rank(), get_tensor_model_parallel_world_size())
     low_ranks: list[LowRank] = []
@@ -64,13 +69,14 @@ def add_low_ranks(
     return low_ranks, Fitter(targets, _renaming(model, targets), space)
 
 
-def _plain_linears(model: nn.Module) -> Iterator[tuple[str, Any]]:
+def _plain_linears(model: nn.Module) -> Iterator[tuple[str, ColumnParallelLinear | RowParallelLinear]]:
     """Those that are certain to run as they were loaded. State layers and latent attention rearrange theirs."""
     within_stack = {id(module) for layer in decoder_layers(model, attention_layers) for module in layer.modules()}
     mixers = (module for module in model.modules() if isinstance(module, AttentionLayerBase))
     within_stack -= {id(module) for mixer in mixers for module in mixer.modules()}
     for name, layer in model.named_modules():
-        if id(layer) in within_stack and type(layer).forward in _PLAIN_FORWARDS:
+        is_linear = isinstance(layer, ColumnParallelLinear | RowParallelLinear)
+        if is_linear and id(layer) in within_stack and type(layer).forward in _PLAIN_FORWARDS:
             weight = getattr(layer, "weight", None)  # a packed one is elsewhere
             if weight is None or weight.numel():
                 yield name, layer
@@ -94,7 +100,7 @@ def _modules_in(model: Any, owner: nn.Module, name: str, rows: list[Span]) -> di
     return modules
 
 
-def _renaming(model: Any, targets: Collection[str]) -> Callable[[str], str]:
+def _renaming(model: nn.Module, targets: Collection[str]) -> Callable[[str], str]:
     """The modules around a stack depend on the class that an adapter was trained in: with a tower or head, or not."""
     by_vllm = _vllms_renaming(model)
     by_inner_name = {_WRAPPERS.sub("", target): target for target in targets}
@@ -106,7 +112,7 @@ def _renaming(model: Any, targets: Collection[str]) -> Callable[[str], str]:
     return rename
 
 
-def _vllms_renaming(model: Any) -> Callable[[str], str]:
+def _vllms_renaming(model: nn.Module) -> Callable[[str], str]:
     mapper = getattr(model, "hf_to_vllm_mapper", None)
     if mapper is None:
         return str

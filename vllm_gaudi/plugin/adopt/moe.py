@@ -1,6 +1,7 @@
 """Routes vLLM's MoE layers to our gating and experts."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -18,6 +19,7 @@ from vllm_gaudi.ops.moe import ACTIVATIONS, CLAMPED
 from vllm_gaudi.ops.mxfp4 import Mxfp4Experts
 from vllm_gaudi.ops.packed_moe import BlockExperts, Fp8Experts, WidenedExperts
 from vllm_gaudi.plugin.adopt.adopter import Adopter, type_name
+from vllm_gaudi.plugin.compat.settled import present
 from vllm_gaudi.plugin.quantization.experts import QuantizedExperts, first_expert
 from vllm_gaudi.plugin.quantization.mxfp4 import Mxfp4ExpertsMethod
 
@@ -55,10 +57,10 @@ class GaudiMoERunner(MoERunner):
                 experts=config.num_experts,
                 redundant_experts=config.num_experts - config.num_logical_experts,
                 top_k=layer.top_k,
-                scoring=layer.scoring_func,
+                scoring="softmax" if layer.scoring_func == "softmax" else "sigmoid",
                 renormalize=layer.renormalize,
-                groups=layer.num_expert_group if layer.use_grouped_topk else 1,
-                top_groups=layer.topk_group if layer.use_grouped_topk else 1,
+                groups=present(layer.num_expert_group) if layer.use_grouped_topk else 1,
+                top_groups=present(layer.topk_group) if layer.use_grouped_topk else 1,
                 scale=layer.routed_scaling_factor,
                 custom=layer.custom_routing_function,
             )
@@ -73,19 +75,21 @@ class GaudiMoERunner(MoERunner):
         if isinstance(layer.quant_method, QuantizedExperts | Mxfp4ExpertsMethod):
             self.experts = layer.quant_method.take(layer)
             return
-        gate_up = _split(layer.w13_weight)
-        down = _split(layer.w2_weight)
-        biases = (_split(layer.w13_bias), _split(layer.w2_bias)) if self.moe_config.has_bias else ()
+        gate_up = _split(layer, "w13_weight")
+        down = _split(layer, "w2_weight")
+        biases = (_split(layer, "w13_bias"), _split(layer, "w2_bias")) if self.moe_config.has_bias else ()
         others = (layer.activation.value, first_expert(layer), layer.apply_router_weight_on_input)
         self.experts = Experts(gate_up, down, *others, *biases)
 
-    def _select_forward(self) -> Any:
+    def _select_forward(self) -> Callable[..., object]:
         return self._run_experts
 
     def _encode_layer_name(self) -> str:
         return ""
 
-    def _run_experts(self, x: Tensor, logits: Tensor, shared_input: Tensor | None, *unused: Any) -> Any:
+    def _run_experts(
+        self, x: Tensor, logits: Tensor, shared_input: Tensor | None, *unused: object
+    ) -> Tensor | tuple[Tensor, Tensor]:
         if self.gate is not None:
             logits, _ = self.gate(x)
         weights, ids = self.gating(x, logits, self.routed_experts.e_score_correction_bias)
@@ -100,7 +104,7 @@ def compile_kernels_without_eager_form(model: nn.Module, compiler: Compiler) -> 
     """For a model that otherwise runs eagerly."""
     for layer in model.modules():
         if isinstance(layer, GaudiMoERunner) and isinstance(layer.experts, Mxfp4Experts) and layer.experts.fused:
-            layer.run_routed = compiler.compile(layer.run_routed)  # type: ignore[method-assign]
+            layer.run_routed = compiler.compile(layer.run_routed)
 
 
 @functools.cache  # like layers share one object, and the choice is logged once
@@ -110,7 +114,8 @@ def _gating(routing: Routing) -> Gating:
     return gating
 
 
-def _split(stacked: nn.Parameter) -> list[Tensor]:
+def _split(layer: nn.Module, name: str) -> list[Tensor]:
+    stacked = layer.get_parameter(name)
     parts = [part.clone() for part in stacked.data]
     stacked.data = torch.empty(0, dtype=stacked.dtype, device=stacked.device)
     return parts

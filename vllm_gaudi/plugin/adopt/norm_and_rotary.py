@@ -1,7 +1,10 @@
 """Points vLLM's norm and rotary layers at our ops."""
 
+from __future__ import annotations
+
+from collections.abc import Callable
 from types import MethodType
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -32,21 +35,40 @@ _ROTARY_TYPES = (  # they differ only in how they fill their table
     *vllm_version.own_rotary_types,
 )
 
+if TYPE_CHECKING:  # these declare what we add to vLLM's layers
+    from vllm.model_executor.layers.layernorm import RMSNorm
+    from vllm.model_executor.layers.rotary_embedding import MRotaryEmbedding, RotaryEmbedding
 
-def _adopt_plain_norm(layer: Any, device: Device) -> None:
+    class _Norm(RMSNorm):
+        fused: bool
+
+    class _Rotary(RotaryEmbedding):
+        fused: bool
+
+    class _AxisRotary(MRotaryEmbedding, _Rotary):  # type: ignore[misc]
+        column_axes: Tensor
+
+    class _LongRotary(_Rotary):
+        long_short_cos_sin_cache: Tensor
+        original_max_position_embeddings: int
+        use_long_rope: bool
+        has_both_tables: bool
+
+
+def _adopt_plain_norm(layer: _Norm, device: Device) -> None:
     if layer.has_weight and layer.variance_size_override is None:
         _redirect(layer, _plain_norm, device.kernels.rms_norm)
 
 
-def _adopt_gemma_norm(layer: Any, device: Device) -> None:
+def _adopt_gemma_norm(layer: _Norm, device: Device) -> None:
     _redirect(layer, _gemma_norm, device.kernels.rms_norm)
 
 
-def _adopt_rotary(layer: Any, device: Device) -> None:
+def _adopt_rotary(layer: _Rotary, device: Device) -> None:
     _redirect(layer, _rotary, device.kernels.rotary)
 
 
-def _adopt_multi_axis_rotary(layer: Any, device: Device) -> None:
+def _adopt_multi_axis_rotary(layer: _AxisRotary, device: Device) -> None:
     _adopt_rotary(layer, device)
     if layer.mrope_section:
         axes = torch.arange(3)
@@ -57,7 +79,7 @@ def _adopt_multi_axis_rotary(layer: Any, device: Device) -> None:
         layer.column_axes = by_pair.repeat(2).to(device.type)  # of the table: cosines, then sines
 
 
-def _adopt_long_rotary(layer: Any, device: Device) -> None:
+def _adopt_long_rotary(layer: _LongRotary, device: Device) -> None:
     """It keeps the table that vLLM would take. The feature `LongRope` puts the short one before that."""
     short_length = layer.original_max_position_embeddings
     short = layer.long_short_cos_sin_cache[:short_length].clone()
@@ -71,9 +93,9 @@ def _adopt_long_rotary(layer: Any, device: Device) -> None:
     layer.forward = MethodType(_long_rotary, layer)
 
 
-def give_each_axis_its_position(layer: Any) -> None:
+def give_each_axis_its_position(layer: MRotaryEmbedding) -> None:
     """For a model that takes images. For text alone all axes are equal."""
-    _redirect(layer, _multi_axis_rotary, layer.fused)
+    vars(layer)["_forward_method"] = MethodType(_multi_axis_rotary, layer)
 
 
 PLAIN_NORM = Adopter((f"{_NORMS}.RMSNorm", f"{_TRANSFORMERS_NORMS}.TPAwareRMSNorm"), _adopt_plain_norm)
@@ -83,35 +105,39 @@ LONG_ROTARY = Adopter((f"{_ROTARY}.phi3_long_rope_scaled_rope.Phi3LongRoPEScaled
 MULTI_AXIS_ROTARY = Adopter((f"{_ROTARY}.mrope.MRotaryEmbedding",), _adopt_multi_axis_rotary)
 
 
-def _redirect(layer: Any, forward: Any, fused: bool) -> None:
+def _redirect(layer: _Norm | _Rotary, forward: Callable[..., object], fused: bool) -> None:
     layer.fused = fused
-    layer._forward_method = MethodType(forward, layer)
+    vars(layer)["_forward_method"] = MethodType(forward, layer)
 
 
-def _norm(layer: Any, weight: Tensor, x: Tensor, residual: Tensor | None) -> Tensor | tuple[Tensor, Tensor]:
+def _norm(layer: _Norm, weight: Tensor, x: Tensor, residual: Tensor | None) -> Tensor | tuple[Tensor, Tensor]:
     if residual is not None:
         x = x + residual
     normed = rms_norm(x, weight, layer.variance_epsilon, fused=layer.fused)
     return normed if residual is None else (normed, x)
 
 
-def _plain_norm(layer: Any, x: Tensor, residual: Tensor | None = None) -> Tensor | tuple[Tensor, Tensor]:
+def _plain_norm(layer: _Norm, x: Tensor, residual: Tensor | None = None) -> Tensor | tuple[Tensor, Tensor]:
     return _norm(layer, layer.weight, x, residual)
 
 
-def _gemma_norm(layer: Any, x: Tensor, residual: Tensor | None = None) -> Tensor | tuple[Tensor, Tensor]:
+def _gemma_norm(layer: _Norm, x: Tensor, residual: Tensor | None = None) -> Tensor | tuple[Tensor, Tensor]:
     return _norm(layer, 1 + layer.weight.float(), x, residual)
 
 
-def _rotary(layer: Any, positions: Tensor, query: Tensor, key: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
+def _rotary(
+    layer: _Rotary, positions: Tensor, query: Tensor, key: Tensor | None = None
+) -> tuple[Tensor, Tensor | None]:
     return _turn(layer, layer.cos_sin_cache.index_select(0, positions.flatten()), query, key)
 
 
-def _long_rotary(layer: Any, positions: Tensor, query: Tensor, key: Tensor) -> tuple[Tensor, Tensor | None]:
+def _long_rotary(layer: _LongRotary, positions: Tensor, query: Tensor, key: Tensor) -> tuple[Tensor, Tensor | None]:
     return _rotary(layer, table_rows(positions) if layer.has_both_tables else positions, query, key)
 
 
-def _multi_axis_rotary(layer: Any, positions: Tensor, query: Tensor, key: Tensor) -> tuple[Tensor, Tensor | None]:
+def _multi_axis_rotary(
+    layer: _AxisRotary, positions: Tensor, query: Tensor, key: Tensor
+) -> tuple[Tensor, Tensor | None]:
     """Each column of the table is read at the position of its own axis."""
     by_axis = step_input(AXIS_POSITIONS_INPUT)
     time, height, width = layer.cos_sin_cache.index_select(0, by_axis.flatten()).unflatten(0, (-1, 3)).unbind(1)
@@ -119,7 +145,7 @@ def _multi_axis_rotary(layer: Any, positions: Tensor, query: Tensor, key: Tensor
     return _turn(layer, entries, query, key)
 
 
-def _turn(layer: Any, entries: Tensor, query: Tensor, key: Tensor | None) -> tuple[Tensor, Tensor | None]:
+def _turn(layer: _Rotary, entries: Tensor, query: Tensor, key: Tensor | None) -> tuple[Tensor, Tensor | None]:
     cos, sin = entries.to(query.dtype).chunk(2, dim=-1)
     rotate = rotation(cos, sin, interleaved=not layer.is_neox_style, fused=layer.fused)
 

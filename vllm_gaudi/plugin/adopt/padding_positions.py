@@ -1,19 +1,24 @@
 """Embeddings that give the padding's id no position, as RoBERTa's do. A text may hold that id, and vLLM counts it."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from vllm_gaudi.device.base import Device
 from vllm_gaudi.plugin.adopt.adopter import Adopter
+from vllm_gaudi.plugin.compat.settled import present
+
+if TYPE_CHECKING:
+    from vllm.model_executor.models.roberta import RobertaEmbedding
 
 
-def _adopt(layer: Any, device: Device) -> None:
+def _adopt(layer: "RobertaEmbedding", device: Device) -> None:
     from vllm.model_executor.models.bert import TOKEN_TYPE_SHIFT
 
     embed = layer.forward
-    padding_ids = (layer.padding_idx, layer.padding_idx + (1 << TOKEN_TYPE_SHIFT))  # an id also holds its token's type
+    padding_id = present(layer.padding_idx)
+    padding_ids = (padding_id, padding_id + (1 << TOKEN_TYPE_SHIFT))  # an id also holds its token's type
 
     def forward(input_ids: Tensor, position_ids: Tensor, inputs_embeds: Tensor | None = None) -> Tensor:
         is_padding = (input_ids == padding_ids[0]) | (input_ids == padding_ids[1])

@@ -18,6 +18,7 @@ from vllm.config import ModelConfig
 from vllm_gaudi.device.base import Device
 from vllm_gaudi.errors import StartupError
 from vllm_gaudi.features.long_rope.tables import table_rows
+from vllm_gaudi.plugin.compat.settled import dtype_of
 
 LARGEST_ANGLE = 1 << 17  # up to here a card's sine and cosine are known to be right
 _FORMS = (["x", "position_ids"], ["x", "position_ids", "layer_type"])
@@ -85,7 +86,7 @@ def _fill_tables(layer: _Rotary, model_config: ModelConfig, device: Device) -> b
     for (name, layer_type), length in lengths.items():
         with torch.device("meta" if device.type == "meta" else "cpu"):
             twin = type(layer)(layer.config)  # the layer's own frequencies were computed on the card
-            inputs = (torch.empty(0, dtype=model_config.dtype), torch.arange(length)[None])
+            inputs = (torch.empty(0, dtype=dtype_of(model_config)), torch.arange(length)[None])
             tables = twin(*inputs) if layer_type is None else twin(*inputs, layer_type)
         if not isinstance(tables, Tensor):
             layer.register_buffer(name, torch.cat(tables, dim=-1)[0].to(device.type), persistent=False)

@@ -1,7 +1,10 @@
 """Routes vLLM's state layers to ours. Their projections and norms stay as they are."""
 
+from __future__ import annotations
+
+from collections.abc import Callable
 from types import MethodType
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -13,24 +16,47 @@ from vllm_gaudi.device.base import Device
 from vllm_gaudi.errors import refuse_any
 from vllm_gaudi.ops.recurrence import DeltaNet, Mamba2, Recurrence
 from vllm_gaudi.plugin.adopt.adopter import Adopter
+from vllm_gaudi.plugin.compat.settled import of_type
 
 _STATE_LAYERS = "vllm.model_executor.layers.mamba"
 
+if TYPE_CHECKING:  # these declare what we add to vLLM's layers, some of which take seconds to import
+    from vllm.model_executor.layers.linear import ColumnParallelLinear
+    from vllm.model_executor.layers.mamba.abstract import MambaBase
+    from vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn import QwenGatedDeltaNetAttention
+    from vllm.model_executor.layers.mamba.mamba_mixer2 import MambaMixer2
+    from vllm.model_executor.layers.mamba.short_conv import ShortConv
+
+    class _Mamba2(MambaMixer2):
+        recurrent: LayerState
+
+    class _DeltaNet(QwenGatedDeltaNetAttention):
+        recurrent: LayerState
+
+    class _Convolution(ShortConv):
+        recurrent: LayerState
+
 
 def _take_over(
-    layer: Any, forward: Any, convolution: Any, recurrence: Recurrence | None = None, gates: int = 0, *by_head: Tensor
+    layer: _Mamba2 | _DeltaNet | _Convolution,
+    forward: Callable[..., Tensor | None],
+    convolution: ColumnParallelLinear,
+    recurrence: Recurrence | None = None,
+    gates: int = 0,
+    *by_head: Tensor,
 ) -> None:
     if recurrence:
         refuse_any({f"state layers with the activation {layer.activation}": layer.activation not in ("silu", "swish")})
-    taps = convolution.weight.data.flatten(1).T.float().contiguous()
+    weight = of_type(convolution.weight, Tensor)
+    taps = weight.data.flatten(1).T.float().contiguous()
     bias = torch.zeros_like(taps[0]) if convolution.bias is None else convolution.bias.data
     kernel, channels = taps.shape
-    spec = StateSpec(channels, kernel, convolution.weight.dtype, _state_dtypes(layer), gates, recurrence)
-    layer.recurrent = LayerState(spec, [taps, *(weight.float() for weight in (bias, *by_head))])
+    spec = StateSpec(channels, kernel, weight.dtype, _state_dtypes(layer), gates, recurrence)
+    layer.recurrent = LayerState(spec, [taps, *(each.float() for each in (bias, *by_head))])
     layer.forward = MethodType(forward, layer)
 
 
-def _state_dtypes(layer: Any) -> tuple[torch.dtype, ...]:
+def _state_dtypes(layer: MambaBase) -> tuple[torch.dtype, ...]:
     """Of the convolution's last inputs, and of any recurrence.
 
     vLLM keeps both in the model's dtype unless it is told otherwise. A recurrence would then be rounded at each token.
@@ -42,13 +68,13 @@ def _state_dtypes(layer: Any) -> tuple[torch.dtype, ...]:
     return of_inputs, *of_recurrence
 
 
-def _adopt_mamba2(layer: Any, device: Device) -> None:
+def _adopt_mamba2(layer: _Mamba2, device: Device) -> None:
     heads = layer.num_heads // layer.tp_size
     recurrence = Mamba2(heads, layer.n_groups // layer.tp_size, layer.ssm_state_size, layer.head_dim)
     _take_over(layer, _mamba2, layer.conv1d, recurrence, heads, layer.A.data, layer.dt_bias.data, layer.D.data)
 
 
-def _mamba2(layer: Any, hidden_states: Tensor, mup_vector: Tensor | None = None) -> Tensor:
+def _mamba2(layer: _Mamba2, hidden_states: Tensor, mup_vector: Tensor | None = None) -> Tensor:
     projected, _ = layer.in_proj(hidden_states)
     if mup_vector is not None:
         projected = projected * mup_vector
@@ -57,14 +83,14 @@ def _mamba2(layer: Any, hidden_states: Tensor, mup_vector: Tensor | None = None)
     return layer.out_proj(layer.norm(mixed, projected[:, :gate_size]))[0]
 
 
-def _adopt_delta_net(layer: Any, device: Device) -> None:
+def _adopt_delta_net(layer: _DeltaNet, device: Device) -> None:
     heads = layer.num_v_heads // layer.tp_size
     recurrence = DeltaNet(heads, layer.num_k_heads // layer.tp_size, layer.head_k_dim, layer.head_v_dim, device.l2_form)
     rate = -layer.A_log.data.float().exp()
     _take_over(layer, _delta_net, layer.conv1d, recurrence, 2 * heads, rate, layer.dt_bias.data)
 
 
-def _delta_net(layer: Any, hidden_states: Tensor) -> Tensor:
+def _delta_net(layer: _DeltaNet, hidden_states: Tensor) -> Tensor:
     projected, _ = layer.in_proj_qkvz(hidden_states)
     gates, _ = layer.in_proj_ba(hidden_states)
     if layer.gqa_interleaved_layout:
@@ -78,11 +104,11 @@ def _delta_net(layer: Any, hidden_states: Tensor) -> Tensor:
     return layer._output_projection(mixed, output_gate)
 
 
-def _adopt_convolution(layer: Any, device: Device) -> None:
+def _adopt_convolution(layer: _Convolution, device: Device) -> None:
     _take_over(layer, _convolution, layer.conv)
 
 
-def _convolution(layer: Any, hidden_states: Tensor, output: Tensor) -> None:
+def _convolution(layer: _Convolution, hidden_states: Tensor, output: Tensor) -> None:
     input_gate, output_gate, x = layer.in_proj(hidden_states)[0].chunk(3, dim=-1)
     output.copy_(layer.out_proj(output_gate * layer.recurrent(input_gate * x))[0])
 

@@ -1,7 +1,9 @@
 """A tower's attention. vLLM's own would read the segments' lengths from a card, and run each at its own size."""
 
+from __future__ import annotations
+
 from types import MethodType
-from typing import Any
+from typing import TYPE_CHECKING
 
 from torch import Tensor, nn
 
@@ -12,15 +14,22 @@ from vllm_gaudi.plugin.adopt.adopter import Adopter, type_name
 
 _TYPE = "vllm.model_executor.layers.attention.mm_encoder_attention.MMEncoderAttention"
 
+if TYPE_CHECKING:  # this declares what we add to vLLM's layer
+    from vllm.model_executor.layers.attention.mm_encoder_attention import MMEncoderAttention
 
-def _adopt(layer: Any, device: Device) -> None:
+    class _TowerAttention(MMEncoderAttention):
+        rule: AttentionRule
+        fused: bool
+
+
+def _adopt(layer: _TowerAttention, device: Device) -> None:
     layer.rule = AttentionRule(float(layer.scale))
     layer.fused = device.kernels.sdpa
     layer._forward_method = MethodType(_attend, layer)
 
 
 def _attend(
-    layer: Any,
+    layer: _TowerAttention,
     query: Tensor,
     key: Tensor,
     value: Tensor,

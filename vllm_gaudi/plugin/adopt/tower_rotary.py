@@ -4,19 +4,18 @@ From transformers 5.19 on, that code has cost Gemma 4 accuracy on a card. Its to
 """
 
 import copy
-from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from vllm_gaudi.device.base import Device
 from vllm_gaudi.plugin.adopt.adopter import Adopter
 
 
-def _adopt(layer: Any, device: Device) -> None:
+def _adopt(layer: nn.Module, device: Device) -> None:
     if device.type == "cpu":
         return
     on_host = copy.copy(layer)
-    on_host._buffers = {name: buffer.cpu().float() for name, buffer in layer._buffers.items()}
+    on_host._buffers = {name: buffer.cpu().float() for name, buffer in layer.named_buffers(recurse=False)}
 
     def forward(x: Tensor, position_ids: Tensor) -> tuple[Tensor, ...]:
         """Of `x`, only the type and the device are read."""

@@ -58,7 +58,7 @@ def _size_for_whole_heads(model: Any) -> None:
 
 
 def _attend(
-    caller: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any
+    caller: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: object, **options: object
 ) -> tuple[Tensor, None]:
     """Each tensor is [1, heads, tokens, head_size]."""
     paged = caller.vllm_attention.paged

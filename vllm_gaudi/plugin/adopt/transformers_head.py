@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from vllm_gaudi.errors import unsupported
 
@@ -51,7 +52,7 @@ def _final_logits(model: Any, logits: Tensor) -> Tensor | None:
     return whole.eval()(inputs_embeds=states).logits.double().flatten().cpu()
 
 
-def _build_with_head(config: Any, trust_remote_code: bool) -> Any:
+def _build_with_head(config: PreTrainedConfig, trust_remote_code: bool) -> PreTrainedModel | None:
     import transformers
 
     if trust_remote_code and "AutoModelForCausalLM" in getattr(config, "auto_map", ()):

@@ -4,6 +4,7 @@ Each model's file has a function of one name for that. It is replaced only if it
 does, and the replacement leaves tensors on the host to the original.
 """
 
+import contextlib
 import inspect
 import sys
 from collections.abc import Callable
@@ -32,18 +33,13 @@ def fuse_rotations(model: nn.Module) -> None:
                 setattr(file, _NAME, _fused(own, interleaved))
 
 
-@torch.device("cpu")
 def _turns_as_the_kernel(turn: Turn, interleaved: bool) -> bool:
     """Tries it on whole heads, and then on a part of each, which a function need not take."""
-    try:
-        agrees = False
-        for pairs in (_HEAD_SIZE // 2, _HEAD_SIZE // 4):
-            agrees = _agrees(turn, interleaved, pairs)
-            if not agrees:
-                break
-    except (RuntimeError, TypeError, ValueError, IndexError):
-        pass
-    return agrees
+    results = []
+    with torch.device("cpu"), contextlib.suppress(RuntimeError, TypeError, ValueError, IndexError):
+        results.append(_agrees(turn, interleaved, _HEAD_SIZE // 2))
+        results.append(_agrees(turn, interleaved, _HEAD_SIZE // 4))
+    return bool(results) and all(results)
 
 
 def _agrees(turn: Turn, interleaved: bool, pairs: int) -> bool:

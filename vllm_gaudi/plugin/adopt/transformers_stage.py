@@ -5,10 +5,12 @@ such as scaling the embeddings, adding positions, or a norm that has no weights.
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 from torch import Tensor, nn
 from vllm.sequence import IntermediateTensors
+
+Arguments = tuple[object, ...]
+Keywords = dict[str, object]
 
 
 class _Carrier:
@@ -17,18 +19,18 @@ class _Carrier:
     def __init__(self) -> None:
         self._states: list[Tensor] = []
 
-    def take_from_model(self, model: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+    def take_from_model(self, model: nn.Module, args: object, kwargs: dict[str, IntermediateTensors]) -> None:
         self._states[:] = [kwargs["intermediate_tensors"]["hidden_states"][None]]
 
-    def give_to_layer(self, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+    def give_to_layer(self, layer: nn.Module, args: Arguments, kwargs: Keywords) -> tuple[Arguments, Keywords]:
         if args:
             return (self._states.pop(), *args[1:]), kwargs
         return args, {**kwargs, "hidden_states": self._states.pop()}
 
-    def take_from_layer(self, layer: nn.Module, args: Any, output: Any) -> None:
+    def take_from_layer(self, layer: nn.Module, args: object, output: Tensor | tuple[Tensor, ...]) -> None:
         self._states[:] = [output if isinstance(output, Tensor) else output[0]]
 
-    def give_to_model(self, model: nn.Module, args: Any, output: Any) -> IntermediateTensors:
+    def give_to_model(self, model: nn.Module, args: object, output: object) -> IntermediateTensors:
         return IntermediateTensors({"hidden_states": self._states.pop()[0]})
 
 

@@ -1,13 +1,28 @@
 """vLLM 0.26.0."""
 
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, ClassVar
+from __future__ import annotations
 
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, ClassVar
+
+from vllm_gaudi.plugin.compat.settled import present
 from vllm_gaudi.plugin.compat.version import Arrival, ArrivalReader, Version
+
+if TYPE_CHECKING:
+    import torch
+    from vllm.config import CacheConfig, ModelConfig, VllmConfig
+    from vllm.model_executor.layers.attention import Attention
+    from vllm.model_executor.models.utils import WeightsMapper
+    from vllm.multimodal.processing import BaseMultiModalProcessor, ProcessorInputs
+    from vllm.v1.core.sched.output import SchedulerOutput
+    from vllm.v1.outputs import ModelRunnerOutput
 
 
 class WorkerMethods:
-    def get_kv_cache_spec(self: Any) -> dict[str, Any]:
+    vllm_config: VllmConfig
+    attention_layers: Mapping[str, Attention]
+
+    def get_kv_cache_spec(self) -> dict[str, object]:
         return {name: layer.get_kv_cache_spec(self.vllm_config) for name, layer in self.attention_layers.items()}
 
 
@@ -19,18 +34,20 @@ class _Arrivals:
     """A request resumes with its tokens alone, so the rest is kept until it finishes."""
 
     def __init__(self) -> None:
-        self.unfinished: dict[str, tuple[int, Any, Any, Any]] = {}
+        self.unfinished: dict[str, Arrival] = {}
 
-    def __call__(self, output: Any) -> Iterator[Arrival]:
+    def __call__(self, output: SchedulerOutput) -> Iterator[Arrival]:
         for request_id in output.finished_req_ids:
             self.unfinished.pop(request_id, None)
         for new in output.scheduled_new_reqs:
-            params = new.sampling_params or new.pooling_params
-            self.unfinished[new.req_id] = (len(new.prompt_token_ids), params, new.lora_request, new.mm_features)
-            yield Arrival(new.req_id, new.prompt_token_ids, *self.unfinished[new.req_id])
+            params = present(new.sampling_params or new.pooling_params)
+            prompt = present(new.prompt_token_ids)
+            arrival = Arrival(new.req_id, prompt, len(prompt), params, new.lora_request, new.mm_features)
+            self.unfinished[new.req_id] = arrival._replace(token_ids=())
+            yield arrival
         cached = output.scheduled_cached_reqs
         for request_id in sorted(cached.resumed_req_ids):  # every rank must admit in the same order
-            yield Arrival(request_id, cached.all_token_ids[request_id], *self.unfinished[request_id])
+            yield self.unfinished[request_id]._replace(token_ids=cached.all_token_ids[request_id])
 
 
 class ThisVersion(Version):
@@ -50,26 +67,26 @@ class ThisVersion(Version):
         "vllm.model_executor.models.transformers.TransformersMultiModalMoEForCausalLM",
     )
 
-    def unsupported_features(self, config: Any) -> dict[str, Any]:
+    def unsupported_features(self, config: VllmConfig) -> dict[str, object]:
         routed_experts = config.model_config.enable_return_routed_experts
         return {"returning routed experts (--enable-return-routed-experts)": routed_experts}
 
-    def asks_for_state_blocks(self, config: Any) -> bool:
+    def asks_for_state_blocks(self, config: VllmConfig) -> bool:
         return config.cache_config.user_specified_mamba_block_size
 
-    def head_sizes(self, model_config: Any) -> set[int]:
+    def head_sizes(self, model_config: ModelConfig) -> set[int]:
         sizes = (getattr(model_config.hf_text_config, name, None) for name in ("head_dim", "global_head_dim"))
         return {size for size in sizes if size}
 
-    def memory_utilization(self, cache_config: Any) -> float:
+    def memory_utilization(self, cache_config: CacheConfig) -> float:
         return cache_config.gpu_memory_utilization
 
-    def describe_latent_cache(self, block_size: int, size: int, dtype: Any) -> Any:
+    def describe_latent_cache(self, block_size: int, size: int, dtype: torch.dtype) -> object:
         from vllm.v1.kv_cache_interface import MLAAttentionSpec
 
         return MLAAttentionSpec(block_size=block_size, num_kv_heads=1, head_size=size, dtype=dtype)
 
-    def natural_thinking_end(self, config: Any) -> list[int] | None:
+    def natural_thinking_end(self, config: VllmConfig) -> list[int] | None:
         from vllm.config import ReasoningConfig
 
         if not config.reasoning_config.reasoning_parser:
@@ -78,16 +95,16 @@ class ThisVersion(Version):
         of_parser.initialize_token_ids(config.model_config)
         return of_parser.reasoning_end_token_ids
 
-    def hash_keys_with(self, keys: list[Any], fingerprint: int) -> list[Any]:
+    def hash_keys_with(self, keys: list[object], fingerprint: int) -> list[object]:
         return [*keys, fingerprint]
 
-    def renaming_only(self, mapper: Any) -> Any:
+    def renaming_only(self, mapper: WeightsMapper) -> WeightsMapper:
         return mapper.get_unstacked_mapper()
 
-    def made_up_prompt(self, processor: Any) -> Callable[..., Any]:
+    def made_up_prompt(self, processor: BaseMultiModalProcessor) -> Callable[..., ProcessorInputs]:
         return processor.dummy_inputs.get_dummy_processor_inputs
 
-    def cache_groups(self, config: Any, layers: Mapping[str, Any]) -> list[tuple[list[str], int]]:
+    def cache_groups(self, config: VllmConfig, layers: Mapping[str, Attention]) -> list[tuple[list[str], int]]:
         from vllm.v1.core.kv_cache_utils import get_kv_cache_groups
 
         try:
@@ -101,7 +118,7 @@ class ThisVersion(Version):
     def arrival_reader(self) -> ArrivalReader:
         return _Arrivals()
 
-    def new_output(self, request_ids: list[str], verified_drafts: list[int] | None) -> Any:
+    def new_output(self, request_ids: list[str], verified_drafts: list[int] | None) -> ModelRunnerOutput:
         from vllm.v1.outputs import ModelRunnerOutput
 
         output = ModelRunnerOutput(request_ids, dict(zip(request_ids, range(len(request_ids)), strict=True)))

@@ -1,19 +1,35 @@
 """vLLM 0.36.0."""
 
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from __future__ import annotations
 
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+from vllm_gaudi.plugin.compat.settled import present
 from vllm_gaudi.plugin.compat.version import Arrival, ArrivalReader, Version
+
+if TYPE_CHECKING:
+    import torch
+    from vllm.config import CacheConfig, ModelConfig, VllmConfig
+    from vllm.model_executor.layers.attention import Attention
+    from vllm.model_executor.models.utils import WeightsMapper
+    from vllm.multimodal.processing import BaseMultiModalProcessor, ProcessorInputs
+    from vllm.v1.core.sched.output import SchedulerOutput
+    from vllm.v1.kv_cache_interface import KVCacheLayerConfig
+    from vllm.v1.outputs import ModelRunnerOutput
 
 _LAYOUT = "LBNHC"  # a tensor for each layer, of blocks, tokens, heads and channels
 
 
-def _layer_configs(config: Any, layers: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: layer.get_kv_cache_config(config) for name, layer in layers.items()}
+def _layer_configs(config: VllmConfig, layers: Mapping[str, Attention]) -> dict[str, KVCacheLayerConfig]:
+    return {name: present(layer.get_kv_cache_config(config)) for name, layer in layers.items()}
 
 
 class WorkerMethods:
-    def get_kv_cache_layer_configs(self: Any) -> dict[str, Any]:
+    vllm_config: VllmConfig
+    attention_layers: Mapping[str, Attention]
+
+    def get_kv_cache_layer_configs(self) -> dict[str, KVCacheLayerConfig]:
         return _layer_configs(self.vllm_config, self.attention_layers)
 
     def get_supported_kv_cache_layouts(self) -> list[str]:
@@ -25,11 +41,11 @@ class OutputMethods:
         return None
 
 
-def _arrivals(output: Any) -> Iterator[Arrival]:
+def _arrivals(output: SchedulerOutput) -> Iterator[Arrival]:
     """A request that resumes arrives as a new one."""
     for new in output.scheduled_new_reqs:
-        params = new.sampling_params or new.pooling_params
-        prompt_length = len(new.prompt_token_ids)
+        params = present(new.sampling_params or new.pooling_params)
+        prompt_length = len(present(new.prompt_token_ids))
         yield Arrival(new.req_id, new.prefill_token_ids, prompt_length, params, new.lora_request, new.mm_features)
 
 
@@ -42,7 +58,7 @@ class ThisVersion(Version):
     front_end_fields = ("stream_interval",)
     refused_fields = ("watermarking", "prompt_logprob_token_ids", "prompt_logprob_start", "trace_decode_token_ids")
 
-    def unsupported_features(self, config: Any) -> dict[str, Any]:
+    def unsupported_features(self, config: VllmConfig) -> dict[str, object]:
         lora = config.lora_config
         return {
             "LoRA on embeddings or the head (--lora-enable-embedding-modules)": lora and lora.enable_embedding_modules,
@@ -54,42 +70,42 @@ class ThisVersion(Version):
             "trace replay (--enable-trace-replay)": config.model_config.enable_trace_replay,
         }
 
-    def asks_for_state_blocks(self, config: Any) -> bool:
+    def asks_for_state_blocks(self, config: VllmConfig) -> bool:
         cache = config.cache_config
         defaults = [None, config.model_config.max_model_len]
         if config.model_config.is_hybrid and cache.enable_prefix_caching:
             defaults.append(cache.DEFAULT_BLOCK_SIZE if not cache.user_specified_block_size else cache.block_size)
         return cache.mamba_block_size not in defaults
 
-    def head_sizes(self, model_config: Any) -> set[int]:
+    def head_sizes(self, model_config: ModelConfig) -> set[int]:
         layers = model_config.model_arch_config
         return {layers[index].head_size for index in range(layers.total_num_hidden_layers)}
 
-    def memory_utilization(self, cache_config: Any) -> float:
+    def memory_utilization(self, cache_config: CacheConfig) -> float:
         if cache_config.gpu_memory_utilization is None:
             return cache_config.DEFAULT_GPU_MEMORY_UTILIZATION
         return cache_config.gpu_memory_utilization
 
-    def describe_latent_cache(self, block_size: int, size: int, dtype: Any) -> Any:
+    def describe_latent_cache(self, block_size: int, size: int, dtype: torch.dtype) -> KVCacheLayerConfig:
         from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
         from vllm.v1.kv_cache_interface import MLAAttentionSpec
 
         spec = MLAAttentionSpec(block_size=block_size, num_kv_heads=1, max_tp_shards=1, head_size=size, dtype=dtype)
         return FullAttentionManager.layer_config(spec)
 
-    def natural_thinking_end(self, config: Any) -> list[int] | None:
-        return config.reasoning_config.natural_reasoning_end_token_ids
+    def natural_thinking_end(self, config: VllmConfig) -> list[int] | None:
+        return present(config.reasoning_config).natural_reasoning_end_token_ids
 
-    def hash_keys_with(self, keys: list[Any], fingerprint: int) -> list[Any]:
+    def hash_keys_with(self, keys: list[Any], fingerprint: int) -> list[object]:
         return [(*key, fingerprint) for key in keys]
 
-    def renaming_only(self, mapper: Any) -> Any:
+    def renaming_only(self, mapper: WeightsMapper) -> WeightsMapper:
         return mapper.get_rename_mapper()
 
-    def made_up_prompt(self, processor: Any) -> Callable[..., Any]:
+    def made_up_prompt(self, processor: BaseMultiModalProcessor) -> Callable[..., ProcessorInputs]:
         return processor.get_dummy_inputs
 
-    def cache_groups(self, config: Any, layers: Mapping[str, Any]) -> list[tuple[list[str], int]]:
+    def cache_groups(self, config: VllmConfig, layers: Mapping[str, Attention]) -> list[tuple[list[str], int]]:
         from vllm.v1.core.kv_cache_planning import get_global_kv_cache_groups
 
         config.cache_config.kv_cache_layout = _LAYOUT  # as the engine will settle it
@@ -105,7 +121,7 @@ class ThisVersion(Version):
     def arrival_reader(self) -> ArrivalReader:
         return _arrivals
 
-    def new_output(self, request_ids: list[str], verified_drafts: list[int] | None) -> Any:
+    def new_output(self, request_ids: list[str], verified_drafts: list[int] | None) -> ModelRunnerOutput:
         from vllm.v1.outputs import ModelRunnerOutput
 
         return ModelRunnerOutput(

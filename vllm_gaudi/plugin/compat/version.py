@@ -1,8 +1,23 @@
 """Every difference between the supported vLLM versions, as the questions that each version's module answers."""
 
+from __future__ import annotations
+
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, ClassVar, NamedTuple
+
+if TYPE_CHECKING:
+    import torch
+    from vllm.config import CacheConfig, ModelConfig, VllmConfig
+    from vllm.lora.request import LoRARequest
+    from vllm.model_executor.layers.attention import Attention
+    from vllm.model_executor.models.utils import WeightsMapper
+    from vllm.multimodal.inputs import MultiModalFeatureSpec
+    from vllm.multimodal.processing import BaseMultiModalProcessor, ProcessorInputs
+    from vllm.pooling_params import PoolingParams
+    from vllm.sampling_params import SamplingParams
+    from vllm.v1.core.sched.output import SchedulerOutput
+    from vllm.v1.outputs import ModelRunnerOutput
 
 
 class Arrival(NamedTuple):
@@ -11,12 +26,12 @@ class Arrival(NamedTuple):
     request_id: str
     token_ids: Sequence[int]
     prompt_length: int
-    params: Any  # for sampling or for pooling
-    lora_request: Any
-    mm_features: Sequence[Any]
+    params: SamplingParams | PoolingParams  # for sampling or for pooling
+    lora_request: LoRARequest | None
+    mm_features: Sequence[MultiModalFeatureSpec]
 
 
-ArrivalReader = Callable[[Any], Iterator[Arrival]]
+ArrivalReader = Callable[["SchedulerOutput"], Iterator[Arrival]]
 
 
 class Version(ABC):
@@ -39,46 +54,46 @@ class Version(ABC):
     refused_fields: ClassVar[tuple[str, ...]] = ()
 
     @abstractmethod
-    def unsupported_features(self, config: Any) -> dict[str, Any]:
+    def unsupported_features(self, config: VllmConfig) -> dict[str, object]:
         """Those whose place in the config depends on the version, and whether each is asked for."""
 
     @abstractmethod
-    def asks_for_state_blocks(self, config: Any) -> bool:
+    def asks_for_state_blocks(self, config: VllmConfig) -> bool:
         """Whether `mamba_block_size` is the user's, and not one of vLLM's defaults."""
 
     @abstractmethod
-    def head_sizes(self, model_config: Any) -> set[int]:
+    def head_sizes(self, model_config: ModelConfig) -> set[int]:
         """Those of all layers."""
 
     @abstractmethod
-    def memory_utilization(self, cache_config: Any) -> float: ...
+    def memory_utilization(self, cache_config: CacheConfig) -> float: ...
 
     @abstractmethod
-    def describe_latent_cache(self, block_size: int, size: int, dtype: Any) -> Any:
+    def describe_latent_cache(self, block_size: int, size: int, dtype: torch.dtype) -> object:
         """What the cache planner wants to know of a layer that stores one vector a token."""
 
     @abstractmethod
-    def natural_thinking_end(self, config: Any) -> list[int] | None:
+    def natural_thinking_end(self, config: VllmConfig) -> list[int] | None:
         """The tokens with which the model ends its reasoning. A budget may force others."""
 
     @abstractmethod
-    def hash_keys_with(self, keys: list[Any], fingerprint: int) -> list[Any]:
+    def hash_keys_with(self, keys: list[object], fingerprint: int) -> list[object]:
         """A request's keys for its adapter, in a form that the cache's events can still publish."""
 
     @abstractmethod
-    def renaming_only(self, mapper: Any) -> Any:
+    def renaming_only(self, mapper: WeightsMapper) -> WeightsMapper:
         """A model's mapper of checkpoint names, without its fusing of projections."""
 
     @abstractmethod
-    def made_up_prompt(self, processor: Any) -> Callable[..., Any]:
+    def made_up_prompt(self, processor: BaseMultiModalProcessor) -> Callable[..., ProcessorInputs]:
         """Takes a length, counts and options by modality, and gives the processor's inputs."""
 
     @abstractmethod
-    def cache_groups(self, config: Any, layers: Mapping[str, Any]) -> list[tuple[list[str], int]]:
+    def cache_groups(self, config: VllmConfig, layers: Mapping[str, Attention]) -> list[tuple[list[str], int]]:
         """Those that the engine will plan: the layers' names, and the tokens in a page. Empty if we cannot follow."""
 
     @abstractmethod
-    def new_output(self, request_ids: list[str], verified_drafts: list[int] | None) -> Any:
+    def new_output(self, request_ids: list[str], verified_drafts: list[int] | None) -> ModelRunnerOutput:
         """Gives an output that has these values in the fields that this version has for them."""
 
     @abstractmethod

@@ -7,25 +7,29 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
+from vllm.config import VllmConfig
 from vllm.model_executor.layers.linear import LinearBase, ReplicatedLinear
-from vllm.model_executor.layers.pooler import DispatchPooler
+from vllm.model_executor.layers.pooler import DispatchPooler, Pooler
 from vllm.model_executor.layers.pooler.seqwise import CLSPool, LastPool, MeanPool, SequencePooler
+from vllm.pooling_params import PoolingParams
+from vllm.tasks import PoolingTask
 from vllm.v1.pool.metadata import PoolingMetadata, PoolingStates
 
 from vllm_gaudi.errors import StartupError, refuse_any
 from vllm_gaudi.features.pooling.config import PoolingConfig, PoolingRequest, Reduction
+from vllm_gaudi.plugin.compat.settled import present
 from vllm_gaudi.plugin.features.saved_head import install_saved_head, saved_width
 from vllm_gaudi.plugin.frontend.pooling_options import SECOND_TEXT, TOKEN_TASKS
 from vllm_gaudi.plugin.platform.images import TEXT_ALONE
 from vllm_gaudi.step.types import Request
 
-_REDUCTIONS = {CLSPool: Reduction.FIRST, LastPool: Reduction.LAST, MeanPool: Reduction.MEAN}
+_REDUCTIONS: dict[type, Reduction] = {CLSPool: Reduction.FIRST, LastPool: Reduction.LAST, MeanPool: Reduction.MEAN}
 
 
 class HostPooler:
     """Each of vLLM's reductions leaves a text of one token as it is. So a reduced vector is given to it as one."""
 
-    def __init__(self, pooler: Any, config: Any) -> None:
+    def __init__(self, pooler: Pooler, config: VllmConfig) -> None:
         self._pooler = pooler
         install_saved_head(pooler, config)
         self._saved_width = saved_width(config.model_config, "embed")
@@ -45,7 +49,7 @@ class HostPooler:
         for part in parts_of(pooler):
             part.to("cpu")
 
-    def require_whole_texts(self, config: Any, is_encoder: bool, takes_images: bool) -> None:
+    def require_whole_texts(self, config: VllmConfig, is_encoder: bool, takes_images: bool) -> None:
         """vLLM's defaults are right. It lets a user override them, and fails at the first text that is then cut."""
         scheduler = config.scheduler_config
         in_one_step = is_encoder or self.config.reduction in (Reduction.FIRST, Reduction.MEAN)
@@ -60,8 +64,8 @@ class HostPooler:
         if needed := [flag for flag in flags if flags[flag]]:
             raise StartupError(f"This model's results depend on whole texts. Pass {' '.join(needed)}.")
 
-    def to_pooling(self, params: Any) -> PoolingRequest:
-        self._pooler.get_pooling_updates(params.task).apply(params)
+    def to_pooling(self, params: PoolingParams) -> PoolingRequest:
+        self._pooler.get_pooling_updates(present(params.task)).apply(params)
         return PoolingRequest(
             params.task not in self._reduced_tasks, (params.extra_kwargs or {}).get(SECOND_TEXT), params
         )
@@ -97,24 +101,25 @@ def parts_of(pooler: nn.Module) -> Iterator[nn.Module]:
         yield from parts_of(inner)
 
 
-def _keep_inner_activation(pooler: Any) -> None:
+def _keep_inner_activation(pooler: nn.Module) -> None:
     """A classifier may start with a pooler of its own, such as BERT's. Its tanh is part of the model.
 
     vLLM would leave it out for a request that wants raw scores, which would then be wrong.
     """
     if isinstance(pooler, SequencePooler) and isinstance(pooler.pooling, SequencePooler):
-        head = pooler.pooling.head
+        head: Any = pooler.pooling.head  # it may be any function
         if head.activation is not None:
             project, activation = head.projector, head.activation
             head.activation = None
             head.projector = lambda vectors: activation(project(vectors))
 
 
-def _reduction_of(pooler: Any, task: str) -> Reduction | None:
+def _reduction_of(pooler: nn.Module, task: PoolingTask) -> Reduction | None:
     """None unless the task starts with one of vLLM's own."""
-    if type(pooler).forward is DispatchPooler.forward:
+    if isinstance(pooler, DispatchPooler) and type(pooler).forward is DispatchPooler.forward:
         return _reduction_of(pooler.poolers_by_task[task], task)
-    is_plain = type(pooler).forward is SequencePooler.forward
-    if is_plain and isinstance(pooler.pooling, SequencePooler):
+    if not (isinstance(pooler, SequencePooler) and type(pooler).forward is SequencePooler.forward):
+        return None
+    if isinstance(pooler.pooling, SequencePooler):
         return _reduction_of(pooler.pooling, task)
-    return _REDUCTIONS.get(type(pooler.pooling)) if is_plain else None
+    return _REDUCTIONS.get(type(pooler.pooling))

@@ -3,15 +3,17 @@
 import contextlib
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from vllm.config import VllmConfig
+from vllm.config import SchedulerConfig, VllmConfig
 from vllm.model_executor.layers.rotary_embedding import MRotaryEmbedding
+from vllm.model_executor.models.interfaces import SupportsMRoPE, SupportsMultiModal
 from vllm.multimodal import MULTIMODAL_REGISTRY
 from vllm.multimodal.encoder_budget import MultiModalBudget
+from vllm.multimodal.inputs import MultiModalFeatureSpec
 from vllm.v1.core.sched.output import SchedulerOutput
 
 from vllm_gaudi.cache.encoder.layer import encoder_layers
@@ -29,6 +31,7 @@ from vllm_gaudi.model.regions import CompiledModel, decoder_layers
 from vllm_gaudi.plugin.adopt.attention import PagedAttention
 from vllm_gaudi.plugin.adopt.norm_and_rotary import give_each_axis_its_position
 from vllm_gaudi.plugin.adopt.tower_attention import holds_tower_attention
+from vllm_gaudi.plugin.compat.settled import dtype_of
 from vllm_gaudi.plugin.compat.version import Arrival
 from vllm_gaudi.plugin.features.feature import Assembly, Feature, Setup
 from vllm_gaudi.plugin.platform.images import COMPLEX_TOWER, TEXT_ALONE, takes_media
@@ -68,7 +71,9 @@ class Images(Feature):
         model_config = self.setup.config.model_config
         if model_config.uses_mrope:
             prompt = request.token_ids[: request.prompt_length].tolist()
-            request = request.with_attached(_axis_shifts(self.setup.model, prompt, arrival.mm_features))
+            request = request.with_attached(
+                _axis_shifts(cast(SupportsMRoPE, self.setup.model), prompt, arrival.mm_features)
+            )
         has_embedding = request.token_ids < model_config.get_vocab_size()  # an image's placeholder may have none
         request = replace(request, token_ids=np.where(has_embedding, request.token_ids, 0))
         return request.with_attached(RequestImages(_to_images(arrival.mm_features)))
@@ -88,7 +93,7 @@ def _build_pool(
         _require_room_for_an_image(config.scheduler_config, most_tokens)
         _let_images_look_ahead(model, most_tokens)
 
-    tower = choose_tower(model, budget.processor, most_tokens, device)
+    tower = choose_tower(cast(SupportsMultiModal, model), budget.processor, most_tokens, device)
     if device.compiles_per_shape and not tower.has_known_sizes:
         if settings.full_warmup:
             raise StartupError(f"{_UNPADDED}, which VLLM_FULL_WARMUP needs. Unset it, or pass --language-model-only.")
@@ -99,14 +104,15 @@ def _build_pool(
         for layer in decoder_layers(model, holds_tower_attention):
             layer.forward = compiler.compile(layer.forward)
 
-    return ImagePool(tower, budget.encoder_cache_size, sample.shape[1], config.model_config.dtype, device), sample
+    pool = ImagePool(tower, budget.encoder_cache_size, sample.shape[1], dtype_of(config.model_config), device)
+    return pool, sample
 
 
-def _multi_axis_rotaries(model: nn.Module) -> list[nn.Module]:
+def _multi_axis_rotaries(model: nn.Module) -> list[MRotaryEmbedding]:
     return [layer for layer in model.modules() if isinstance(layer, MRotaryEmbedding)]
 
 
-def _refuse_other_designs(model: nn.Module, config: Any, budget: Any) -> None:
+def _refuse_other_designs(model: nn.Module, config: VllmConfig, budget: MultiModalBudget) -> None:
     rotaries = _multi_axis_rotaries(model)
     knows_axes = rotaries and all(hasattr(layer, "column_axes") for layer in rotaries)
     refuse_any(
@@ -120,7 +126,7 @@ def _refuse_other_designs(model: nn.Module, config: Any, budget: Any) -> None:
     )
 
 
-def _require_room_for_an_image(scheduler: Any, tokens: int) -> None:
+def _require_room_for_an_image(scheduler: SchedulerConfig, tokens: int) -> None:
     for flag, limit in (
         ("--max-num-batched-tokens", scheduler.max_num_batched_tokens),
         ("--long-prefill-token-threshold", scheduler.long_prefill_token_threshold or tokens),
@@ -167,7 +173,7 @@ def _switches(model: nn.Module) -> dict[str, bool]:
     return {name: value for name, value in vars(model).items() if isinstance(value, bool)}
 
 
-def _to_images(features: Sequence[Any]) -> list[Image]:
+def _to_images(features: Sequence[MultiModalFeatureSpec]) -> list[Image]:
     images = []
     for feature in features:
         place = feature.mm_position
@@ -176,7 +182,7 @@ def _to_images(features: Sequence[Any]) -> list[Image]:
     return images
 
 
-def _axis_shifts(model: Any, prompt: list[int], features: Sequence[Any]) -> RequestShifts:
-    positions, later_shift = model.get_mrope_input_positions(list(prompt), features)
+def _axis_shifts(model: SupportsMRoPE, prompt: list[int], features: Sequence[MultiModalFeatureSpec]) -> RequestShifts:
+    positions, later_shift = model.get_mrope_input_positions(list(prompt), list(features))
     of_prompt = positions.numpy() - np.arange(len(prompt))
     return RequestShifts(np.pad(of_prompt, ((0, 0), (0, 1)), constant_values=later_shift))

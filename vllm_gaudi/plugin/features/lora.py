@@ -14,6 +14,7 @@ from vllm_gaudi.features.lora.linear import SlotSpace
 from vllm_gaudi.features.lora.peft_files import AdapterError, read_saved
 from vllm_gaudi.features.lora.slots import AdapterSlots
 from vllm_gaudi.plugin.adopt.lora import add_low_ranks
+from vllm_gaudi.plugin.compat.settled import dtype_of, present
 from vllm_gaudi.plugin.compat.version import Arrival
 from vllm_gaudi.plugin.features.feature import Assembly, Feature, Setup
 from vllm_gaudi.step.types import Request
@@ -29,8 +30,8 @@ class Lora(Feature):
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        asked = setup.config.lora_config
-        space = SlotSpace(asked.max_loras, asked.max_lora_rank, setup.config.model_config.dtype)
+        asked = present(setup.config.lora_config)
+        space = SlotSpace(asked.max_loras, asked.max_lora_rank, dtype_of(setup.config.model_config))
         layers, fit = add_low_ranks(setup.model, space, asked.target_modules, setup.compiler)
         self._slots = AdapterSlots(layers, space, setup.config.scheduler_config.max_num_seqs, setup.compiler.device)
         self._slots.warm_up()

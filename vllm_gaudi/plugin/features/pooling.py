@@ -1,12 +1,16 @@
 """Embedding models and rerankers."""
 
 import inspect
+from typing import cast
 
 from vllm.config import VllmConfig
+from vllm.model_executor.layers.pooler import Pooler as VllmsPooler
+from vllm.pooling_params import PoolingParams
 
 from vllm_gaudi.cache.encoder.layer import encoder_layers
 from vllm_gaudi.features.pooling.pooler import Pooler
 from vllm_gaudi.features.pooling.token_types import SecondTexts
+from vllm_gaudi.plugin.compat.settled import of_type
 from vllm_gaudi.plugin.compat.version import Arrival
 from vllm_gaudi.plugin.features.feature import Assembly, Feature, Setup
 from vllm_gaudi.plugin.features.host_pooler import HostPooler
@@ -22,7 +26,7 @@ class Pooling(Feature):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         self._is_encoder = bool(encoder_layers(setup.model))
-        self.on_host = HostPooler(setup.model.pooler, setup.config)
+        self.on_host = HostPooler(cast(VllmsPooler, setup.model.pooler), setup.config)
         self.on_host.require_whole_texts(setup.config, self._is_encoder, takes_media(setup.config.model_config))
 
     def build(self, assembly: Assembly) -> None:
@@ -31,4 +35,4 @@ class Pooling(Feature):
             assembly.parts.append(SecondTexts())
 
     def attach(self, request: Request, arrival: Arrival) -> Request:
-        return request.with_attached(self.on_host.to_pooling(arrival.params))
+        return request.with_attached(self.on_host.to_pooling(of_type(arrival.params, PoolingParams)))

@@ -3,6 +3,7 @@
 from vllm.config import VllmConfig
 
 from vllm_gaudi.plugin.compat import vllm_version
+from vllm_gaudi.plugin.compat.settled import present
 from vllm_gaudi.sampling.config import SamplerConfig
 
 
@@ -17,6 +18,6 @@ def sampler_config(config: VllmConfig) -> SamplerConfig:
         processed=model.logprobs_mode.startswith("processed"),
         normalize=model.logprobs_mode.endswith("logprobs"),
         seed=(model.seed or 0) + (config.parallel_config.data_parallel_index << 64),  # replicas must not draw alike
-        thinking_start=tuple(reasoning.reasoning_start_token_ids) if reasoning else (),
+        thinking_start=tuple(present(reasoning.reasoning_start_token_ids)) if reasoning else (),
         thinking_ends=tuple(dict.fromkeys(tuple(end) for end in ends if end)),
     )

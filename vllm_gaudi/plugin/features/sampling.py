@@ -3,9 +3,11 @@
 from dataclasses import replace
 
 from vllm.config import VllmConfig
+from vllm.sampling_params import SamplingParams
 
 from vllm_gaudi.cache.encoder.layer import encoder_layers
 from vllm_gaudi.errors import unsupported
+from vllm_gaudi.plugin.compat.settled import of_type
 from vllm_gaudi.plugin.compat.version import Arrival
 from vllm_gaudi.plugin.features.feature import Assembly, Feature, Setup
 from vllm_gaudi.plugin.features.sampler_config import sampler_config
@@ -39,4 +41,4 @@ class Sampling(Feature):
         )
 
     def attach(self, request: Request, arrival: Arrival) -> Request:
-        return replace(request, options=to_options(arrival.params, self._vocabulary))
+        return replace(request, options=to_options(of_type(arrival.params, SamplingParams), self._vocabulary))

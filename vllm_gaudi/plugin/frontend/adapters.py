@@ -6,14 +6,19 @@ scheduler and the prefix cache. A request keeps the weights that it was admitted
 
 import asyncio
 import weakref
-from collections.abc import Collection
-from typing import Any, NamedTuple
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
 from msgspec.structs import asdict
+from vllm.config import LoRAConfig
+from vllm.engine.protocol import EngineClient
 from vllm.exceptions import VLLMValidationError
 from vllm.lora.request import LoRARequest
 from vllm.utils.cache import LRUCache
+from vllm.v1.engine.llm_engine import LLMEngine
 
+from vllm_gaudi.plugin.compat.settled import of_type, present
+from vllm_gaudi.plugin.frontend.companion import companion
 from vllm_gaudi.plugin.frontend.limits import check_name
 
 REFUSED = "The LoRA adapter"
@@ -26,7 +31,7 @@ class Loaded(LoRARequest, weakref=True):  # type: ignore[call-arg]
 class Bound(LoRARequest):
     """What the server keeps for a name. Each step of a beam search thus finds the same weights."""
 
-    loaded: Any = None
+    loaded: Loaded | None = None
 
 
 class Update(NamedTuple):
@@ -39,11 +44,11 @@ class Update(NamedTuple):
 class Adapters:
     """One engine's. An adapter stays while it is in use, bound, pinned, or among the `--max-cpu-loras` last used."""
 
-    def __init__(self, lora_config: Any) -> None:
+    def __init__(self, lora_config: LoRAConfig | None) -> None:
         self.lock = asyncio.Lock()  # from making an update until its replies are noted
         self.by_id = weakref.WeakValueDictionary[int, Loaded]()  # the caller's
         self._config = lora_config
-        self._recent = LRUCache[int, Loaded](lora_config.max_cpu_loras if lora_config else 0)
+        self._recent = LRUCache[int, Loaded](present(lora_config.max_cpu_loras) if lora_config else 0)
         self._pinned: dict[int, Loaded] = {}
         self._given_out: list[tuple[int, weakref.ref[Loaded]]] = []
 
@@ -81,18 +86,19 @@ class Adapters:
         before = {fingerprint for fingerprint, _ in self._given_out}
         self._given_out = [(fingerprint, held) for fingerprint, held in self._given_out if held()]
         unused = before - {fingerprint for fingerprint, _ in self._given_out}
-        return Update(asked and asked.lora_path, sorted(unused))
+        return Update(asked.lora_path if asked else None, sorted(unused))
 
-    def note(self, asked: LoRARequest, replies: list[Any]) -> Loaded:
+    def note(self, asked: LoRARequest, replies: Sequence[int | str | None]) -> Loaded:
         """`replies` say what the ranks have read since an update."""
         for reply in replies:
             if isinstance(reply, str):
                 raise _refusal(asked, reply)
         if len(set(replies)) > 1:
             raise _refusal(asked, "the ranks have read different weights from its path")
-        loaded = Loaded(asked.lora_name, replies[0], asked.lora_path, asked.base_model_name)
+        fingerprint = of_type(replies[0], int)
+        loaded = Loaded(asked.lora_name, fingerprint, asked.lora_path, asked.base_model_name)
         self.by_id[asked.lora_int_id] = loaded
-        self._given_out.append((replies[0], weakref.ref(loaded)))
+        self._given_out.append((fingerprint, weakref.ref(loaded)))
         if asked.lora_int_id in self._pinned:
             self.pin(asked.lora_int_id)
         return self._use(asked.lora_int_id, loaded)
@@ -108,10 +114,8 @@ def require_fit_name(name: str, base_names: Collection[str]) -> None:
         raise VLLMValidationError(f"{REFUSED} {name!r} has the base model's name, and would answer all its requests.")
 
 
-def adapters_of(engine: Any) -> Adapters:
-    if not hasattr(engine, "gaudi_adapters"):
-        engine.gaudi_adapters = Adapters(engine.vllm_config.lora_config)
-    return engine.gaudi_adapters
+def adapters_of(engine: LLMEngine | EngineClient) -> Adapters:
+    return companion(engine, "adapters", lambda: Adapters(engine.vllm_config.lora_config))
 
 
 def _refusal(asked: LoRARequest, reason: str) -> VLLMValidationError:

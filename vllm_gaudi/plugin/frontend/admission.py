@@ -3,14 +3,17 @@
 import copy
 from collections.abc import Callable
 from numbers import Integral
-from typing import Any
+from typing import TypeVar
 
 import msgspec
 from vllm.exceptions import VLLMValidationError
+from vllm.pooling_params import PoolingParams
 from vllm.sampling_params import SamplingParams
 from vllm.v1.engine import EngineCoreRequest
+from vllm.v1.engine.input_processor import InputProcessor
 from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
 
+from vllm_gaudi.plugin.compat.settled import present
 from vllm_gaudi.plugin.frontend import limits
 from vllm_gaudi.plugin.frontend.grammar_trial import trials_of
 from vllm_gaudi.plugin.frontend.pooling_options import validate_pooling
@@ -21,10 +24,13 @@ from vllm_gaudi.plugin.frontend.request_options import validate, validate_text
 # What Python raises for a value of the wrong form. vLLM answers most of these with a 500.
 _MALFORMED = (ValueError, TypeError, LookupError, ArithmeticError, RecursionError)
 _UNSENDABLE = (*_MALFORMED, msgspec.MsgspecError)
+Params = TypeVar("Params", SamplingParams, PoolingParams)
 _DECODER = MsgpackDecoder(EngineCoreRequest)
 
 
-def admit(processor: Any, params: SamplingParams, process: Callable[[SamplingParams], Any]) -> EngineCoreRequest:
+def admit(
+    processor: InputProcessor, params: SamplingParams, process: Callable[[SamplingParams], EngineCoreRequest]
+) -> EngineCoreRequest:
     """`process` is vLLM's own step. It gets no grammar, which only a trial may read."""
     validate_text(params)
     grammar = params.structured_outputs and trials_of(processor).check(params.structured_outputs)
@@ -33,26 +39,31 @@ def admit(processor: Any, params: SamplingParams, process: Callable[[SamplingPar
     plain.extra_args = None
     request = _processed(processor, plain, process)
 
-    final = request.sampling_params
+    final = present(request.sampling_params)
+    prompt_length = len(present(request.prompt_token_ids))
     final.structured_outputs = grammar
-    if final.n > 1 and final.n * len(request.prompt_token_ids) > limits.MAX_COPIED_TOKENS:
+    if final.n > 1 and final.n * prompt_length > limits.MAX_COPIED_TOKENS:
         raise refusal("n", f"times the prompt's tokens may be at most {limits.MAX_COPIED_TOKENS}")
     model = processor.model_config
     validate(final, model.get_vocab_size())
     # vLLM 0.26.0 never ends a request that is short of its min_tokens, even when the context is full.
-    final.min_tokens = min(final.min_tokens, max(model.max_model_len - len(request.prompt_token_ids), 0))
+    final.min_tokens = min(final.min_tokens, max(model.max_model_len - prompt_length, 0))
     _check_wire_form(request)
     return request
 
 
-def admit_for_pooling(processor: Any, params: Any, process: Callable[[Any], Any]) -> EngineCoreRequest:
+def admit_for_pooling(
+    processor: InputProcessor, params: PoolingParams, process: Callable[[PoolingParams], EngineCoreRequest]
+) -> EngineCoreRequest:
     request = _processed(processor, params, process)
     _check_wire_form(request)
-    validate_pooling(request.pooling_params, processor.model_config)
+    validate_pooling(present(request.pooling_params), processor.model_config)
     return request
 
 
-def _processed(processor: Any, params: Any, process: Callable[[Any], Any]) -> EngineCoreRequest:
+def _processed(
+    processor: InputProcessor, params: Params, process: Callable[[Params], EngineCoreRequest]
+) -> EngineCoreRequest:
     try:
         request = process(params)
     except VLLMValidationError:
@@ -64,7 +75,7 @@ def _processed(processor: Any, params: Any, process: Callable[[Any], Any]) -> En
     return request
 
 
-def check_sendable(name: str, value: Any) -> None:
+def check_sendable(name: str, value: object) -> None:
     try:
         MsgpackEncoder().encode(value)
     except _UNSENDABLE as error:
@@ -73,14 +84,14 @@ def check_sendable(name: str, value: Any) -> None:
 
 def _check_wire_form(request: EngineCoreRequest) -> None:
     """A request that the engine cannot decode kills the thread that reads all requests."""
-    for kind in set(map(type, request.prompt_token_ids)):
+    for kind in set(map(type, present(request.prompt_token_ids))):
         if kind is bool or not issubclass(kind, Integral):
             raise refusal("prompt", f"holds a token id of type {kind.__name__}")
     request = msgspec.structs.replace(request, prompt_token_ids=None, mm_features=None)  # these travel in other ways
     try:
         _DECODER.decode(MsgpackEncoder().encode(request))
     except _UNSENDABLE as error:
-        for holder in (request.sampling_params or request.pooling_params, request):
+        for holder in (present(request.sampling_params or request.pooling_params), request):
             for name in holder.__struct_fields__:
                 check_sendable(name, getattr(holder, name))
         raise VLLMValidationError(f"The request cannot be sent to the engine: {error}") from error

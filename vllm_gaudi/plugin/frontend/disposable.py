@@ -13,7 +13,7 @@ import signal
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NoReturn, TypeVar
+from typing import NoReturn, TypeVar
 
 import psutil
 
@@ -42,7 +42,7 @@ def run_disposably(task: Callable[[], Result], seconds: float, memory: int) -> R
     return result
 
 
-def _run_in_child(task: Callable[[], Any], seconds: float, memory: int) -> tuple[int, bytes, float]:
+def _run_in_child(task: Callable[[], object], seconds: float, memory: int) -> tuple[int, bytes, float]:
     """Its exit code, its answer and its processor time."""
     reading, writing = os.pipe()
     with open(reading, "rb") as pipe:
@@ -57,7 +57,7 @@ def _run_in_child(task: Callable[[], Any], seconds: float, memory: int) -> tuple
     return os.waitstatus_to_exitcode(status), answer, usage.ru_utime + usage.ru_stime
 
 
-def _live_as_child(task: Callable[[], Any], writing: int, seconds: float, memory: int) -> NoReturn:
+def _live_as_child(task: Callable[[], object], writing: int, seconds: float, memory: int) -> NoReturn:
     code = 1
     try:
         _leave_parent(keep=writing)

@@ -5,6 +5,7 @@ import ipaddress
 import socket
 from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import aiohttp
 from aiohttp.abc import ResolveResult
@@ -88,7 +89,7 @@ class PublicConnection:
         response.budget = self._budget
         return response
 
-    async def async_get_bytes(self, url: str, **options: object) -> bytes:
+    async def async_get_bytes(self, url: str, **options: Any) -> bytes:
         if "max_bytes" in options:  # 0.36.0 counts the bytes itself
             options["max_bytes"] = limits.MAX_FETCHED_BYTES
         resolver = _CheckingResolver(self._named_hosts)

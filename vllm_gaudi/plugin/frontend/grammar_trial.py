@@ -14,15 +14,20 @@ import random
 import threading
 import weakref
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
 
 import cachetools
 import torch
+from vllm.config import VllmConfig
 from vllm.exceptions import VLLMValidationError
 from vllm.sampling_params import SamplingParams, StructuredOutputsParams
+from vllm.tokenizers import TokenizerLike
+from vllm.v1.engine.input_processor import InputProcessor
+from vllm.v1.structured_output.backend_types import StructuredOutputBackend, StructuredOutputGrammar
 from vllm.v1.structured_output.request import get_structured_output_key
 
+from vllm_gaudi.plugin.compat.settled import present
 from vllm_gaudi.plugin.frontend import limits
+from vllm_gaudi.plugin.frontend.companion import companion
 from vllm_gaudi.plugin.frontend.disposable import TaskFailed, run_disposably
 from vllm_gaudi.plugin.frontend.grammar_tokens import named_token_ids
 from vllm_gaudi.plugin.frontend.guarded_grammar import DEAD_END, GuardedGrammar
@@ -43,11 +48,11 @@ _PRELOADED = ("xgrammar", "llguidance.hf", "llguidance.torch", "outlines_core")
 
 
 class GrammarTrials:
-    def __init__(self, config: Any, tokenizer: Any) -> None:
+    def __init__(self, config: VllmConfig, tokenizer: TokenizerLike | None) -> None:
         self._config = config
         self._tokenizer = tokenizer
         self._vocabulary = config.model_config.get_vocab_size()
-        self._backends: dict[str, Any] = {}
+        self._backends: dict[str, StructuredOutputBackend] = {}
         self._threads = ThreadPoolExecutor(AT_ONCE, "grammar-trial")
         self._loading = threading.Lock()
         # Verdicts expire, because a busy machine can be the reason for a timeout.
@@ -81,7 +86,7 @@ class GrammarTrials:
         try:
             grammar, compiled = run_disposably(attempt, SECONDS, MEMORY)
             if not compiled:
-                self._load_backend(grammar._backend)
+                self._load_backend(present(grammar._backend))
                 run_disposably(attempt, SECONDS, MEMORY)
         except TaskFailed as failure:
             return str(failure)
@@ -101,12 +106,13 @@ class GrammarTrials:
         params = SamplingParams(structured_outputs=pickle.loads(packed))
         config = self._config
         params._validate_structured_outputs(config.model_config, config.structured_outputs_config, self._tokenizer)
-        grammar = params.structured_outputs
-        backend = self._backends.get(grammar._backend)
+        grammar = present(params.structured_outputs)
+        library = present(grammar._backend)
+        backend = self._backends.get(library)
         if backend is not None:
             compiled = backend.compile_grammar(*get_structured_output_key(grammar))
-            if grammar._backend.startswith("xgrammar"):
-                self._check_token_ids(str(compiled.ctx.grammar))
+            if library.startswith("xgrammar"):
+                self._check_token_ids(str(vars(compiled)["ctx"].grammar))
             self._walk(compiled)
         return grammar, backend is not None
 
@@ -115,7 +121,7 @@ class GrammarTrials:
             if not 0 <= token < self._vocabulary:
                 raise ValueError(f"it names token {token}, which is outside the model's vocabulary")
 
-    def _walk(self, compiled: Any) -> None:
+    def _walk(self, compiled: StructuredOutputGrammar) -> None:
         grammar = GuardedGrammar(compiled, self._vocabulary, report=lambda reason: None)
         bitmask = torch.empty(1, (self._vocabulary + 31) // 32, dtype=torch.int32)
         chooser = random.Random(0)
@@ -130,11 +136,9 @@ class GrammarTrials:
                 return
 
 
-def trials_of(processor: Any) -> GrammarTrials:
+def trials_of(processor: InputProcessor) -> GrammarTrials:
     """The trials that belong to one of vLLM's InputProcessors."""
-    if not hasattr(processor, "gaudi_trials"):
-        processor.gaudi_trials = GrammarTrials(processor.vllm_config, processor.tokenizer)
-    return processor.gaudi_trials
+    return companion(processor, "trials", lambda: GrammarTrials(processor.vllm_config, processor.tokenizer))
 
 
 @functools.cache
@@ -163,7 +167,7 @@ def _pack(grammar: StructuredOutputsParams) -> bytes:
     return pickle.dumps(grammar)
 
 
-def _holds_nul(value: Any) -> bool:
+def _holds_nul(value: object) -> bool:
     if isinstance(value, dict):
         return _holds_nul([*value, *value.values()])
     if isinstance(value, list):

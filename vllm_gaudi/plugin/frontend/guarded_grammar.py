@@ -3,7 +3,7 @@
 import contextlib
 import time
 from collections.abc import Callable, Collection, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -12,6 +12,7 @@ from vllm.v1.structured_output.backend_types import StructuredOutputGrammar
 # While a library works, the engine serves nobody. Its calls may take this much processor time each, and owe the second.
 USUAL_SECONDS = 0.1
 MAX_OWED_SECONDS = 2.0
+Result = TypeVar("Result")
 FAULT = "The grammar cannot go on: "
 DEAD_END = "no token can follow"
 
@@ -40,7 +41,7 @@ class GuardedGrammar:
             self._other_end_tokens = frozenset(token for token in tokens if 0 <= token < self._vocabulary)
             self._other_end_tokens -= {own_end_token}
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self.grammar, name)
 
     def is_terminated(self) -> bool:
@@ -136,7 +137,7 @@ class GuardedGrammar:
             tokens = np.fromiter(self._other_end_tokens, np.uint32)
             np.bitwise_or.at(words, tokens // 32, np.uint32(1) << (tokens % 32))
 
-    def _attempt(self, step: Callable[[], Any]) -> Any:
+    def _attempt(self, step: Callable[[], Result]) -> Result | None:
         if self.fault:
             return None
         start = time.thread_time()

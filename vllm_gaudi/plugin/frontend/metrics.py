@@ -5,7 +5,6 @@ executor. Its token counts keep their meaning, and its mode string carries the r
 """
 
 import functools
-from typing import Any
 
 import msgspec
 from prometheus_client import Counter, Gauge
@@ -62,7 +61,7 @@ class EngineCounters:
         if current_settings().quick_warmup:
             self._progress = _gauge("warmup_progress", "Share of the finer shapes that is compiled.").labels(*labels)
 
-    def add(self, stats: Any) -> None:
+    def add(self, stats: CUDAGraphStat) -> None:
         rest = msgspec.json.decode(stats.runtime_mode, type=_Rest)
         self._real.inc(stats.num_unpadded_tokens)
         self._padded.inc(stats.num_paddings)

@@ -1,6 +1,7 @@
 """Checks on vLLM's PoolingParams. The pooler runs in the engine, where a bad value would end every request."""
 
-from typing import Any
+from vllm.config import ModelConfig
+from vllm.pooling_params import PoolingParams
 
 from vllm_gaudi.plugin.frontend.refusal import refusal
 
@@ -8,7 +9,7 @@ TOKEN_TASKS = ("token_embed", "token_classify")
 SECOND_TEXT = "compressed_token_type_ids"  # in `extra_kwargs`: the position of a pair's first token of type 1
 
 
-def validate_pooling(params: Any, model_config: Any) -> None:
+def validate_pooling(params: PoolingParams, model_config: ModelConfig) -> None:
     if params.late_interaction_params is not None:
         raise refusal("late-interaction scoring", "is not supported by vllm_gaudi")
     if params.task in TOKEN_TASKS and not params.skip_reading_prefix_cache:

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import astuple
-from typing import Any
 
 from vllm.sampling_params import BeamSearchParams, SamplingParams, SamplingType
 
@@ -103,7 +102,7 @@ def validate_beams(params: BeamSearchParams) -> None:
         raise refusal("n", "must be at least 1, as the width of a beam search")
 
 
-def _is_set(name: str, value: Any) -> bool:
+def _is_set(name: str, value: object) -> bool:
     if isinstance(value, bool | dict):
         return bool(value)
     return value is not None and not (name == "routed_experts_prompt_start" and value == 0)

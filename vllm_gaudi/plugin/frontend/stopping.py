@@ -72,7 +72,7 @@ class Stop:
         error.args = (error.CLIENT_MESSAGE,)
         outputs = self._engine.output_processor
         propagate = outputs.propagate_error
-        outputs.propagate_error = lambda _: propagate(error)
+        outputs.propagate_error = lambda e: propagate(error)
         for log_handler in logging.getLogger("vllm").handlers:
             log_handler.addFilter(_is_news)
 

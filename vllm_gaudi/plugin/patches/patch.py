@@ -22,7 +22,7 @@ class Patch:
     target: str
     versions: Collection[str] | None
     if_imported: bool
-    replacement: Callable[..., Any]
+    replacement: Original
     is_installed: bool = False
 
     def install(self) -> None:
@@ -45,10 +45,10 @@ class Patch:
         if isinstance(original, staticmethod | classmethod):
             return type(original)(self._around(original.__func__))
 
-        def call(*args: Any, **kwargs: Any) -> Any:
+        def call(*args: object, **kwargs: object) -> object:
             return self.replacement(original, *args, **kwargs)
 
-        async def call_and_await(*args: Any, **kwargs: Any) -> Any:
+        async def call_and_await(*args: object, **kwargs: object) -> object:
             return await self.replacement(original, *args, **kwargs)
 
         return functools.wraps(original)(call_and_await if inspect.iscoroutinefunction(original) else call)
@@ -56,7 +56,7 @@ class Patch:
 
 def patch(
     target: str, versions: Collection[str] | None = None, if_imported: bool = False
-) -> Callable[[Callable[..., Any]], Patch]:
+) -> Callable[[Original], Patch]:
     """Declare a patch of `module:function` or `module:Class.method`, for these vLLM versions or else for all.
 
     With `if_imported`, a process that has not imported the module is left without it.

@@ -1,8 +1,13 @@
 """What a multimodal model may be asked for. Of all media, only images are served."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
 
 from vllm_gaudi.plugin.platform.speculation import MODELS
+
+if TYPE_CHECKING:
+    from vllm.config import ModelConfig, VllmConfig
 
 _OTHER_MEDIA = ("video", "audio")
 _UNSUPPORTED_FLAGS = (
@@ -13,7 +18,7 @@ TEXT_ALONE = "(--language-model-only serves the text model)"
 COMPLEX_TOWER = f"a tower that computes with complex numbers, on a card {TEXT_ALONE}"
 
 
-def turn_off_other_media(model_config: Any) -> None:
+def turn_off_other_media(model_config: ModelConfig) -> None:
     """vLLM then builds no tower for them, and answers a request that has one with a 400."""
     from vllm.config.multimodal import AudioDummyOptions, VideoDummyOptions
 
@@ -22,7 +27,7 @@ def turn_off_other_media(model_config: Any) -> None:
         media.limit_per_prompt.setdefault("audio", AudioDummyOptions(count=0))
 
 
-def takes_media(model_config: Any) -> bool:
+def takes_media(model_config: ModelConfig) -> bool:
     from vllm.multimodal import MULTIMODAL_REGISTRY
 
     if model_config.multimodal_config is None or model_config.multimodal_config.language_model_only:
@@ -30,14 +35,14 @@ def takes_media(model_config: Any) -> bool:
     return any(MULTIMODAL_REGISTRY.get_processing_info(model_config).allowed_mm_limits.values())
 
 
-def runs_in_transformers_code(model_config: Any) -> bool:
+def runs_in_transformers_code(model_config: ModelConfig) -> bool:
     """By the class that vLLM has chosen, which it also does for some architectures that it lists as its own."""
     return model_config._model_info.architecture.startswith("Transformers")
 
 
-def unsupported_media(config: Any) -> dict[str, object]:
+def unsupported_media(config: VllmConfig) -> dict[str, object]:
     model = config.model_config
-    media = model.multimodal_config
+    media = model.get_multimodal_config()
     asked = {f"{name} input (--limit-mm-per-prompt)": media.get_limit_per_prompt(name) for name in _OTHER_MEDIA}
     if not media.get_limit_per_prompt("image"):
         return {**asked, "--enable-mm-embeds": media.enable_mm_embeds}

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from vllm_gaudi.log import logger
-from vllm_gaudi.plugin.compat import vllm_version
+from vllm_gaudi.plugin.compat import ON_0_26, vllm_version
 from vllm_gaudi.plugin.platform.images import turn_off_other_media
 
 if TYPE_CHECKING:
@@ -26,4 +26,5 @@ def undo_defaults_for_gpus(config: "VllmConfig") -> None:
         if cache.enable_prefix_caching:
             logger.info("Prefix caching is off, since a state layer's state is kept only at the end of each request.")
         cache.enable_prefix_caching = False
-        cache.mamba_cache_mode = "none"
+        if ON_0_26:  # later versions derive it
+            cache.mamba_cache_mode = "none"

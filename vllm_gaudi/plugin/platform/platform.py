@@ -52,7 +52,7 @@ class GaudiPlatform(Platform):
         cls.dist_backend = device.collectives
 
     @classmethod
-    def pre_register_and_update(cls, parser: Any = None) -> None:
+    def pre_register_and_update(cls, parser: argparse.ArgumentParser | None = None) -> None:
         """Called with a parser while flags are declared, and without one just before the config is built."""
         if parser is not None:
             add_device_flag(parser)
@@ -120,7 +120,7 @@ class GaudiPlatform(Platform):
         return [torch.bfloat16, torch.float32] if self.device_type != "cpu" or has_bfloat16() else [torch.float32]
 
     @classmethod
-    def get_attn_backend_cls(cls, *args: Any, **kwargs: Any) -> str:
+    def get_attn_backend_cls(cls, *args: object, **kwargs: object) -> str:
         return "vllm_gaudi.plugin.adopt.attention_backend.GaudiAttentionBackend"
 
     @classmethod
@@ -147,7 +147,9 @@ class GaudiPlatform(Platform):
 class _DeviceFlag(argparse.Action):
     """vLLM drops the parsed value, so the choice travels in the environment, which workers inherit."""
 
-    def __call__(self, parser: Any, namespace: argparse.Namespace, value: Any, option: str | None = None) -> None:
+    def __call__(
+        self, parser: argparse.ArgumentParser, namespace: argparse.Namespace, value: Any, option: str | None = None
+    ) -> None:
         os.environ["VLLM_GAUDI_DEVICE"] = value
         try:
             GaudiPlatform.choose()

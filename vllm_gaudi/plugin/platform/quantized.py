@@ -1,6 +1,6 @@
 """Settles how weights and the cache are quantized, before any worker starts."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from vllm_gaudi.errors import UNQUANTIZED_CACHE, StartupError, refuse_any
 
@@ -40,10 +40,10 @@ def settle_quantization(config: "VllmConfig") -> None:
     refuse_any(asked)
 
 
-def _is_plain_fp8(scheme: dict[str, Any]) -> bool:
+def _is_plain_fp8(scheme: dict[str, object]) -> bool:
     return (
         (scheme.get("type"), scheme.get("num_bits")) == ("float", 8)
         and scheme.get("strategy") in (None, "tensor", "attn_head")
-        and scheme.get("symmetric", True)
+        and bool(scheme.get("symmetric", True))
         and not scheme.get("dynamic")
     )

@@ -7,6 +7,7 @@ import vllm.envs
 
 from vllm_gaudi.errors import refuse_any
 from vllm_gaudi.plugin.compat import vllm_version
+from vllm_gaudi.plugin.compat.settled import present
 from vllm_gaudi.plugin.platform.images import TEXT_ALONE, runs_in_transformers_code, unsupported_media
 from vllm_gaudi.plugin.platform.speculation import unsupported_speculation
 
@@ -86,7 +87,7 @@ def _of_pipelines(config: "VllmConfig") -> dict[str, object]:
 
 
 def _of_lora(config: "VllmConfig") -> dict[str, object]:
-    lora = config.lora_config
+    lora = present(config.lora_config)
     return {
         "fully sharded LoRA (--fully-sharded-loras)": lora.fully_sharded_loras,
         "adapters in another type than the model's (--lora-dtype)": lora.lora_dtype != config.model_config.dtype,

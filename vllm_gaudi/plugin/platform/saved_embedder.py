@@ -1,14 +1,20 @@
 """Reads what sentence-transformers saves beside a model's own files, in its older form and in today's."""
 
+from __future__ import annotations
+
 import functools
 from pathlib import PurePosixPath
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from vllm.transformers_utils.repo_utils import file_or_path_exists, get_hf_file_to_dict
 
 from vllm_gaudi.errors import StartupError, refuse_any
 from vllm_gaudi.features.pooling.head import MODES, SENTENCE, is_known_layer
 
+if TYPE_CHECKING:
+    from vllm.config import ModelConfig
+
+Json = dict[str, Any]
 VLLMS_MODES: dict[tuple[str, ...], str] = {("cls",): "CLS", ("lasttoken",): "LAST", ("mean",): "MEAN"}
 _OLDER_MODE_FLAGS = {
     "pooling_mode_cls_token": "cls",
@@ -23,13 +29,13 @@ _OLDER_MODE_FLAGS = {
 class SavedModule(NamedTuple):
     kind: str  # the name of its class, without the package
     folder: str
-    config: dict[str, Any]
+    config: Json
 
 
 class SavedEmbedder(NamedTuple):
     modules: list[SavedModule]
-    settings: dict[str, Any]  # of the whole model
-    text_settings: dict[str, Any]  # of its first module, the transformer
+    settings: Json  # of the whole model
+    text_settings: Json  # of its first module, the transformer
     max_length: int | None
 
     @property
@@ -84,12 +90,12 @@ def read_embedder(model: str, revision: str | None) -> SavedEmbedder | None:
     return SavedEmbedder(modules, read("config_sentence_transformers.json"), text_settings, max_length)
 
 
-def pools_as_saved(model_config: Any) -> bool:
+def pools_as_saved(model_config: ModelConfig) -> bool:
     """It does unless --pooler-config names a way of pooling."""
     return model_config._pooler_config_sources["seq_pooling_type"] == "sentence_transformers"
 
 
-def refuse_unserved(saved: SavedEmbedder, model_config: Any) -> None:
+def refuse_unserved(saved: SavedEmbedder, model_config: ModelConfig) -> None:
     """Refuse a model whose results would not be those of the library."""
     if saved.pooling is None:  # --hf-overrides makes vLLM's own classifiers and sparse embedders of some such models
         others = () if model_config.hf_overrides else saved.modules[1:]

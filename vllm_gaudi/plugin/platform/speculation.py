@@ -1,12 +1,18 @@
 """What `--speculative-config` may ask for."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
 
 from vllm_gaudi.errors import StartupError
 from vllm_gaudi.log import logger
+from vllm_gaudi.plugin.compat.settled import present
 
-NGRAMS = ("ngram", "ngram_gpu")
-HEADS = ("eagle", "eagle3", "mtp")
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+
+NGRAMS: tuple[str, ...] = ("ngram", "ngram_gpu")
+HEADS: tuple[str, ...] = ("eagle", "eagle3", "mtp")
 MODELS = ("draft_model", *HEADS)
 _OTHER_MTP = ("gemma4_mtp", "step3p5_mtp")  # they read the target's cache, or have a layer for each draft
 _UNSUPPORTED_FIELDS = (
@@ -20,8 +26,8 @@ _TO_KEEP_THE_DELAY = {
 }
 
 
-def unsupported_speculation(config: Any) -> dict[str, object]:
-    asked = config.speculative_config
+def unsupported_speculation(config: VllmConfig) -> dict[str, object]:
+    asked = present(config.speculative_config)
     method = asked.method
     if method not in (*NGRAMS, *MODELS):
         return {f"speculative decoding by {method}": True}
@@ -41,9 +47,9 @@ def unsupported_speculation(config: Any) -> dict[str, object]:
     }
 
 
-def require_fitting_head(config: Any) -> None:
+def require_fitting_head(config: VllmConfig) -> None:
     """vLLM checks a draft model itself."""
-    asked = config.speculative_config
+    asked = present(config.speculative_config)
     if asked.method not in HEADS:
         return
     head = asked.draft_model_config
@@ -60,7 +66,7 @@ def require_fitting_head(config: Any) -> None:
             )
 
 
-def say_how_to_keep_the_delay(config: Any) -> None:
-    method = config.speculative_config.method
+def say_how_to_keep_the_delay(config: VllmConfig) -> None:
+    method = present(config.speculative_config).method
     if method in _TO_KEEP_THE_DELAY and not config.scheduler_config.async_scheduling:
         logger.info("Sampling is not delayed with %s. To keep the delay, %s.", method, _TO_KEEP_THE_DELAY[method])

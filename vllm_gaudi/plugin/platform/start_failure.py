@@ -4,11 +4,12 @@ import errno
 import os
 import tempfile
 import weakref
+from argparse import Namespace
 from pathlib import Path
-from typing import Any
 
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError, LocalEntryNotFoundError
 from pydantic import ValidationError
+from pydantic_core import ErrorDetails
 
 from vllm_gaudi.errors import NoRoomError, StartupError
 
@@ -29,7 +30,7 @@ def refusal_in(error: BaseException) -> str | None:
     return f"{error} {_PLANNER_ADVICE}" if lacks_room(error) else None
 
 
-def mistake_in(error: BaseException, args: Any) -> str | None:
+def mistake_in(error: BaseException, args: Namespace) -> str | None:
     """The same for a port or a name among the arguments of `vllm serve` that cannot be had."""
     if isinstance(error, OSError) and error.errno == errno.EADDRINUSE:
         return f"{args.uds or f'Port {args.port}'} is in use. Stop what listens there, or pass another --port or --uds."
@@ -47,7 +48,7 @@ def lacks_room(error: BaseException) -> bool:
     return isinstance(error, NoRoomError) or from_planner
 
 
-def _describe(problem: Any) -> str:
+def _describe(problem: ErrorDetails) -> str:
     message = problem["msg"].removeprefix("Value error, ")
     return f"{'.'.join(map(str, problem['loc']))}: {message}" if problem["loc"] else message
 

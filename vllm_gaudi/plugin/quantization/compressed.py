@@ -3,13 +3,15 @@
 import copy
 from typing import Any
 
+from compressed_tensors.quantization import QuantizationArgs
 from torch import nn
 from vllm.model_executor.layers.fused_moe import RoutedExperts
+from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
 from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors import CompressedTensorsConfig
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
 from vllm_gaudi.plugin.quantization.names import unserved
-from vllm_gaudi.plugin.quantization.served import Served
+from vllm_gaudi.plugin.quantization.served import Served, StoredConfig
 from vllm_gaudi.weights import formats
 from vllm_gaudi.weights.formats import Cover, Format
 
@@ -19,14 +21,14 @@ _UNPACKED = ("float-quantized", "int-quantized", "naive-quantized")
 
 class CompressedTensors(Served, CompressedTensorsConfig):
     @staticmethod
-    def for_vllms_parser(config: dict[str, Any]) -> dict[str, Any]:
+    def for_vllms_parser(config: StoredConfig) -> StoredConfig:
         """The library that comes with vLLM 0.36.0 would refuse activation order."""
         plain = copy.deepcopy(config)
         for group in _reordered_groups(plain):
             group["weights"]["actorder"] = None
         return plain
 
-    def read_further(self, config: dict[str, Any]) -> None:
+    def read_further(self, config: StoredConfig) -> None:
         if config.get("transform_config"):
             raise unserved("compressed-tensors checkpoints with transforms, such as Hadamard rotations")
         if (config.get("sparsity_config") or {}).get("format", "dense") != "dense":
@@ -47,7 +49,7 @@ class CompressedTensors(Served, CompressedTensorsConfig):
             raise unserved(f"experts whose projections are in different schemes, as those of {name} are")
         return layouts.pop()
 
-    def get_quant_method(self, layer: nn.Module, prefix: str) -> Any:
+    def get_quant_method(self, layer: nn.Module, prefix: str) -> QuantizeMethodBase | None:
         if isinstance(layer, VocabParallelEmbedding) and self.get_scheme_dict(layer, prefix):
             raise unserved(f"a quantized embedding or output head ({prefix})")
         return super().get_quant_method(layer, prefix)
@@ -66,12 +68,14 @@ class CompressedTensors(Served, CompressedTensorsConfig):
         )
 
 
-def _reordered_groups(config: dict[str, Any]) -> list[dict[str, Any]]:
+def _reordered_groups(config: StoredConfig) -> list[StoredConfig]:
     groups = (config.get("config_groups") or {}).values()
     return [group for group in groups if str((group.get("weights") or {}).get("actorder")).lower() in _REORDERED]
 
 
-def _served_format(storage: str, weights: Any, inputs: Any, reordered: bool) -> Format | None:
+def _served_format(
+    storage: str, weights: QuantizationArgs, inputs: QuantizationArgs | None, reordered: bool
+) -> Format | None:
     cover = _cover(weights)
     if cover is None or weights.dynamic:
         return None
@@ -79,10 +83,10 @@ def _served_format(storage: str, weights: Any, inputs: Any, reordered: bool) -> 
         return None
 
     if weights.type == "float":
-        static = inputs and not inputs.dynamic
+        static = inputs is not None and not inputs.dynamic
         if storage not in _UNPACKED or weights.num_bits != 8 or not weights.symmetric:
             return None
-        if static and not (inputs.strategy == "tensor" and inputs.symmetric):
+        if inputs and static and not (inputs.strategy == "tensor" and inputs.symmetric):
             return None
         return formats.fp8(cover, inputs and ("static" if static else "dynamic"))
 
@@ -93,7 +97,7 @@ def _served_format(storage: str, weights: Any, inputs: Any, reordered: bool) -> 
     return None
 
 
-def _cover(weights: Any) -> Cover | None:
+def _cover(weights: QuantizationArgs) -> Cover | None:
     match weights.strategy:
         case "tensor":
             return formats.PER_TENSOR
@@ -106,7 +110,7 @@ def _cover(weights: Any) -> Cover | None:
     return None
 
 
-def _describe(numbers: Any) -> str:
+def _describe(numbers: QuantizationArgs | None) -> str:
     if numbers is None:
         return "16-bit"
     kind, strategy = (getattr(value, "value", value) for value in (numbers.type, numbers.strategy))

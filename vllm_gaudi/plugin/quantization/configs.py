@@ -1,6 +1,7 @@
 """A config class for each method. It says in which format a layer is stored."""
 
 from collections.abc import Mapping
+from itertools import product
 from typing import Any, ClassVar
 
 from torch import nn
@@ -9,22 +10,25 @@ from vllm.model_executor.layers.linear import ReplicatedLinear
 from vllm.model_executor.layers.quantization import register_quantization_config
 from vllm.model_executor.layers.quantization.auto_awq import AutoAWQConfig
 from vllm.model_executor.layers.quantization.auto_gptq import AutoGPTQConfig
+from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
 from vllm.model_executor.layers.quantization.fp8 import Fp8Config
 from vllm.model_executor.layers.quantization.modelopt import ModelOptFp8Config
 from vllm.model_executor.layers.quantization.mxfp4 import GptOssMxfp4Config
 from vllm.model_executor.layers.quantization.utils.gptq_utils import get_dynamic_override
 from vllm.model_executor.layers.quantization.utils.quant_utils import is_layer_skipped
+from vllm.model_executor.models.utils import WeightsMapper
+from vllm.scalar_type import scalar_types
 
 from vllm_gaudi.plugin.quantization.compressed import CompressedTensors
 from vllm_gaudi.plugin.quantization.mxfp4 import Mxfp4ExpertsMethod
 from vllm_gaudi.plugin.quantization.names import AWQ_NAMES, GPTQ_NAMES, unserved
-from vllm_gaudi.plugin.quantization.served import Served
+from vllm_gaudi.plugin.quantization.served import Served, StoredConfig
 from vllm_gaudi.weights import formats
 from vllm_gaudi.weights.formats import PER_CHANNEL, PER_TENSOR, Format
 
 
 class Fp8(Served, Fp8Config):
-    def read_further(self, config: dict[str, Any]) -> None:
+    def read_further(self, config: StoredConfig) -> None:
         if self.store_dtype not in (None, "fp8"):
             raise unserved(f"experts in {self.store_dtype}")
         if config.get("fmt") not in (None, "e4m3", "float8_e4m3fn"):
@@ -34,7 +38,8 @@ class Fp8(Served, Fp8Config):
         if is_layer_skipped(name, self.ignored_layers, self.packed_modules_mapping):
             return None
         if self.weight_block_size:
-            return formats.fp8(tuple(self.weight_block_size), self.activation_scheme, "weight_scale_inv")
+            rows, columns = self.weight_block_size
+            return formats.fp8((rows, columns), self.activation_scheme, "weight_scale_inv")
         return formats.fp8(PER_TENSOR, self.activation_scheme)
 
 
@@ -53,7 +58,7 @@ class ModelOpt(Served, ModelOptFp8Config):
         "FP8_PB_WO": formats.fp8((128, 128), "dynamic"),  # with FP8 activations despite its name, as in vLLM
     }
 
-    def read_further(self, config: dict[str, Any]) -> None:
+    def read_further(self, config: StoredConfig) -> None:
         if self.quant_method not in self._FORMATS:
             raise unserved(f"ModelOpt's {self.quant_method}")
 
@@ -62,7 +67,7 @@ class ModelOpt(Served, ModelOptFp8Config):
 
 
 class Awq(Served, AutoAWQConfig):
-    def read_further(self, config: dict[str, Any]) -> None:
+    def read_further(self, config: StoredConfig) -> None:
         version = str(config.get("version") or config.get("format") or "gemm").lower()
         if version != "gemm":
             raise unserved(f"AWQ's layout {version}")
@@ -76,16 +81,16 @@ class Awq(Served, AutoAWQConfig):
 
 class Gptq(Served, AutoGPTQConfig):
     # vLLM's own table lacks the asymmetric kinds. Only its keys are used.
-    TYPE_MAP: ClassVar[dict[tuple[int, bool], None]] = {(bits, sym): None for bits in (4, 8) for sym in (True, False)}
+    TYPE_MAP = dict.fromkeys(product((4, 8), (True, False)), scalar_types.uint4b8)
     _VERSIONS: ClassVar[dict[str, int]] = {"gptq": 1, "gptq_v2": 2}
     renamed_prefixes: Mapping[str, str | None] = {}  # from the checkpoint's names to vLLM's
 
     @staticmethod
-    def for_vllms_parser(config: dict[str, Any]) -> dict[str, Any]:
+    def for_vllms_parser(config: StoredConfig) -> StoredConfig:
         """vLLM 0.36.0 would refuse activation order, also in a rule."""
         return {**config, "desc_act": False, "dynamic": {}}
 
-    def read_further(self, config: dict[str, Any]) -> None:
+    def read_further(self, config: StoredConfig) -> None:
         self.desc_act = bool(config.get("desc_act"))
         self.dynamic = config.get("dynamic") or {}
         named = config.get("checkpoint_format") or config.get("format") or "gptq"
@@ -96,13 +101,13 @@ class Gptq(Served, AutoGPTQConfig):
         _refuse_quantized_head(self)
 
     @staticmethod
-    def get_checkpoint_weight_mapper() -> Any:
+    def get_checkpoint_weight_mapper() -> WeightsMapper:
         """vLLM 0.36.0 would drop each g_idx before we see it."""
         from vllm.model_executor.models.utils import WeightsMapper
 
         return WeightsMapper()
 
-    def apply_vllm_mapper(self, hf_to_vllm_mapper: Any) -> None:
+    def apply_vllm_mapper(self, hf_to_vllm_mapper: WeightsMapper) -> None:
         super().apply_vllm_mapper(hf_to_vllm_mapper)
         self.renamed_prefixes = {**hf_to_vllm_mapper.orig_to_new_prefix, **self.renamed_prefixes}
 
@@ -143,7 +148,7 @@ class Mxfp4(Served, GptOssMxfp4Config):
     def format_of(self, layer: nn.Module, name: str) -> None:
         """Only the experts are quantized, and they have a method of their own."""
 
-    def get_quant_method(self, layer: nn.Module, prefix: str) -> Any:
+    def get_quant_method(self, layer: nn.Module, prefix: str) -> QuantizeMethodBase | None:
         if isinstance(layer, RoutedExperts):
             return Mxfp4ExpertsMethod(layer.moe_config, self.loading.experts, self.loading.dummy)
         return super().get_quant_method(layer, prefix)
@@ -157,7 +162,7 @@ def _group(size: int) -> int | None:
     return size if size > 0 else formats.ALL
 
 
-def _refuse_quantized_head(config: Any) -> None:
+def _refuse_quantized_head(config: Awq | Gptq) -> None:
     if config.lm_head_quantized:
         raise unserved("a quantized output head (lm_head)")
 

@@ -7,7 +7,9 @@ from itertools import product
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from vllm.model_executor.layers.fused_moe import RoutedExperts
+from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
 
 from vllm_gaudi.errors import StartupError, unsupported
@@ -32,7 +34,7 @@ _ADVICE = "Pass --enable-expert-parallel, which keeps experts whole, or lower --
 
 
 class QuantizedExperts(FusedMoEMethodBase):
-    def __init__(self, moe_config: Any, layout: Format, packing: Packing, dummy: bool) -> None:
+    def __init__(self, moe_config: FusedMoEConfig, layout: Format, packing: Packing, dummy: bool) -> None:
         super().__init__(moe_config)
         if moe_config.has_bias:
             raise unsupported("quantized experts with biases, other than in MXFP4,")
@@ -44,8 +46,13 @@ class QuantizedExperts(FusedMoEMethodBase):
         self.down: dict[int, IncomingMatrix] = {}
         self.greatest_input_scale = 0.0  # of gate and up, on other ranks too, so that all round alike
 
-    def create_weights(
-        self, layer: Any, num_experts: int, hidden_size: int, intermediate_size_per_partition: int, **others: Any
+    def create_weights(  # type: ignore[override]
+        self,
+        layer: RoutedExperts,
+        num_experts: int,
+        hidden_size: int,
+        intermediate_size_per_partition: int,
+        **others: object,
     ) -> None:
         ranks = self.moe.tp_size
         hidden = Span(0, hidden_size, hidden_size)
@@ -79,7 +86,7 @@ class QuantizedExperts(FusedMoEMethodBase):
     def _receive(
         self,
         name: str,
-        param: Any,
+        param: nn.Parameter | None,
         loaded_weight: Tensor,
         weight_name: str,
         shard_id: str,
@@ -101,7 +108,7 @@ class QuantizedExperts(FusedMoEMethodBase):
             matrices[expert].add(int(shard_id == "w3"), name, tensor)
         return True
 
-    def process_weights_after_loading(self, layer: Any) -> None:
+    def process_weights_after_loading(self, layer: nn.Module) -> None:
         if self.dummy:
             self.greatest_input_scale = 1.0
             for incoming in (*self.gate_up.values(), *self.down.values()):
@@ -110,14 +117,14 @@ class QuantizedExperts(FusedMoEMethodBase):
             self._receive_filled(layer)
         remove_load_targets(layer, self._load_targets())
 
-    def _receive_filled(self, layer: Any) -> None:
+    def _receive_filled(self, layer: nn.Module) -> None:
         for target, name in self._load_targets().items():
             if (value := filled_with(layer, target)) is not None:
                 shards = ("w1", "w3") if target.startswith("w13") else ("w2",)
                 for expert, shard in product(self.down, shards):
                     self._receive(name, None, value, target, shard, expert)
 
-    def take(self, layer: Any) -> Experts | WidenedExperts | BlockExperts | Fp8Experts:
+    def take(self, layer: RoutedExperts) -> Experts | WidenedExperts | BlockExperts | Fp8Experts:
         gate_up: list[Any] = [incoming.take() for incoming in self.gate_up.values()]
         down: list[Any] = [incoming.take() for incoming in self.down.values()]
         others = (layer.activation.value, first_expert(layer), layer.apply_router_weight_on_input)
@@ -135,10 +142,10 @@ class QuantizedExperts(FusedMoEMethodBase):
             gate_up[0] = replace(gate_up[0], input_scale=greatest.to(self.packing.device))
         return Fp8Experts(gate_up, down, *others)
 
-    def get_fused_moe_quant_config(self, layer: Any) -> None:
+    def get_fused_moe_quant_config(self, layer: RoutedExperts) -> None:
         """Only vLLM's own kernels need one."""
 
 
-def first_expert(layer: Any) -> int:
+def first_expert(layer: RoutedExperts) -> int:
     """The global id of this rank's first."""
     return 0 if layer.expert_map is None else layer.expert_map.tolist().index(0)

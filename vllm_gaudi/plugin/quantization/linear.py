@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 from torch import Tensor, nn
 from vllm.distributed import get_tensor_model_parallel_rank, get_tensor_model_parallel_world_size
-from vllm.model_executor.layers.linear import LinearMethodBase, QKVParallelLinear, UnquantizedLinearMethod
+from vllm.model_executor.layers.linear import LinearBase, LinearMethodBase, QKVParallelLinear, UnquantizedLinearMethod
 
 from vllm_gaudi.ops.packed import Packed
+from vllm_gaudi.plugin.compat.settled import of_type
 from vllm_gaudi.plugin.quantization.load_targets import add_load_target, remove_load_targets, tensor_names
 from vllm_gaudi.weights.formats import PLAIN, Format
 from vllm_gaudi.weights.incoming import IncomingMatrix, Projection
@@ -27,14 +27,14 @@ class QuantizedLinear(LinearMethodBase):
         self.packing = packing
         self.dummy = dummy
 
-    def create_weights(
+    def create_weights(  # type: ignore[override]
         self,
-        layer: Any,
+        layer: LinearBase,
         input_size_per_partition: int,
         output_partition_sizes: list[int],
         input_size: int,
-        *others: Any,
-        **named_others: Any,
+        *others: object,
+        **named_others: object,
     ) -> None:
         ranks = (get_tensor_model_parallel_rank(), get_tensor_model_parallel_world_size())
         columns = Span.of_rank(input_size_per_partition, input_size, *ranks)
@@ -55,7 +55,9 @@ class QuantizedLinear(LinearMethodBase):
         """For a layer of which only the weight is wanted."""
         self.incoming.packing = replace(self.packing, stays_packed=False)
 
-    def _receive(self, name: str, param: Any, loaded_weight: Tensor, loaded_shard_id: ShardId = None) -> None:
+    def _receive(
+        self, name: str, param: nn.Parameter | None, loaded_weight: Tensor, loaded_shard_id: ShardId = None
+    ) -> None:
         projections = self.incoming.projections
         indexes = _stacked_in(loaded_shard_id, len(projections))
         all_rows = sum(projections[index].share.rows.whole for index in indexes)
@@ -66,14 +68,14 @@ class QuantizedLinear(LinearMethodBase):
             self.incoming.add(index, name, loaded_weight, share)
             first_row += rows.whole
 
-    def process_weights_after_loading(self, layer: Any) -> None:
+    def process_weights_after_loading(self, layer: nn.Module) -> None:
         if self.dummy:
             self.incoming.make_up()
         matrix = self.incoming.take()
         remove_load_targets(layer, tensor_names(self.layout))
         if isinstance(matrix, Tensor):
             layer.weight = nn.Parameter(matrix, requires_grad=False)
-            layer.quant_method = UnquantizedLinearMethod()
+            of_type(layer, LinearBase).quant_method = UnquantizedLinearMethod()
         else:
             self.matrix = matrix
 
@@ -81,7 +83,7 @@ class QuantizedLinear(LinearMethodBase):
         return self.matrix.linear(x, bias)
 
 
-def whole_sizes(layer: Any) -> list[int]:
+def whole_sizes(layer: LinearBase) -> list[int]:
     """The rows of each projection in the checkpoint."""
     if isinstance(layer, QKVParallelLinear):  # whose sizes count a key head once for each rank that keeps it
         queries, *others = layer.output_sizes

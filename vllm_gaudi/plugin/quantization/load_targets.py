@@ -1,7 +1,6 @@
 """Parameters that hold nothing. A model's loader finds them by the checkpoint's names, and hands them its tensors."""
 
 from collections.abc import Callable, Iterable
-from typing import Any
 
 import torch
 from torch import nn
@@ -9,13 +8,13 @@ from torch import nn
 from vllm_gaudi.weights.formats import PLAIN, Format
 
 
-def add_load_target(layer: nn.Module, name: str, receive: Callable[..., Any], **attributes: Any) -> None:
+def add_load_target(layer: nn.Module, name: str, receive: Callable[..., object], **attributes: object) -> None:
     target = nn.Parameter(torch.empty(0, dtype=torch.uint8), requires_grad=False)
     vars(target).update(attributes, weight_loader=receive)
     layer.register_parameter(name, target)
 
 
-def add_fillable_load_target(layer: nn.Module, name: str, receive: Callable[..., Any]) -> None:
+def add_fillable_load_target(layer: nn.Module, name: str, receive: Callable[..., object]) -> None:
     """For a scale that a loader may fill with one number for all experts, if it has room for several."""
     add_load_target(layer, name, receive)
     getattr(layer, name).data = torch.full((2,), torch.nan, dtype=torch.float32)

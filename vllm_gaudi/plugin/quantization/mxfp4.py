@@ -1,10 +1,11 @@
 """MXFP4 experts as GPT-OSS has them. The model's loader cuts this rank's share, of all its experts at once."""
 
 from functools import partial
-from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from vllm.model_executor.layers.fused_moe import RoutedExperts
+from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
 
 from vllm_gaudi.errors import StartupError
@@ -22,19 +23,19 @@ _REPAIR = "Download or quantize the model again."
 
 
 class Mxfp4ExpertsMethod(FusedMoEMethodBase):
-    def __init__(self, moe_config: Any, packing: Packing, dummy: bool) -> None:
+    def __init__(self, moe_config: FusedMoEConfig, packing: Packing, dummy: bool) -> None:
         super().__init__(moe_config)
         self.packing = packing
         self.dummy = dummy
         self.fused = packing.stays_packed and packing.mxfp4_kernel
         self.received: dict[str, list[Tensor]] = {}  # for each expert, on the device
 
-    def create_weights(self, layer: Any, **sizes: Any) -> None:
+    def create_weights(self, layer: RoutedExperts, **sizes: object) -> None:  # type: ignore[override]
         self.layer_name = layer.layer_name
         for name in _NAMES:
             add_load_target(layer, name, partial(self._receive, name))
 
-    def _receive(self, name: str, param: Any, loaded_weight: Tensor, **others: Any) -> None:
+    def _receive(self, name: str, param: nn.Parameter | None, loaded_weight: Tensor, **others: object) -> None:
         if name.endswith("bias"):
             loaded_weight = loaded_weight.to(KERNEL_DTYPE if self.fused else self.packing.dtype)
         elif loaded_weight.dtype != torch.uint8:
@@ -47,7 +48,7 @@ class Mxfp4ExpertsMethod(FusedMoEMethodBase):
             )
         self.received[name] = [own.contiguous().to(self.packing.device, copy=True) for own in loaded_weight]
 
-    def process_weights_after_loading(self, layer: Any) -> None:
+    def process_weights_after_loading(self, layer: nn.Module) -> None:
         remove_load_targets(layer, _NAMES)
         if self.dummy:
             self._make_up()
@@ -70,7 +71,7 @@ class Mxfp4ExpertsMethod(FusedMoEMethodBase):
                 self._receive(f"{matrix}_{name}", None, values)
             self._receive(f"{matrix}_bias", None, torch.zeros(experts, rows))
 
-    def take(self, layer: Any) -> Experts | Mxfp4Experts:
+    def take(self, layer: RoutedExperts) -> Experts | Mxfp4Experts:
         received = self.received
         self.received = {}
         gate_up, down = (
@@ -81,5 +82,5 @@ class Mxfp4ExpertsMethod(FusedMoEMethodBase):
         experts = Mxfp4Experts(gate_up, down, *biases, first_expert(layer), self.fused)
         return experts if self.packing.stays_packed else experts.widened(self.packing.dtype)
 
-    def get_fused_moe_quant_config(self, layer: Any) -> None:
+    def get_fused_moe_quant_config(self, layer: RoutedExperts) -> None:
         """Only vLLM's own kernels need one."""

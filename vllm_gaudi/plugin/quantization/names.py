@@ -37,8 +37,8 @@ class _IntelNames(QuantizationConfig):
     """Never built. It only renames the method, before vLLM compares the flag with the checkpoint."""
 
     @classmethod
-    def override_quantization_method(
-        cls, hf_quant_cfg: dict[str, Any], user_quant: str | None, hf_config: Any = None
+    def override_quantization_method(  # type: ignore[override]
+        cls, hf_quant_cfg: dict[str, Any], user_quant: str | None, hf_config: object = None
     ) -> str | None:
         if user_quant == "inc":
             require_served(user_quant)

@@ -1,13 +1,15 @@
 """What our configs add to vLLM's. Those still parse the checkpoint's config, and match layers by name."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
+from typing_extensions import Self
 from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
+from vllm.model_executor.layers.quantization.base_config import QuantizationConfig, QuantizeMethodBase
 
 from vllm_gaudi.plugin.quantization.cache_scales import CacheScales
 from vllm_gaudi.plugin.quantization.experts import QuantizedExperts
@@ -15,6 +17,8 @@ from vllm_gaudi.plugin.quantization.linear import QuantizedLinear
 from vllm_gaudi.plugin.quantization.names import unserved
 from vllm_gaudi.weights.formats import Format
 from vllm_gaudi.weights.packing import Packing
+
+StoredConfig = dict[str, Any]  # as the checkpoint has it
 
 
 @dataclass(frozen=True)
@@ -24,7 +28,7 @@ class Loading:
     dummy: bool  # there is no checkpoint
 
 
-class Served:
+class Served(QuantizationConfig):
     """Goes before one of vLLM's config classes."""
 
     loading: Loading  # set by the worker, before it builds the model
@@ -34,9 +38,9 @@ class Served:
         return [torch.bfloat16, torch.float16, torch.float32]
 
     @classmethod
-    def from_config(cls, config: dict[str, Any]) -> Any:
+    def from_config(cls, config: StoredConfig) -> Self:
         try:
-            parsed = super().from_config(cls.for_vllms_parser(config))  # type: ignore[misc]
+            parsed = cast(Self, super().from_config(cls.for_vllms_parser(config)))  # type: ignore[safe-super]
         except (ValueError, KeyError, TypeError, AssertionError, NotImplementedError, DeprecationWarning) as error:
             reason = " ".join(str(error).split()) or type(error).__name__
             raise unserved(
@@ -46,21 +50,21 @@ class Served:
         return parsed
 
     @staticmethod
-    def for_vllms_parser(config: dict[str, Any]) -> dict[str, Any]:
+    def for_vllms_parser(config: StoredConfig) -> StoredConfig:
         """Gives the config without what we serve and vLLM's class refuses."""
         return config
 
-    def read_further(self, config: dict[str, Any]) -> None:
+    def read_further(self, config: StoredConfig) -> None:
         """Refuse what is not served, before any worker starts, and keep what vLLM's class drops."""
 
-    def maybe_update_config(self, *args: Any, **kwargs: Any) -> None:
+    def maybe_update_config(self, *args: object, **kwargs: object) -> None:
         """vLLM would read ahead for which layers are quantized. We see that as they load."""
 
     def format_of(self, layer: nn.Module, name: str) -> Format | None:
         """Of a linear layer or of experts. None if the config says that they are not quantized."""
         raise NotImplementedError
 
-    def get_quant_method(self, layer: nn.Module, prefix: str) -> Any:
+    def get_quant_method(self, layer: nn.Module, prefix: str) -> QuantizeMethodBase | None:
         loading = self.loading
         if isinstance(layer, Attention):
             return CacheScales(self, promised=bool(getattr(self, "kv_cache_scheme", None)) and not loading.dummy)
@@ -69,5 +73,5 @@ class Served:
             return QuantizedLinear(layout, loading.linear, loading.dummy) if layout else UnquantizedLinearMethod()
         if isinstance(layer, RoutedExperts):
             layout = self.format_of(layer, prefix)
-            return layout and QuantizedExperts(layer.moe_config, layout, loading.experts, loading.dummy)
+            return QuantizedExperts(layer.moe_config, layout, loading.experts, loading.dummy) if layout else None
         return None

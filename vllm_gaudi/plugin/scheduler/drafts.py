@@ -24,7 +24,7 @@ class Drafts(Rule):
         self.dynamic_sd_lookup = [self.num_spec_tokens] * (1 + self.max_num_running_reqs)
 
     @override
-    def make_spec_decoding_stats(
+    def make_spec_decoding_stats(  # type: ignore[override]
         self, stats: SpecDecodingStats | None, *args: Any, **kwargs: Any
     ) -> SpecDecodingStats | None:
         drafts_before = stats.num_draft_tokens if stats else 0

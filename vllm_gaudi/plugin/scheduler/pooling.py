@@ -4,6 +4,8 @@ In both versions a text holds one of --max-num-seqs until its result is read, so
 the next one empty. 0.26.0 also keeps the last position free for a sampled token, so a chunked text would wait for ever.
 """
 
+from typing import Any
+
 from vllm.config import VllmConfig
 
 from vllm_gaudi.plugin.scheduler.rule import AdmissionRule
@@ -14,7 +16,7 @@ class Pooling(AdmissionRule):
     def is_needed(config: VllmConfig) -> bool:
         return config.model_config.runner_type == "pooling"
 
-    def __init__(self, **arguments: object) -> None:
+    def __init__(self, **arguments: Any) -> None:
         super().__init__(**arguments)
         self.num_sampled_tokens_per_step = 0
 

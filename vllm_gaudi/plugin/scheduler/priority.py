@@ -8,6 +8,7 @@ are never written, so a later hit reads another request's keys.
 import math
 from itertools import pairwise
 
+from typing_extensions import override
 from vllm.config import VllmConfig
 from vllm.v1.core.sched.output import SchedulerOutput
 
@@ -21,10 +22,11 @@ class PriorityOrder(Rule):
     def is_needed(config: VllmConfig) -> bool:
         return config.scheduler_config.policy == "priority"
 
-    def schedule(self, *args: object, **kwargs: object) -> SchedulerOutput:
+    @override
+    def schedule(self, throttle_prefills: bool = False) -> SchedulerOutput:
         self.running.sort(key=lambda request: (request.priority, request.arrival_time))
         for earlier, later in pairwise(self.running):
             # The choices of one request arrive together, and of equals vLLM would preempt the first.
             if later.priority == earlier.priority and later.arrival_time <= earlier.arrival_time:
                 later.arrival_time = math.nextafter(earlier.arrival_time, math.inf)
-        return super().schedule(*args, **kwargs)
+        return super().schedule(throttle_prefills)

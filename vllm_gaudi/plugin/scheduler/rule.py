@@ -1,8 +1,12 @@
 """What a rule is, and the class on which the rules rest."""
 
+from typing import Any
+
+from typing_extensions import override
 from vllm.config import VllmConfig
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.engine import EngineCoreOutputs
 from vllm.v1.outputs import ModelRunnerOutput
 
 from vllm_gaudi.plugin.compat import vllm_version
@@ -15,7 +19,8 @@ class GaudiScheduler(Scheduler):
         """How many requests may be running once the next step is planned. Each rule can only lower it."""
         return self.scheduler_config.max_num_seqs
 
-    def update_from_output(self, plan: SchedulerOutput, output: ModelRunnerOutput) -> object:
+    @override
+    def update_from_output(self, plan: SchedulerOutput, output: ModelRunnerOutput) -> dict[int, EngineCoreOutputs]:
         self.finished_steps += plan.total_num_scheduled_tokens > 0
         return super().update_from_output(plan, output)
 
@@ -31,10 +36,11 @@ class Rule(GaudiScheduler):
 class AdmissionRule(Rule):
     """A rule that overrides `most_running`."""
 
-    def __init__(self, **arguments: object) -> None:
+    def __init__(self, **arguments: Any) -> None:
         super().__init__(**arguments)
         self._vllms_limit: int = getattr(self, vllm_version.admission_limit)
 
-    def schedule(self, *args: object, **kwargs: object) -> SchedulerOutput:
+    @override
+    def schedule(self, throttle_prefills: bool = False) -> SchedulerOutput:
         setattr(self, vllm_version.admission_limit, min(self._vllms_limit, self.most_running()))
-        return super().schedule(*args, **kwargs)
+        return super().schedule(throttle_prefills)

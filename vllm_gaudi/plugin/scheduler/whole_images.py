@@ -4,6 +4,9 @@ In both versions --disable-chunked-mm-input still cuts some images, such as one 
 tokens would then not see the rest, and the answer would be wrong in silence.
 """
 
+from typing import Any
+
+from typing_extensions import override
 from vllm.config import VllmConfig
 from vllm.v1.request import Request
 
@@ -15,9 +18,8 @@ class WholeImages(Rule):
     def is_needed(config: VllmConfig) -> bool:
         return config.model_config.is_mm_prefix_lm
 
-    def _try_schedule_encoder_inputs(
-        self, request: Request, start: int, length: int, *args: object, **kwargs: object
-    ) -> object:
+    @override
+    def _try_schedule_encoder_inputs(self, request: Request, start: int, length: int, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
         length = _short_of_a_cut(request, start, length)
         return super()._try_schedule_encoder_inputs(request, start, length, *args, **kwargs)
 

@@ -1,14 +1,16 @@
 """Tells what kind of tower a model has from what its processor makes of three images."""
 
 from dataclasses import replace
-from typing import Any
 
 from PIL import Image
 from vllm.config.multimodal import ImageDummyOptions
-from vllm.multimodal.processing import TimingContext
+from vllm.model_executor.models.interfaces import SupportsMultiModal
+from vllm.multimodal.parse import ImageProcessorItems
+from vllm.multimodal.processing import BaseMultiModalProcessor, ProcessorInputs, TimingContext
 
 from vllm_gaudi.device.base import Device
 from vllm_gaudi.plugin.compat import vllm_version
+from vllm_gaudi.plugin.compat.settled import present
 from vllm_gaudi.plugin.towers.padded import PaddedTower
 from vllm_gaudi.plugin.towers.tiled import TiledTower
 from vllm_gaudi.plugin.towers.whole import Sample, WholeTower
@@ -17,7 +19,9 @@ _SMALL = 256  # pixels wide
 _HEIGHTS = (1 / 4, 2 / 3)  # over the width
 
 
-def choose_tower(model: Any, processor: Any, most_tokens: int, device: Device) -> WholeTower:
+def choose_tower(
+    model: SupportsMultiModal, processor: BaseMultiModalProcessor, most_tokens: int, device: Device
+) -> WholeTower:
     """`most_tokens` are those of the largest image."""
     samples = _samples(processor)
     if TiledTower.fits(samples):
@@ -27,13 +31,13 @@ def choose_tower(model: Any, processor: Any, most_tokens: int, device: Device) -
     return WholeTower(model, samples, device)
 
 
-def _samples(processor: Any) -> list[Sample]:
+def _samples(processor: BaseMultiModalProcessor) -> list[Sample]:
     model_config = processor.info.ctx.model_config
     options = type(model_config.multimodal_config.limit_per_prompt)(image=ImageDummyOptions(count=1))
     largest = vllm_version.made_up_prompt(processor)(model_config.max_model_len, {"image": 1}, options)
-    width = min(_SMALL, *largest.mm_data_items["image"].get_image_size(0))
+    width = min(_SMALL, *largest.mm_data_items.get_items("image", ImageProcessorItems).get_image_size(0))
 
-    def with_height(share: float) -> Any:
+    def with_height(share: float) -> ProcessorInputs:
         """If vLLM were asked for this size, it might choose another that gives the most tokens."""
         image = Image.new("RGB", (width, max(int(width * share), 1)), "red")
         return replace(largest, mm_data_items=processor.info.parse_mm_data({"image": [image]}))
@@ -41,5 +45,7 @@ def _samples(processor: Any) -> list[Sample]:
     samples = []
     for prompt in (*map(with_height, _HEIGHTS), largest):
         inputs = processor.apply(prompt, TimingContext(enabled=False))
-        samples.append(Sample(inputs["mm_kwargs"]["image"][0], inputs["mm_placeholders"]["image"][0].get_num_embeds()))
+        (data,) = inputs["mm_kwargs"]["image"]
+        (place,) = inputs["mm_placeholders"]["image"]
+        samples.append(Sample(present(data), place.get_num_embeds()))
     return samples

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.models.interfaces import supports_encoder_cudagraph
+from vllm.multimodal.inputs import MultiModalKwargsItem
 
 from vllm_gaudi.device.base import Device
 from vllm_gaudi.features.images.tower import TowerLaunch
@@ -31,6 +32,7 @@ class PaddedTower(WholeTower):
 
     def __init__(self, model: Any, samples: Sequence[Sample], device: Device, most_tokens: int) -> None:
         super().__init__(model, samples, device)
+        self._run_tower = model.encoder_cudagraph_forward
         self._twin = _host_twin(model, model.get_language_model())
         self._paddings = model.get_encoder_cudagraph_config().padding_logics
         unit = _STRIP if most_tokens > _STRIP else FEWEST_TOKENS
@@ -47,7 +49,8 @@ class PaddedTower(WholeTower):
     @staticmethod
     def fits(model: Any, sample: Sample) -> bool:
         """The interface must cover the whole of an image in one pass, with nothing to do after it."""
-        if not supports_encoder_cudagraph(model):
+        has_interface = supports_encoder_cudagraph(model)
+        if not has_interface:
             return False
         config = model.get_encoder_cudagraph_config()
         afterwards = type(model).postprocess_encoder_output.__qualname__.partition(".")[0] != "SupportsEncoderCudaGraph"
@@ -56,7 +59,7 @@ class PaddedTower(WholeTower):
         (item,) = model.get_encoder_cudagraph_item_specs(as_batch(sample.data, "cpu"))
         return item.output_tokens == sample.tokens
 
-    def cut(self, data: Any, tokens: int) -> Iterator[TowerLaunch]:
+    def cut(self, data: MultiModalKwargsItem, tokens: int) -> Iterator[TowerLaunch]:
         if tokens > self.budgets[-1]:  # vLLM's largest image is an estimate
             yield from super().cut(data, tokens)
             return
@@ -69,7 +72,7 @@ class PaddedTower(WholeTower):
             for budget in self.budgets
         ]
 
-    def _made_up(self, budget: int) -> Mapping[str, Any]:
+    def _made_up(self, budget: int) -> Mapping[str, Tensor]:
         strips = cdiv(budget, _STRIP)
         dtype = next(self._twin.parameters()).dtype
         return self._twin.prepare_encoder_cudagraph_capture_inputs(budget, strips, strips, "cpu", dtype).values
@@ -79,7 +82,7 @@ class PaddedTower(WholeTower):
         forms = {name: _form(value) for name, value in self._made_up(budget).items()}
         return {name: form if isinstance(form, Tensor) else None for name, form in forms.items()} | self._fixed
 
-    def _embed_padded(self, data: Any, budget: int) -> Tensor:
+    def _embed_padded(self, data: MultiModalKwargsItem, budget: int) -> Tensor:
         inputs = self._twin.prepare_encoder_cudagraph_replay_buffers(as_batch(data, "cpu"), 1, 1)
         return self._run(inputs.values, budget)
 
@@ -89,14 +92,14 @@ class PaddedTower(WholeTower):
         zeros = {name: torch.zeros_like(form[:1], device="cpu") for name, form in forms if isinstance(form, Tensor)}
         return self._run(zeros, budget)
 
-    def _run(self, inputs: Mapping[str, Any], budget: int) -> Tensor:
+    def _run(self, inputs: Mapping[str, Tensor], budget: int) -> Tensor:
         padded = dict(self._forms[budget])
         for name, form in self._forms[budget].items():
             if isinstance(form, Tensor):
                 space = torch.zeros_like(form, device="cpu")
                 self._paddings.get(name, _pad_with_zeros)(space, inputs[name])
                 padded[name] = space.to(self._device.type, non_blocking=True)
-        return self._model.encoder_cudagraph_forward(padded)
+        return self._run_tower(padded)
 
 
 def _form(value: Tensor | None) -> Tensor | int | None:

@@ -3,10 +3,12 @@
 import contextlib
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from vllm.model_executor.models.interfaces import SupportsMultiModal
+from vllm.multimodal.inputs import BatchedTensorInputs, MultiModalKwargsItem
 from vllm.multimodal.utils import group_and_batch_mm_kwargs
 
 from vllm_gaudi.device.base import Device
@@ -19,12 +21,12 @@ from vllm_gaudi.step.shapes import Recipe
 class Sample(NamedTuple):
     """A made-up image, as the processor leaves it."""
 
-    data: Any  # vLLM's MultiModalKwargsItem
+    data: MultiModalKwargsItem  # vLLM's MultiModalKwargsItem
     tokens: int
 
 
 class WholeTower:
-    def __init__(self, model: Any, samples: Sequence[Sample], device: Device) -> None:
+    def __init__(self, model: SupportsMultiModal, samples: Sequence[Sample], device: Device) -> None:
         """`samples` are of different forms, and the last is the largest."""
         self._model = model
         self._samples = samples
@@ -35,7 +37,7 @@ class WholeTower:
         """A tower of fixed size has."""
         return len({launch.recipe for sample in self._samples for launch in self.cut(*sample)}) == 1
 
-    def cut(self, data: Any, tokens: int) -> Iterator[TowerLaunch]:
+    def cut(self, data: MultiModalKwargsItem, tokens: int) -> Iterator[TowerLaunch]:
         yield TowerLaunch(partial(self._embed, data), tokens, Recipe("image tower", (tokens, *sizes_of(data))))
 
     def samples(self) -> list[TowerLaunch]:
@@ -49,18 +51,18 @@ class WholeTower:
         refuse_any({f"a tower whose embeddings are not one a token {TEXT_ALONE}": len(embeddings) != launch.tokens})
         return embeddings
 
-    def _embed(self, data: Any) -> Tensor:
+    def _embed(self, data: MultiModalKwargsItem) -> Tensor:
         with _memory_of(self._device):
             (embeddings,) = self._model.embed_multimodal(**as_batch(data, self._device.type))
         return embeddings
 
 
-def as_batch(data: Any, device: str) -> dict[str, Any]:
+def as_batch(data: MultiModalKwargsItem, device: str) -> BatchedTensorInputs:
     ((_, _, inputs),) = group_and_batch_mm_kwargs([("image", data)], device=device)
     return inputs
 
 
-def sizes_of(data: Any) -> tuple[int, ...]:
+def sizes_of(data: MultiModalKwargsItem) -> tuple[int, ...]:
     return tuple(size for name in sorted(data) for size in getattr(data[name].data, "shape", ()))
 
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
-from vllm.config import set_current_vllm_config
+from vllm.config import ModelConfig, VllmConfig, set_current_vllm_config
 from vllm.distributed import get_tp_group
 from vllm.forward_context import create_forward_context, override_forward_context
 from vllm.model_executor.layers import rotary_embedding
@@ -34,7 +34,7 @@ from vllm_gaudi.model.layer_inputs import owner_of_layer_inputs
 from vllm_gaudi.model.regions import CompiledModel, compile_regions
 from vllm_gaudi.model.residual import install_zero_residual
 from vllm_gaudi.plugin.adopt.adopters import adopt_model
-from vllm_gaudi.plugin.adopt.attention import adopted_attention
+from vllm_gaudi.plugin.adopt.attention import CachedLayer, adopted_attention
 from vllm_gaudi.plugin.adopt.large_scores import mark_large_scores
 from vllm_gaudi.plugin.adopt.moe import compile_kernels_without_eager_form
 from vllm_gaudi.plugin.adopt.rotary_tables import tabulate_rotaries
@@ -60,13 +60,13 @@ class Models(NamedTuple):
     target: nn.Module
     drafter: nn.Module | None
 
-    def cached_layers(self) -> dict[str, nn.Module]:
+    def cached_layers(self) -> dict[str, CachedLayer]:
         """By the names under which vLLM's planner gets them."""
         of_drafter = adopted_attention(self.drafter) if self.drafter else {}
         return adopted_attention(self.target) | {f"drafter.{name}": layer for name, layer in of_drafter.items()}
 
 
-def build_models(config: Any, device: Device, settings: Settings) -> Models:
+def build_models(config: VllmConfig, device: Device, settings: Settings) -> Models:
     limit_threads(memory.local_workers(config))
     plain = copy.copy(config)
     plain.lora_config = None  # or vLLM's layers would prepare for its own kernels
@@ -82,7 +82,7 @@ def build_models(config: Any, device: Device, settings: Settings) -> Models:
     return Models(target, drafter)
 
 
-def _build_model(config: Any, model_config: Any, device: Device, settings: Settings) -> nn.Module:
+def _build_model(config: VllmConfig, model_config: ModelConfig, device: Device, settings: Settings) -> nn.Module:
     with set_current_vllm_config(config), memory.out_of_memory(device, "loading the weights", memory.WEIGHT_FLAGS):
         model = load_weights(config, model_config, device, settings)
         adopt_model(model, config.compilation_config.static_forward_context.values(), device)
@@ -94,7 +94,9 @@ def _build_model(config: Any, model_config: Any, device: Device, settings: Setti
 
 
 @torch.inference_mode()
-def build_runner(models: Models, config: Any, device: Device, settings: Settings) -> tuple[Runner, list[Feature]]:
+def build_runner(
+    models: Models, config: VllmConfig, device: Device, settings: Settings
+) -> tuple[Runner, list[Feature]]:
     """The runner starts with a tiny cache, enough to check the residual wrapper and to measure a step."""
     compiler = Compiler(device, enabled=not config.model_config.enforce_eager, verify_replay=settings.verify_replay)
     model_scope = partial(override_forward_context, create_forward_context(None, config))
@@ -180,7 +182,7 @@ def _build_cache(models: Models, setup: Setup, features: Sequence[Feature]) -> C
     return CardCache(layers, buckets, compiler, groups, state)
 
 
-def _build_state(model: nn.Module, config: Any, buckets: Buckets, compiler: Compiler) -> RowState | None:
+def _build_state(model: nn.Module, config: VllmConfig, buckets: Buckets, compiler: Compiler) -> RowState | None:
     layers = state_layers(model)
     if not layers:
         return None

@@ -1,16 +1,19 @@
 """Asks vLLM's planner for the cache groups before it is asked by the engine, since the step buffer depends on them."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+
+from vllm.config import VllmConfig
+from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from vllm_gaudi.cache.pool import CacheGroup
 from vllm_gaudi.log import logger
+from vllm_gaudi.plugin.adopt.attention import CachedLayer
 from vllm_gaudi.plugin.compat import VERSION, vllm_version
 
 _KEPT = "Layers with a window keep all their blocks"
 
 
-def plan_groups(layers: Mapping[str, Any], config: Any) -> list[CacheGroup]:
+def plan_groups(layers: Mapping[str, CachedLayer], config: VllmConfig) -> list[CacheGroup]:
     """`layers` are those that keep a cache, by name. Windows free their blocks only as groups of their own."""
     windowed = [layer for layer in layers.values() if getattr(layer, "sliding_window", None)]
     if windowed and (groups := _groups_that_free_blocks(layers, config)):
@@ -20,7 +23,7 @@ def plan_groups(layers: Mapping[str, Any], config: Any) -> list[CacheGroup]:
     return [CacheGroup([layer.paged for layer in layers.values()])]
 
 
-def _groups_that_free_blocks(layers: Mapping[str, Any], config: Any) -> list[CacheGroup]:
+def _groups_that_free_blocks(layers: Mapping[str, CachedLayer], config: VllmConfig) -> list[CacheGroup]:
     cache = config.cache_config
     if config.scheduler_config.disable_hybrid_kv_cache_manager:
         return []
@@ -39,7 +42,9 @@ def _groups_that_free_blocks(layers: Mapping[str, Any], config: Any) -> list[Cac
     ]
 
 
-def require_same_groups(groups: Any, layers: Mapping[str, Any], engines: Any) -> None:
+def require_same_groups(
+    groups: Sequence[CacheGroup], layers: Mapping[str, CachedLayer], planned: KVCacheConfig
+) -> None:
     ours = [set(group.layers) for group in groups]
-    if ours != [{layers[name].paged for name in group.layer_names} for group in engines]:
+    if ours != [{layers[name].paged for name in group.layer_names} for group in planned.kv_cache_groups]:
         raise RuntimeError("vLLM has planned other cache groups than it told the worker. Please report this.")

@@ -10,6 +10,7 @@ from vllm_gaudi.log import logger
 from vllm_gaudi.ops import Experts
 from vllm_gaudi.ops.cpu import halve
 from vllm_gaudi.plugin.adopt.moe import GaudiMoERunner
+from vllm_gaudi.plugin.compat.settled import of_type
 from vllm_gaudi.plugin.worker.memory import GIB
 
 
@@ -28,7 +29,7 @@ def _matrices(model: nn.Module) -> Iterator[Tensor]:
     layers = list(model.modules())
     # A model without a head of its own scores with its embedding.
     head = ParallelLMHead if any(isinstance(layer, ParallelLMHead) for layer in layers) else VocabParallelEmbedding
-    yield from (layer.weight for layer in layers if isinstance(layer, (LinearBase, head)))
+    yield from (of_type(layer.weight, Tensor) for layer in layers if isinstance(layer, (LinearBase, head)))
     for layer in layers:
         if isinstance(layer, GaudiMoERunner):
             assert isinstance(layer.experts, Experts)  # the CPU keeps nothing packed

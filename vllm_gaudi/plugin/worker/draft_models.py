@@ -4,6 +4,7 @@ import copy
 import inspect
 from typing import Any
 
+from torch import Tensor
 from vllm.config import VllmConfig
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
 from vllm.model_executor.models.interfaces import supports_eagle3
@@ -11,11 +12,12 @@ from vllm.model_executor.models.interfaces import supports_eagle3
 from vllm_gaudi.cache.layer import attention_layers
 from vllm_gaudi.errors import StartupError, unsupported
 from vllm_gaudi.model.regions import decoder_layers
+from vllm_gaudi.plugin.compat.settled import of_type, present
 
 
-def config_for_drafter(config: Any) -> Any:
+def config_for_drafter(config: VllmConfig) -> VllmConfig:
     """A head is built under its target's config, and a draft model as if it were served by itself."""
-    asked = config.speculative_config
+    asked = present(config.speculative_config)
     own = copy.copy(config)
     own.load_config = asked.draft_load_config or config.load_config
     own.compilation_config = copy.copy(config.compilation_config)
@@ -31,14 +33,15 @@ def config_for_drafter(config: Any) -> Any:
     return own
 
 
-def connect_head(head: Any, target: Any, config: Any) -> None:
+def connect_head(head: Any, target: Any, config: VllmConfig) -> None:
     """Lend it the embeddings and the output layer that it lacks, and have the target keep the states that it reads."""
     if not {"input_ids", "positions", "hidden_states"} <= set(inspect.signature(head.forward).parameters):
         raise unsupported(f"the drafter {type(head).__name__}")
     tables = [layer for layer in target.modules() if isinstance(layer, VocabParallelEmbedding)]
     embeddings = next(layer for layer in tables if not isinstance(layer, ParallelLMHead))
     output_layer = next((layer for layer in tables if isinstance(layer, ParallelLMHead)), embeddings)
-    has_checkpoint = (config.speculative_config.draft_load_config or config.load_config).load_format != "dummy"
+    asked = present(config.speculative_config)
+    has_checkpoint = (asked.draft_load_config or config.load_config).load_format != "dummy"
     for name, own in list(head.named_modules()):
         is_output = isinstance(own, ParallelLMHead)
         is_own = getattr(head, "has_own_lm_head" if is_output else "has_own_embed_tokens", False)
@@ -48,18 +51,19 @@ def connect_head(head: Any, target: Any, config: Any) -> None:
         if own.weight.shape == lent.weight.shape:
             head.set_submodule(name, lent)
         elif has_checkpoint:
-            needed = list(own.weight.shape)
+            needed = list(of_type(own.weight, Tensor).shape)
             raise StartupError(
                 f"The drafter has no weights for {name}, and the target's do not have its shape, {needed}."
             )
     if not any(layer is output_layer or isinstance(layer, ParallelLMHead) for layer in head.modules()):
         head.lm_head = output_layer
-    if config.speculative_config.method == "eagle3" and getattr(head.model, "use_aux_hidden_state", True):
+    if asked.method == "eagle3" and getattr(head.model, "use_aux_hidden_state", True):
         _keep_inner_states(target, head)
 
 
 def _keep_inner_states(target: Any, head: Any) -> None:
-    if not supports_eagle3(target):
+    is_fit = supports_eagle3(target)
+    if not is_fit:
         raise unsupported(f"EAGLE-3 for {type(target).__name__}")
     named = getattr(head.config, "eagle_config", None) or {}
     layers = (

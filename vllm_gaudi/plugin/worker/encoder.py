@@ -1,7 +1,6 @@
 """What an encoder needs beyond a decoder's regions."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
 
 from torch import Tensor, nn
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
@@ -19,10 +18,10 @@ def compile_encoder(model: nn.Module, compiler: Compiler, most_tokens: int) -> C
     return CompiledEncoder(model, compiled.first_layers, compiled.final_states)
 
 
-def _on_a_copy_of_the_ids(forward: Callable[..., Any]) -> Callable[..., Any]:
+def _on_a_copy_of_the_ids(forward: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """A block may take the token types out of them in place, and the bridge would copy the change back."""
 
-    def embed(input_ids: Tensor, *args: Any, **kwargs: Any) -> Any:
+    def embed(input_ids: Tensor, *args: object, **kwargs: object) -> Tensor:
         return forward(input_ids.clone(), *args, **kwargs)
 
     return embed

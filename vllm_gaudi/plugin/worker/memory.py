@@ -3,7 +3,8 @@
 import contextlib
 from collections.abc import Iterator, Sequence
 from math import prod
-from typing import Any
+
+from vllm.config import VllmConfig
 
 from vllm_gaudi.cache.layer import LayerAttention
 from vllm_gaudi.cache.pool import CacheGroup
@@ -34,7 +35,7 @@ def gather_blocks(device: Device, layers: list[LayerAttention], block_size: int,
     return device.memory()[1] // GATHER_SHARE // block_bytes
 
 
-def cache_bytes(runner: Runner, config: Any, settings: Settings) -> int:
+def cache_bytes(runner: Runner, config: VllmConfig, settings: Settings) -> int:
     if config.cache_config.kv_cache_memory_bytes:
         return config.cache_config.kv_cache_memory_bytes
     if isinstance(runner.device, Card):
@@ -44,7 +45,7 @@ def cache_bytes(runner: Runner, config: Any, settings: Settings) -> int:
 
 
 def require_room_for_state(
-    device: Device, config: Any, layers: list[LayerState], attention: list[LayerAttention]
+    device: Device, config: VllmConfig, layers: list[LayerState], attention: list[LayerAttention]
 ) -> None:
     """Each row needs its state, a decode step's working copies of one layer's, and at least a block of the cache."""
     if isinstance(device, Card):
@@ -64,11 +65,11 @@ def require_room_for_state(
         )
 
 
-def local_workers(config: Any) -> int:
+def local_workers(config: VllmConfig) -> int:
     return max(1, config.parallel_config.local_world_size * config.parallel_config.data_parallel_size_local)
 
 
-def free_host_share(cpu: Device, config: Any) -> int:
+def free_host_share(cpu: Device, config: VllmConfig) -> int:
     """The free bytes that fall to each of this machine's workers."""
     return cpu.memory()[0] // local_workers(config)
 

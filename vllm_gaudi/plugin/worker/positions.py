@@ -4,11 +4,13 @@ VLLM_ALLOW_LONG_MAX_MODEL_LEN lets --max-model-len pass what the config states. 
 first long request would read past a rotary or learned table: an error on the CPU, and garbage on a card.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 import vllm.envs
 from torch import Tensor
+from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from vllm_gaudi.errors import StartupError
@@ -29,7 +31,9 @@ class _CheckedLookups(TorchDispatchMode):
         super().__init__()
         self.max_length = max_length
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, op: OpOverload, types: Sequence[type], args: Any = (), kwargs: dict[str, object] | None = None
+    ) -> object:
         if op is _aten.embedding.default:
             self._check(args[0], 0, args[1])
         elif op is _aten.index_select.default:

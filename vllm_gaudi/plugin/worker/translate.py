@@ -1,10 +1,10 @@
 """vLLM's scheduler output to a StepPlan, and a StepResult to vLLM's runner output."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 import torch
+from vllm.compilation.cuda_graph import CUDAGraphStat
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.outputs import AsyncModelRunnerOutput, LogprobsLists, LogprobsTensors, ModelRunnerOutput
 
@@ -47,7 +47,7 @@ class PlanReader:
         return request
 
 
-def to_output(result: StepResult, stats: Any = None) -> ModelRunnerOutput:
+def to_output(result: StepResult, stats: CUDAGraphStat | None = None) -> ModelRunnerOutput:
     output = vllm_version.new_output(result.request_ids, result.verified_drafts)
     output.sampled_token_ids = result.token_ids
     output.pooler_output = result.pooled
@@ -74,7 +74,7 @@ def _tensor(array: np.ndarray) -> torch.Tensor:
 class DelayedOutput(OutputMethods, AsyncModelRunnerOutput):
     """vLLM asks for the output once the next step is launched, or at once if sampling is not delayed."""
 
-    def __init__(self, finish: Callable[[], StepResult], stats: Any) -> None:
+    def __init__(self, finish: Callable[[], StepResult], stats: CUDAGraphStat | None) -> None:
         self.finish = finish
         self.stats = stats
 

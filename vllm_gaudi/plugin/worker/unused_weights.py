@@ -1,7 +1,6 @@
 """Weights that vLLM builds and never uses, and that a checkpoint may therefore lack."""
 
 from collections.abc import Callable
-from typing import Any
 
 from torch import nn
 from transformers import PreTrainedModel
@@ -10,7 +9,7 @@ from transformers import PreTrainedModel
 def excusing_unused(require_all: Callable[..., None]) -> Callable[..., None]:
     """Wraps the loader's check that the checkpoint had every weight."""
 
-    def require_used(model: nn.Module, loaded: set[str] | None, *args: Any, **kwargs: Any) -> None:
+    def require_used(model: nn.Module, loaded: set[str] | None, *args: object, **kwargs: object) -> None:
         require_all(model, None if loaded is None else loaded | _unused(model), *args, **kwargs)
 
     return require_used

@@ -3,9 +3,10 @@
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
-from torch import nn
+from torch import Tensor, nn
+from vllm.config import ModelConfig, VllmConfig
 from vllm.model_executor.model_loader import get_model_loader
 from vllm.model_executor.parameter import BasevLLMParameter
 
@@ -15,32 +16,33 @@ from vllm_gaudi.device.card import Card
 from vllm_gaudi.plugin.adopt.adopters import refuse_unknown_layers, refusing_unbuildable_layers
 from vllm_gaudi.plugin.adopt.latent import expect_cache_scales, register_latent
 from vllm_gaudi.plugin.adopt.moe import register_moe
+from vllm_gaudi.plugin.compat.settled import dtype_of
 from vllm_gaudi.plugin.features.host_pooler import parts_of
 from vllm_gaudi.plugin.quantization.cache_scales import LatentScales
 from vllm_gaudi.plugin.quantization.linear import QuantizedLinear
 from vllm_gaudi.plugin.quantization.loaders import refuse_half_reordered, refuse_replaced_loaders
-from vllm_gaudi.plugin.quantization.served import Loading
+from vllm_gaudi.plugin.quantization.served import Loading, Served
 from vllm_gaudi.plugin.worker.missing_weights import requiring_every_matrix
 from vllm_gaudi.plugin.worker.unused_weights import excusing_unused
 from vllm_gaudi.weights.packing import Packing
 
+ReadWeights = Callable[..., Iterator[tuple[str, Tensor]]]
 QUEUED_BYTES = 256 << 20  # of the checkpoint, between two waits for the card
 
 
-def load_weights(config: Any, model_config: Any, device: Device, settings: Settings) -> nn.Module:
+def load_weights(config: VllmConfig, model_config: ModelConfig, device: Device, settings: Settings) -> nn.Module:
     """`model_config` is the config's own, unless this is a drafter's head."""
     register_moe()
     register_latent()
-    loader = get_model_loader(config.load_config)
-    if config.quant_config is not None:
-        config.quant_config.loading = _loading(config, device, settings)
-        loader.enable_weights_track = True  # for quantized models, vLLM would let a missing norm pass
+    loader: Any = get_model_loader(config.load_config)  # only some loaders have all that is wrapped here
+    is_target = model_config is config.model_config
     if config.load_config.load_format != "dummy":
-        loader.load_weights = requiring_every_matrix(loader.load_weights, model_config is not config.model_config)
-    if config.quant_config is not None:
-        is_target = model_config is config.model_config  # a drafter's head is seldom calibrated
-        promised = bool(getattr(config.quant_config, "kv_cache_scheme", None)) and is_target
-        loader.load_weights = _with_latent_scales(loader.load_weights, config.quant_config, promised)
+        loader.load_weights = requiring_every_matrix(loader.load_weights, is_drafter=not is_target)
+    if quant_config := cast(Served | None, config.quant_config):
+        quant_config.loading = _loading(config, device, settings)
+        loader.enable_weights_track = True  # for quantized models, vLLM would let a missing norm pass
+        promised = is_target and bool(getattr(quant_config, "kv_cache_scheme", None))  # a head is seldom calibrated
+        loader.load_weights = _with_latent_scales(loader.load_weights, quant_config, promised)
     loader.load_weights = _with_refusals(loader.load_weights)
     if hasattr(loader, "get_all_weights"):
         loader.get_all_weights = _with_bounded_queue(loader.get_all_weights, device)
@@ -50,14 +52,14 @@ def load_weights(config: Any, model_config: Any, device: Device, settings: Setti
         model = loader.load_model(vllm_config=config, model_config=model_config).requires_grad_(False)
     for weight in model.parameters():
         if isinstance(weight, BasevLLMParameter):  # needed only to load, it runs Python on every touch of a launch
-            weight.__class__ = nn.Parameter
+            weight.__class__ = nn.Parameter  # type: ignore[assignment]
     return model
 
 
-def _loading(config: Any, device: Device, settings: Settings) -> Loading:
+def _loading(config: VllmConfig, device: Device, settings: Settings) -> Loading:
     packing = Packing(
         device=device.type,
-        dtype=config.model_config.dtype,
+        dtype=dtype_of(config.model_config),
         stays_packed=isinstance(device, Card) and not settings.dequantize,
         fp8_limit=device.fp8_limit,
         int4_kernel=device.kernels.int4,
@@ -74,8 +76,8 @@ def _loading(config: Any, device: Device, settings: Settings) -> Loading:
     )
 
 
-def _with_refusals(load: Callable[[nn.Module, Any], None]) -> Callable[..., None]:
-    def load_or_refuse(model: nn.Module, model_config: Any) -> None:
+def _with_refusals(load: Callable[[nn.Module, ModelConfig], None]) -> Callable[..., None]:
+    def load_or_refuse(model: nn.Module, model_config: ModelConfig) -> None:
         refuse_unknown_layers(model)
         refuse_replaced_loaders(model)
         _keep_pooler_unpacked(model)
@@ -86,27 +88,27 @@ def _with_refusals(load: Callable[[nn.Module, Any], None]) -> Callable[..., None
 
 
 def _with_latent_scales(
-    load: Callable[[nn.Module, Any], None], quant_config: Any, promised: bool
+    load: Callable[[nn.Module, ModelConfig], None], quant_config: Served, promised: bool
 ) -> Callable[..., None]:
-    def load_with_scales(model: nn.Module, model_config: Any) -> None:
+    def load_with_scales(model: nn.Module, model_config: ModelConfig) -> None:
         expect_cache_scales(model, partial(LatentScales, quant_config, promised and not quant_config.loading.dummy))
         load(model, model_config)
 
     return load_with_scales
 
 
-def _keep_pooler_unpacked(model: Any) -> None:
+def _keep_pooler_unpacked(model: nn.Module) -> None:
     """It runs on the host."""
-    parts = parts_of(model.pooler) if getattr(model, "is_pooling_model", False) else ()
+    parts = parts_of(model.get_submodule("pooler")) if getattr(model, "is_pooling_model", False) else ()
     for layer in (layer for part in parts for layer in part.modules()):
         if isinstance(method := getattr(layer, "quant_method", None), QuantizedLinear):
             method.load_unpacked()
 
 
-def _with_bounded_queue(read_weights: Callable[..., Iterator[Any]], device: Device) -> Callable[..., Iterator[Any]]:
+def _with_bounded_queue(read_weights: ReadWeights, device: Device) -> ReadWeights:
     """A card queues its copies, and each holds memory until it is done. Waiting for each would idle the host."""
 
-    def read_and_wait(*args: Any, **kwargs: Any) -> Iterator[Any]:
+    def read_and_wait(*args: object, **kwargs: object) -> Iterator[tuple[str, Tensor]]:
         queued = 0
         for name, weight in read_weights(*args, **kwargs):
             queued += weight.nbytes

@@ -1,20 +1,25 @@
 """The worker that vLLM's executors drive: one per card."""
 
 import time
+from collections.abc import Mapping
 from datetime import timedelta
-from typing import Any
+from typing import TypeVar
 
 import torch
 from torch import nn
+from vllm.compilation.cuda_graph import CUDAGraphStat
 from vllm.distributed import ensure_model_parallel_initialized, init_distributed_environment
 from vllm.profiler.wrapper import TorchProfilerWrapper
 from vllm.utils.torch_utils import set_random_seed
+from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
+from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.outputs import DraftTokenIds, ModelRunnerOutput
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
 from vllm_gaudi.config.settings import current_settings
 from vllm_gaudi.device.choose import open_device
 from vllm_gaudi.log import logger
+from vllm_gaudi.plugin.adopt.attention import CachedLayer
 from vllm_gaudi.plugin.compat import WorkerMethods, vllm_version
 from vllm_gaudi.plugin.features.feature import Feature
 from vllm_gaudi.plugin.features.images import Images
@@ -33,12 +38,14 @@ from vllm_gaudi.runner.quick_warmup import QuickWarmup
 from vllm_gaudi.runner.warmup import every_shape, warm_up
 from vllm_gaudi.step.types import GrammarMask, StepResult
 
+SomeFeature = TypeVar("SomeFeature", bound=Feature)
 _SECONDS_BETWEEN_STATES = 5  # asking for the free memory takes longer than a step's own host work should
 
 
 class GaudiWorker(WorkerMethods, WorkerBase):
     """The methods are in the order that vLLM calls them."""
 
+    attention_layers: Mapping[str, CachedLayer]
     profiler: TorchProfilerWrapper | None = None
     quick_warmup: QuickWarmup | None = None
     warmup_seconds = 0.0
@@ -71,12 +78,17 @@ class GaudiWorker(WorkerMethods, WorkerBase):
         self.model = models.target
         self.attention_layers = models.cached_layers()
         self.runner, features = assemble.build_runner(models, self.vllm_config, self.hardware, self.settings)
-        self.features: dict[type[Feature], Any] = {type(feature): feature for feature in features}
+        self.features: dict[type[Feature], Feature] = {type(feature): feature for feature in features}
         self.read_plan = PlanReader(features)
         if self.vllm_config.speculative_config and self.settings.delayed_sampling and self.rank == 0:
             say_how_to_keep_the_delay(self.vllm_config)
         fused = [name for name, used in vars(self.hardware.kernels).items() if used is True]
         logger.info("Running on %s; fused kernels: %s.", self.hardware.type, ", ".join(fused) or "none")
+
+    def feature(self, kind: type[SomeFeature]) -> SomeFeature:
+        found = self.features[kind]
+        assert isinstance(found, kind)
+        return found
 
     def _build_models(self) -> assemble.Models:
         return assemble.build_models(self.vllm_config, self.hardware, self.settings)
@@ -91,8 +103,8 @@ class GaudiWorker(WorkerMethods, WorkerBase):
         self.runner.buckets.shorten(max_model_len)
 
     @torch.inference_mode()
-    def initialize_from_config(self, kv_cache_config: Any) -> None:
-        require_same_groups(self.runner.cache.groups, self.attention_layers, kv_cache_config.kv_cache_groups)
+    def initialize_from_config(self, kv_cache_config: KVCacheConfig) -> None:
+        require_same_groups(self.runner.cache.groups, self.attention_layers, kv_cache_config)
         self.cache_config.num_gpu_blocks = kv_cache_config.num_blocks
         with memory.out_of_memory(self.hardware, "allocating the KV cache", memory.CACHE_FLAGS):
             self.runner.cache.allocate(kv_cache_config.num_blocks)
@@ -126,13 +138,13 @@ class GaudiWorker(WorkerMethods, WorkerBase):
             self.quick_warmup.start()
 
     def get_supported_tasks(self) -> tuple[str, ...]:
-        return self.features[Pooling].on_host.tasks if Pooling in self.features else ("generate",)
+        return self.feature(Pooling).on_host.tasks if Pooling in self.features else ("generate",)
 
     def may_take_long_steps(self) -> bool:
         """Whether a sound step can take minutes, as one does that compiles or runs on the CPU."""
         return self.settings.skip_warmup or not self.runner.has_known_sizes or self.hardware.type == "cpu"
 
-    def execute_model(self, scheduler_output: Any) -> ModelRunnerOutput | DelayedOutput | None:
+    def execute_model(self, scheduler_output: SchedulerOutput) -> ModelRunnerOutput | DelayedOutput | None:
         if self.profiler:
             self.profiler.step()
         launched = self.runner.execute_model(self.read_plan(scheduler_output))
@@ -140,12 +152,12 @@ class GaudiWorker(WorkerMethods, WorkerBase):
             return to_output(StepResult([], []))
         return self.sample_tokens(None) if Pooling in self.features else None  # vLLM asks those for no sample
 
-    def sample_tokens(self, grammar_output: Any) -> DelayedOutput:
+    def sample_tokens(self, grammar_output: GrammarOutput | None) -> DelayedOutput:
         grammar = self._grammar_mask(grammar_output) if grammar_output else None
         self.scheduler_has_drafts = False
         return DelayedOutput(self.runner.sample_tokens(grammar), self._take_stats())
 
-    def _grammar_mask(self, grammar_output: Any) -> GrammarMask:
+    def _grammar_mask(self, grammar_output: GrammarOutput) -> GrammarMask:
         # vLLM would not tell a grammar of the tokens that follow the end of reasoning within one step.
         has_reasoning = bool(self.vllm_config.structured_outputs_config.reasoning_parser)
         return GrammarMask(
@@ -158,20 +170,20 @@ class GaudiWorker(WorkerMethods, WorkerBase):
     def take_draft_token_ids(self) -> DraftTokenIds:
         """vLLM asks after every step without the delay. With it, it asks only before a step whose grammars wait."""
         self.scheduler_has_drafts = True
-        drafts = self.features[Speculation].verifier.latest_drafts.by_request_id()
+        drafts = self.feature(Speculation).verifier.latest_drafts.by_request_id()
         return DraftTokenIds(list(drafts), list(drafts.values()))
 
     def update_adapters(self, path: str | None, unused: list[int]) -> None:
         """See `frontend.adapters`."""
-        library = self.features[Lora].library
+        library = self.feature(Lora).library
         library.drop(unused)
         if path:
             library.start_reading(path)
 
     def collect_adapter(self, wait: bool = False) -> int | str | None:
-        return self.features[Lora].library.collect(wait)
+        return self.feature(Lora).library.collect(wait)
 
-    def continue_warm_up(self) -> tuple[bool, Any]:
+    def continue_warm_up(self) -> tuple[bool, CUDAGraphStat]:
         """Compile one shape that a quick warm-up has left. Says whether that was all; see the patch `idle_warmup`."""
         if self.quick_warmup:
             with memory.out_of_memory(self.hardware, "warming up", memory.CACHE_FLAGS):
@@ -181,7 +193,7 @@ class GaudiWorker(WorkerMethods, WorkerBase):
     def _warmup_progress(self) -> float:
         return self.quick_warmup.progress if self.quick_warmup else 1.0
 
-    def _take_stats(self) -> Any:
+    def _take_stats(self) -> CUDAGraphStat:
         return to_stats(self.runner.monitor.take_totals(), self._warmup_progress(), self._state_if_due())
 
     def _state_if_due(self) -> WorkerState | None:
@@ -211,8 +223,9 @@ class GaudiWorker(WorkerMethods, WorkerBase):
         self.hardware.synchronize()
 
     def reset_encoder_cache(self) -> None:
-        if images := self.features.get(Images):
-            images.pool.drop(list(images.pool.slots_by_key))
+        if Images in self.features:
+            pool = self.feature(Images).pool
+            pool.drop(list(pool.slots_by_key))
 
     def execute_dummy_batch(self) -> None:
         """Dense data-parallel replicas share no collective, so an idle one has nothing to join."""

@@ -14,6 +14,7 @@ from vllm.v1.request import Request
 from vllm.v1.structured_output import StructuredOutputManager
 from vllm.v1.structured_output.backend_types import StructuredOutputBackend
 
+from vllm_gaudi.plugin.compat.settled import of_type, present
 from vllm_gaudi.plugin.frontend.guarded_grammar import GuardedGrammar
 from vllm_gaudi.plugin.patches.patch import Original, patch
 
@@ -35,7 +36,7 @@ def _guarded(
 ) -> GuardedGrammar:
     report = functools.partial(setattr, weakref.proxy(request), "stop_reason")
     guarded = GuardedGrammar(None, compiler.vllm_config.model_config.get_vocab_size(), report)
-    guarded.end_with_any_of(request.sampling_params.all_stop_token_ids, compiler.tokenizer.eos_token_id)
+    guarded.end_with_any_of(present(request.sampling_params).all_stop_token_ids, compiler.tokenizer.eos_token_id)
     try:
         guarded.grammar = create()
     except Exception as error:
@@ -53,5 +54,6 @@ def grammar_bitmask(
 ) -> object:
     with contextlib.ExitStack() as stack:
         for request_id in drafts.keys() & request_ids:
-            stack.enter_context(requests[request_id].structured_output_request.grammar.looking_ahead())
+            grammar = present(requests[request_id].structured_output_request).grammar
+            stack.enter_context(of_type(grammar, GuardedGrammar).looking_ahead())
         return original(manager, requests, request_ids, drafts)

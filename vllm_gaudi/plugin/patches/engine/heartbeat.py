@@ -8,7 +8,7 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from vllm import envs
 from vllm.v1.engine import EngineCoreOutputs, UtilityOutput
@@ -19,8 +19,10 @@ from vllm.v1.serial_utils import UtilityResult
 
 from vllm_gaudi.config.settings import current_settings
 from vllm_gaudi.log import logger
+from vllm_gaudi.plugin.compat.settled import present
 from vllm_gaudi.plugin.patches.engine.idle_warmup import is_warm
 from vllm_gaudi.plugin.patches.patch import Original, patch
+from vllm_gaudi.plugin.scheduler.rule import GaudiScheduler
 
 _CALL_ID = -1000  # a beat travels as the answer to a call that nobody made
 _SECONDS_BETWEEN_BEATS = 1
@@ -64,11 +66,12 @@ def _beat(engine: EngineCoreProc, patience: Callable[[], float], has_ended: thre
 
 def seconds_without_a_step(engine: EngineCoreProc) -> Iterator[float]:
     """For how long work has waited, as far as can be told from looking each time that the next value is asked for."""
+    scheduler = cast(GaudiScheduler, engine.scheduler)
     steps = None
     while True:
-        has_work = engine.scheduler.has_unfinished_requests() or not engine.input_queue.empty()
-        if not has_work or steps != engine.scheduler.finished_steps:
-            steps = engine.scheduler.finished_steps
+        has_work = scheduler.has_unfinished_requests() or not engine.input_queue.empty()
+        if not has_work or steps != scheduler.finished_steps:
+            steps = scheduler.finished_steps
             last_progress = time.monotonic()
         yield time.monotonic() - last_progress
 
@@ -78,7 +81,7 @@ def hear(original: Original, output: UtilityOutput, open_calls: dict[int, object
     if output.call_id != _CALL_ID:
         original(output, open_calls)
         return
-    engine_index, is_stalled = output.result.result
+    engine_index, is_stalled = present(output.result).result
     _last_beats[id(open_calls)][engine_index] = Beat(time.monotonic(), is_stalled)
 
 

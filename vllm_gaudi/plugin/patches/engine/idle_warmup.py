@@ -3,10 +3,13 @@
 In both versions an idle engine never calls its workers.
 """
 
+from typing import cast
+
 from vllm.v1.engine import EngineCoreOutputs, EngineCoreRequestType
 from vllm.v1.engine.core import EngineCoreProc
 
 from vllm_gaudi.plugin.patches.patch import Original, patch
+from vllm_gaudi.plugin.scheduler.rule import GaudiScheduler
 
 
 @patch("vllm.v1.engine.core:EngineCoreProc._notify_idle_state_callbacks")
@@ -15,7 +18,8 @@ def before_waiting_for_input(original: Original, engine: EngineCoreProc) -> None
     if is_warm(engine) or not _has_nothing_to_do(engine):
         return
     answers = engine.model_executor.collective_rpc("continue_warm_up")
-    engine.gaudi_warm, worker_stats = min(answers, key=lambda answer: answer[0])  # stages may differ in their shapes
+    is_done, worker_stats = min(answers, key=lambda answer: answer[0])  # ranks may differ in their shapes
+    vars(engine)["gaudi_warm"] = is_done
     if stats := engine.scheduler.make_stats():
         stats.cudagraph_stats = worker_stats
         engine.output_queue.put_nowait((0, EngineCoreOutputs(scheduler_stats=stats)))
@@ -28,6 +32,5 @@ def is_warm(engine: EngineCoreProc) -> bool:
 
 def _has_nothing_to_do(engine: EngineCoreProc) -> bool:
     """A paused scheduler hides its requests from `has_work`, so they are looked for directly."""
-    return (
-        engine.is_running() and engine.input_queue.empty() and not engine.has_work() and not engine.scheduler.requests
-    )
+    has_requests = bool(cast(GaudiScheduler, engine.scheduler).requests)
+    return engine.is_running() and engine.input_queue.empty() and not (engine.has_work() or has_requests)

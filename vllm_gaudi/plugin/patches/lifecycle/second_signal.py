@@ -5,6 +5,7 @@ import signal
 
 from vllm.v1.utils import APIServerProcessManager
 
+from vllm_gaudi.plugin.compat.settled import present
 from vllm_gaudi.plugin.frontend.stopping import END_NOW, STOP_SIGNALS
 from vllm_gaudi.plugin.patches.patch import Original, patch
 
@@ -14,7 +15,7 @@ def shut_down_front_ends(original: Original, manager: APIServerProcessManager, t
     def pass_on(number: int, frame: object) -> None:
         for process in manager.processes:
             if process.is_alive():
-                os.kill(process.pid, END_NOW)
+                os.kill(present(process.pid), END_NOW)
 
     for number in STOP_SIGNALS:
         signal.signal(number, pass_on)

@@ -12,7 +12,7 @@ from vllm_gaudi.plugin.patches.patch import patch
 
 
 @patch("vllm.entrypoints.pooling.embed.io_processor:EmbedIOProcessor._post_process_chunked", versions=("0.26.0",))
-def normalize_the_mean(original: Callable[..., None], processor: Any, context: Any) -> None:
+def normalize_the_mean(original: Callable[..., None], processor: object, context: Any) -> None:
     chunks = [result.outputs.data.float() for result in context.final_res_batch]
     original(processor, context)
     are_unit_vectors = all(abs(float(chunk.norm()) - 1) < 0.01 for chunk in chunks)

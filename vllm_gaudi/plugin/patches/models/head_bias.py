@@ -5,25 +5,29 @@ not have, and leave it uninitialized.
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
 from vllm_gaudi.plugin.patches.patch import patch
 
 
 @patch("vllm.model_executor.layers.logits_processor:LogitsProcessor._apply_head")
 def apply_with_own_bias(
-    original: Callable[..., Tensor], processor: Any, lm_head: Any, hidden_states: Tensor, embedding_bias: Tensor | None
+    original: Callable[..., Tensor],
+    processor: object,
+    lm_head: ParallelLMHead,
+    hidden_states: Tensor,
+    embedding_bias: Tensor | None,
 ) -> Tensor:
     bias = getattr(lm_head, "bias", None) if embedding_bias is None else embedding_bias
     return original(processor, lm_head, hidden_states, bias)
 
 
 @patch("vllm.model_executor.layers.vocab_parallel_embedding:ParallelLMHead._register_bias")
-def start_as_zeros(original: Callable[..., None], lm_head: Any) -> None:
+def start_as_zeros(original: Callable[..., None], lm_head: ParallelLMHead) -> None:
     """Under transformers' code, 0.26.0 calls this while it loads, when the default device is the host again."""
-    with torch.device(lm_head.weight.device):
+    with torch.device(lm_head.get_parameter("weight").device):
         original(lm_head)
     lm_head.bias.data.zero_()

@@ -5,7 +5,6 @@ vLLM builds a model with the card as torch's default device. A card's sine and c
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import nn
@@ -17,7 +16,7 @@ from vllm_gaudi.plugin.platform.images import TEXT_ALONE
 _ROTARY = "vllm.model_executor.layers.rotary_embedding"
 
 
-def _build_on_host(original: Callable[..., None], layer: nn.Module, *args: Any, **kwargs: Any) -> None:
+def _build_on_host(original: Callable[..., None], layer: nn.Module, *args: object, **kwargs: object) -> None:
     device = torch.get_default_device()
     if device.type != "hpu":
         original(layer, *args, **kwargs)

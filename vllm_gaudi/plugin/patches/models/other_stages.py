@@ -4,11 +4,10 @@ Most model classes skip those layers themselves. Granite 4.0-H's looks their wei
 """
 
 from collections.abc import Callable, Iterable
-from typing import Any
 
 from torch import Tensor, nn
 
-from vllm_gaudi.plugin.patches.patch import patch
+from vllm_gaudi.plugin.patches.patch import Original, patch
 
 _UTILITIES = "vllm.model_executor.models.utils"
 
@@ -16,7 +15,7 @@ _UTILITIES = "vllm.model_executor.models.utils"
 @patch(f"{_UTILITIES}:AutoWeightsLoader._load_module")
 def load_own_layers(
     original: Callable[..., Iterable[str]],
-    loader: Any,
+    loader: object,
     base_prefix: str,
     module: nn.Module,
     weights: Iterable[tuple[str, Tensor]],
@@ -35,7 +34,7 @@ def load_own_layers(
 
 
 @patch(f"{_UTILITIES}:PPMissingLayer.forward")
-def pass_both_states_on(original: Callable[..., Any], placeholder: nn.Module, *args: Any, **kwargs: Any) -> Any:
+def pass_both_states_on(original: Original, placeholder: nn.Module, *args: object, **kwargs: object) -> object:
     if {"hidden_states", "residual"} <= kwargs.keys():
         return kwargs["hidden_states"], kwargs["residual"]
     return original(placeholder, *args, **kwargs)

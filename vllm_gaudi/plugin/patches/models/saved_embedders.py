@@ -5,16 +5,17 @@ way of pooling that they lack, and then serve other vectors.
 """
 
 from collections.abc import Callable
-from typing import Any
 
-from vllm_gaudi.plugin.patches.patch import patch
+from vllm.config import ModelConfig
+
+from vllm_gaudi.plugin.patches.patch import Original, patch
 from vllm_gaudi.plugin.platform.saved_embedder import VLLMS_MODES, read_embedder, refuse_unserved
 
 _CONFIG = "vllm.config.model"
 
 
 @patch(f"{_CONFIG}:get_pooling_config")
-def read_pooling(original: Callable[..., Any], model: str, revision: str | None = "main") -> dict[str, Any] | None:
+def read_pooling(original: Original, model: str, revision: str | None = "main") -> dict[str, object] | None:
     """Any other mode needs whole texts, as the mean does. The worker puts it in the mean's place."""
     saved = read_embedder(model, revision)
     if saved is None or not saved.modes:
@@ -23,7 +24,7 @@ def read_pooling(original: Callable[..., Any], model: str, revision: str | None 
 
 
 @patch(f"{_CONFIG}:ModelConfig._get_encoder_config")
-def read_length_limit(original: Callable[..., Any], config: Any) -> dict[str, Any] | None:
+def read_length_limit(original: Original, config: ModelConfig) -> dict[str, object] | None:
     found = original(config)
     saved = read_embedder(config.model, config.revision)
     positions = getattr(config.hf_text_config, "max_position_embeddings", 0)
@@ -33,14 +34,14 @@ def read_length_limit(original: Callable[..., Any], config: Any) -> dict[str, An
 
 
 @patch(f"{_CONFIG}:ModelConfig.embedding_size")
-def read_width(original: Callable[..., int], config: Any) -> int:
+def read_width(original: Callable[..., int], config: ModelConfig) -> int:
     saved = read_embedder(config.model, config.revision)
     widths = [module.config["out_features"] for module in saved.head if module.kind == "Dense"] if saved else []
     return widths[-1] if widths else original(config)
 
 
 @patch(f"{_CONFIG}:ModelConfig.__post_init__")
-def finish_config(original: Callable[..., None], config: Any, *args: Any, **kwargs: Any) -> None:
+def finish_config(original: Callable[..., None], config: ModelConfig, *args: object, **kwargs: object) -> None:
     original(config, *args, **kwargs)
     saved = read_embedder(config.model, config.revision) if config.runner_type == "pooling" else None
     if saved is None:

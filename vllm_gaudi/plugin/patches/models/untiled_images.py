@@ -6,7 +6,6 @@ For Idefics3 and SmolVLM it counts none, and then gives the tower no pixels.
 import functools
 import sys
 from collections.abc import Callable
-from typing import Any
 
 from vllm_gaudi.plugin.patches.patch import patch
 
@@ -14,7 +13,7 @@ _MODULE = "vllm.model_executor.models.idefics3"
 
 
 @patch("vllm.multimodal.processing.context:BaseProcessingInfo.__init__", versions=("0.26.0",))
-def patch_once_imported(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+def patch_once_imported(original: Callable[..., None], *args: object, **kwargs: object) -> None:
     """Importing the module takes seconds, which other models should not pay."""
     if _MODULE in sys.modules:
         _install()
@@ -26,5 +25,5 @@ def _install() -> None:
     patch(f"{_MODULE}:Idefics3ProcessingInfo.get_num_patches")(_at_least_one).install()
 
 
-def _at_least_one(original: Callable[..., int], *args: Any, **kwargs: Any) -> int:
+def _at_least_one(original: Callable[..., int], *args: object, **kwargs: object) -> int:
     return max(original(*args, **kwargs), 1)

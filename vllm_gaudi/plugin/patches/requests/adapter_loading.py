@@ -6,6 +6,7 @@ running requests on a reload, never tell a worker of an unload, and answer a bad
 
 import asyncio
 from http import HTTPStatus
+from typing import cast
 
 from vllm.entrypoints.openai.models.serving import OpenAIServingModels
 from vllm.entrypoints.serve.lora.protocol import LoadLoRAAdapterRequest, UnloadLoRAAdapterRequest
@@ -157,7 +158,7 @@ async def unload_by_name(original: Original, models: OpenAIServingModels, reques
     lora_id = getattr(models.lora_requests.get(request.lora_name), "lora_int_id", None)
     response = await original(models, request)
     if lora_id and isinstance(response, str):
-        await models.engine_client.remove_lora(lora_id)
+        await cast(AsyncLLM, models.engine_client).remove_lora(lora_id)
     return response
 
 
@@ -167,7 +168,7 @@ async def resolve_by_name(original: Original, models: OpenAIServingModels, lora_
     return _bind(models, lora_name) if isinstance(response, LoRARequest) else response
 
 
-def _bind(models: OpenAIServingModels, name: str) -> Bound:
+def _bind(models: OpenAIServingModels, name: str) -> LoRARequest:
     if not isinstance(models.lora_requests[name], Bound):
         models.lora_requests[name] = adapters_of(models.engine_client).bind(models.lora_requests[name])
     return models.lora_requests[name]

@@ -8,9 +8,11 @@ import asyncio
 import copy
 
 from vllm.sampling_params import SamplingParams
+from vllm.tokenizers import TokenizerLike
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.core_client import AsyncMPClient
 
+from vllm_gaudi.plugin.frontend.companion import companion
 from vllm_gaudi.plugin.frontend.request_options import validate_text
 from vllm_gaudi.plugin.patches.patch import Original, patch
 
@@ -27,19 +29,16 @@ async def add_request(
     *args: object,
     **kwargs: object,
 ) -> object:
-    if not hasattr(engine, "gaudi_turn"):
-        engine.gaudi_turn = asyncio.Semaphore(_PROMPTS_IN_A_TURN)
-        engine.gaudi_tokenizing = asyncio.Lock()
     tokenizer = engine.input_processor.tokenizer
     if isinstance(params, SamplingParams) and params.bad_words and tokenizer is not None:
-        async with engine.gaudi_tokenizing:  # so that the later prompts find what the first has tokenized
+        async with companion(engine, "tokenizing", asyncio.Lock):  # so the later prompts find what the first has made
             await asyncio.to_thread(_tokenize_bad_words, copy.copy(params), tokenizer)
-    async with engine.gaudi_turn:
+    async with companion(engine, "turn", lambda: asyncio.Semaphore(_PROMPTS_IN_A_TURN)):
         await asyncio.sleep(0)
     return await original(engine, request_id, prompt, params, *args, **kwargs)
 
 
-def _tokenize_bad_words(params: SamplingParams, tokenizer: object) -> None:
+def _tokenize_bad_words(params: SamplingParams, tokenizer: TokenizerLike) -> None:
     validate_text(params)
     params.update_from_tokenizer(tokenizer)
 

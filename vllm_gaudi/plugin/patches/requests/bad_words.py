@@ -5,6 +5,7 @@ import functools
 from vllm.sampling_params import SamplingParams
 from vllm.tokenizers import TokenizerLike
 
+from vllm_gaudi.plugin.compat.settled import present
 from vllm_gaudi.plugin.patches.patch import Original, patch
 
 
@@ -18,4 +19,4 @@ def tokenize(original: Original, params: SamplingParams, tokenizer: TokenizerLik
 def _tokenized(original: Original, words: tuple[str, ...], tokenizer: TokenizerLike) -> list[list[int]]:
     params = SamplingParams(bad_words=list(words))
     original(params, tokenizer)
-    return params.bad_words_token_ids
+    return present(params.bad_words_token_ids)

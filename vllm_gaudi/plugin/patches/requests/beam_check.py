@@ -42,9 +42,9 @@ def search_offline(
     **kwargs: object,
 ) -> object:
     validate_beams(params)
-    if params.structured_outputs is not None:
+    if (grammar := params.structured_outputs) is not None:
         params = copy.copy(params)
-        tried = trials_of(llm.llm_engine.input_processor).check(params.structured_outputs)
+        tried = trials_of(llm.llm_engine.input_processor).check(grammar)
         params.structured_outputs = copy.copy(tried)
     return original(llm, prompts, params, *args, **kwargs)
 

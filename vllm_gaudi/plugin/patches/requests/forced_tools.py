@@ -64,6 +64,6 @@ def _expect_json_if_forced(parser: DelegatingParser, request: Request) -> None:
         return
     grammar = request.structured_outputs
     if grammar is None or grammar.json is not None:  # /v1/responses has its schema elsewhere
-        parser._tool_parser = ToolParser(parser.model_tokenizer, request.tools)
+        parser._tool_parser = ToolParser(parser.model_tokenizer, request.tools)  # type: ignore[arg-type]
         parser._engine_based = False
         parser._stream_state.engine_based = False

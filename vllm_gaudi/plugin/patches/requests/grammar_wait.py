@@ -12,6 +12,7 @@ from vllm.outputs import RequestOutput
 from vllm.sampling_params import SamplingParams
 from vllm.v1.engine.async_llm import AsyncLLM
 
+from vllm_gaudi.plugin.compat.settled import present
 from vllm_gaudi.plugin.frontend.admission import check_sendable
 from vllm_gaudi.plugin.frontend.grammar_trial import trials_of
 from vllm_gaudi.plugin.frontend.guarded_grammar import FAULT
@@ -37,7 +38,8 @@ def generate(
 async def _with_grammar(
     original: Original, engine: AsyncLLM, prompt: object, params: SamplingParams, *args: object, **kwargs: object
 ) -> AsyncIterator[RequestOutput]:
-    params.structured_outputs = await trials_of(engine.input_processor).check_async(params.structured_outputs)
+    trials = trials_of(engine.input_processor)
+    params.structured_outputs = await trials.check_async(present(params.structured_outputs))
     async with contextlib.aclosing(original(engine, prompt, params, *args, **kwargs)) as results:
         async for result in results:
             for choice in result.outputs:

@@ -7,10 +7,12 @@ answer. Here a uuid counts only where it comes alone. It must then be too long t
 import copy
 import hashlib
 import threading
+from collections.abc import Sequence
 
 import cachetools
 from vllm.multimodal.processing import ProcessorInputs
 
+from vllm_gaudi.plugin.compat.settled import present
 from vllm_gaudi.plugin.frontend.refusal import refusal
 from vllm_gaudi.plugin.patches.patch import Original, patch
 
@@ -24,7 +26,7 @@ _lock = threading.Lock()
 @patch("vllm.multimodal.processing:ProcessorInputs.get_mm_hashes")
 def get_hashes(original: Original, inputs: ProcessorInputs, *args: object) -> dict[str, list[str]]:
     uuids = {modality: given for modality, given in (inputs.mm_uuid_items or {}).items() if any(map(_is_given, given))}
-    lone_uuids = {
+    lone_uuids: dict[str, Sequence[str | None]] = {
         modality: [uuid if item is None else None for uuid, item in zip(uuids[modality], items, strict=True)]
         for modality, items in inputs.mm_data_items.items()
         if modality in uuids
@@ -36,7 +38,7 @@ def get_hashes(original: Original, inputs: ProcessorInputs, *args: object) -> di
         for modality, lone in lone_uuids.items():
             for place, uuid in enumerate(uuids[modality]):
                 if lone[place] is not None:
-                    hashes[modality][place] = _recall(uuid)
+                    hashes[modality][place] = _recall(present(uuid))
                 elif uuid is not None and len(uuid) >= FEWEST_CHARACTERS:
                     _remember(uuid, hashes[modality][place])
     return hashes

@@ -18,7 +18,9 @@ _SPARE_TOKENS = 256  # those next to a cut may differ from the whole text's
 
 @patch("vllm.renderers.base:BaseRenderer._tokenize_prompt", versions=["0.26.0"])
 def tokenize(original: Original, renderer: BaseRenderer, prompt: TextPrompt, params: TokenizeParams) -> TokensPrompt:
-    return {**original(renderer, _shortened(renderer, prompt, params), params), "prompt": prompt["prompt"]}
+    tokenized = original(renderer, _shortened(renderer, prompt, params), params)
+    tokenized["prompt"] = prompt["prompt"]
+    return tokenized
 
 
 @patch("vllm.renderers.base:BaseRenderer._tokenize_text_prompt", versions=["0.36.0"])
@@ -26,7 +28,8 @@ def tokenize_and_tell_of_a_cut(
     original: Original, renderer: BaseRenderer, prompt: TextPrompt, params: TokenizeParams
 ) -> tuple[TokensPrompt, bool]:
     tokenized, is_cut = original(renderer, _shortened(renderer, prompt, params), params)
-    return {**tokenized, "prompt": prompt["prompt"]}, is_cut
+    tokenized["prompt"] = prompt["prompt"]
+    return tokenized, is_cut
 
 
 def _shortened(renderer: BaseRenderer, prompt: TextPrompt, params: TokenizeParams) -> TextPrompt:

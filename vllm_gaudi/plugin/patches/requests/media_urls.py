@@ -14,6 +14,7 @@ from PIL import Image
 from vllm.exceptions import VLLMUnprocessableEntityError, VLLMValidationError
 from vllm.multimodal.media import MediaConnector, MediaIO
 
+from vllm_gaudi.plugin.frontend.companion import companion
 from vllm_gaudi.plugin.frontend.fetching import PublicConnection
 from vllm_gaudi.plugin.frontend.media_budget import MediaBudget
 from vllm_gaudi.plugin.frontend.refusal import refusal
@@ -25,13 +26,12 @@ _CONNECTOR = "vllm.multimodal.media.connector:MediaConnector"
 @patch(f"{_CONNECTOR}.__init__")
 def create(original: Original, connector: MediaConnector, *args: object, **kwargs: object) -> None:
     original(connector, *args, **kwargs)
-    connector.gaudi_budget = MediaBudget()  # vLLM makes a connector for each chat
-    connector.connection = PublicConnection(connector.allowed_media_domains, connector.gaudi_budget)
+    connector.connection = PublicConnection(connector.allowed_media_domains, _budget_of(connector))  # type: ignore[assignment]
 
 
 @patch(f"{_CONNECTOR}.load_from_url")
 def load(original: Original, connector: MediaConnector, url: str, media_io: MediaIO, **options: object) -> object:
-    media_io.gaudi_budget = connector.gaudi_budget
+    _share_budget(connector, media_io)
     with _as_the_clients_error():
         return original(connector, url, media_io, **options)
 
@@ -40,7 +40,7 @@ def load(original: Original, connector: MediaConnector, url: str, media_io: Medi
 async def load_async(
     original: Original, connector: MediaConnector, url: str, media_io: MediaIO, **options: object
 ) -> object:
-    media_io.gaudi_budget = connector.gaudi_budget
+    _share_budget(connector, media_io)
     with _as_the_clients_error():
         return await original(connector, url, media_io, **options)
 
@@ -69,6 +69,15 @@ def refuse_audio(original: Original, *args: object, **kwargs: object) -> None:
 @patch(f"{_CONNECTOR}.fetch_video")
 def refuse_video(original: Original, *args: object, **kwargs: object) -> None:
     raise refusal("video", "is not supported by vllm_gaudi")
+
+
+def _budget_of(connector: MediaConnector) -> MediaBudget:
+    """vLLM makes a connector for each chat."""
+    return companion(connector, "budget", MediaBudget)
+
+
+def _share_budget(connector: MediaConnector, media_io: MediaIO) -> None:
+    vars(media_io)["gaudi_budget"] = _budget_of(connector)
 
 
 @contextlib.contextmanager

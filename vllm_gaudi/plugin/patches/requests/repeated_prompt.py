@@ -9,6 +9,7 @@ from vllm.tokenizers import TokenizerLike
 from vllm.v1.engine import EngineCoreRequest
 from vllm.v1.engine.detokenizer import FastIncrementalDetokenizer
 
+from vllm_gaudi.plugin.compat.settled import present
 from vllm_gaudi.plugin.patches.patch import Original, patch
 
 _LAST_TOKENS = 16  # these tell cheaply that a prompt ends well, though a cut within a character may raise a false alarm
@@ -19,9 +20,10 @@ def create(
     original: Original, detokenizer: FastIncrementalDetokenizer, tokenizer: TokenizerLike, request: EngineCoreRequest
 ) -> None:
     original(detokenizer, tokenizer, request)
-    skips_special_tokens = request.sampling_params.skip_special_tokens
-    for tokens in (request.prompt_token_ids[-_LAST_TOKENS:], request.prompt_token_ids):
-        text = tokenizer._tokenizer.decode(tokens, skips_special_tokens)
+    skips_special_tokens = present(request.sampling_params).skip_special_tokens
+    prompt = present(request.prompt_token_ids)
+    for tokens in (prompt[-_LAST_TOKENS:], prompt):
+        text = detokenizer.tokenizer.decode(tokens, skips_special_tokens)
         if text and not text.endswith("\ufffd"):
             return
     _leave_out_of_the_first_text(detokenizer, text)
@@ -30,8 +32,8 @@ def create(
 def _leave_out_of_the_first_text(detokenizer: FastIncrementalDetokenizer, prompt_text: str) -> None:
     step = detokenizer._protected_step
 
-    def first_step(token: int) -> str | None:
-        text = step(token)
+    def first_step(next_token_id: int) -> str | None:
+        text = step(next_token_id)
         if not text:
             return text
         del detokenizer._protected_step

@@ -26,4 +26,6 @@ def process_inputs(
     def process(checked: SamplingParams | PoolingParams) -> EngineCoreRequest:
         return original(processor, request_id, prompt, checked, *args, **kwargs)
 
-    return (admit if isinstance(params, SamplingParams) else admit_for_pooling)(processor, params, process)
+    if isinstance(params, SamplingParams):
+        return admit(processor, params, process)
+    return admit_for_pooling(processor, params, process)

@@ -6,6 +6,7 @@ In both versions the entry point for stat loggers would override --disable-log-s
 from vllm.v1.metrics.loggers import PrometheusStatLogger
 from vllm.v1.metrics.stats import SchedulerStats
 
+from vllm_gaudi.plugin.frontend.companion import companion
 from vllm_gaudi.plugin.frontend.metrics import EngineCounters
 from vllm_gaudi.plugin.patches.patch import Original, patch
 
@@ -13,8 +14,7 @@ from vllm_gaudi.plugin.patches.patch import Original, patch
 @patch("vllm.v1.metrics.loggers:PrometheusStatLogger.__init__")
 def create(original: Original, logger: PrometheusStatLogger, *args: object, **kwargs: object) -> None:
     original(logger, *args, **kwargs)
-    model = logger.vllm_config.model_config.served_model_name
-    logger.gaudi_counters = {engine: EngineCounters(model, engine) for engine in logger.engine_indexes}
+    _counters_of(logger)  # so that they show from the start
 
 
 @patch("vllm.v1.metrics.loggers:PrometheusStatLogger.record")
@@ -28,4 +28,9 @@ def record(
 ) -> None:
     original(logger, scheduler_stats, *args, engine_idx=engine_idx, **kwargs)
     if scheduler_stats is not None and scheduler_stats.cudagraph_stats is not None:
-        logger.gaudi_counters[engine_idx].add(scheduler_stats.cudagraph_stats)
+        _counters_of(logger)[engine_idx].add(scheduler_stats.cudagraph_stats)
+
+
+def _counters_of(logger: PrometheusStatLogger) -> dict[int, EngineCounters]:
+    model = str(logger.vllm_config.model_config.served_model_name)
+    return companion(logger, "counters", lambda: {each: EngineCounters(model, each) for each in logger.engine_indexes})

@@ -4,6 +4,7 @@
 for an image. One adapter too many is then admitted, and the next step kills the engine.
 """
 
+from typing_extensions import override
 from vllm.config import VllmConfig
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.request import Request, RequestStatus
@@ -20,15 +21,18 @@ class AdapterSlots(Rule):
     def is_needed(config: VllmConfig) -> bool:
         return config.lora_config is not None
 
-    def schedule(self, *args: object, **kwargs: object) -> SchedulerOutput:
+    @override
+    def schedule(self, throttle_prefills: bool = False) -> SchedulerOutput:
         self._in_use = {request.lora_request.lora_int_id for request in self.running if request.lora_request}
-        plan = super().schedule(*args, **kwargs)
+        plan = super().schedule(throttle_prefills)
         self._in_use = None
         return plan
 
+    @override
     def _is_blocked_waiting_status(self, status: RequestStatus) -> bool:
         return self._in_use is not None or super()._is_blocked_waiting_status(status)
 
+    @override
     def _try_promote_blocked_waiting_request(self, request: Request) -> bool:
         is_blocked = super()._is_blocked_waiting_status(request.status)
         if is_blocked and not super()._try_promote_blocked_waiting_request(request):

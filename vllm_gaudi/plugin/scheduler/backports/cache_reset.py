@@ -5,8 +5,10 @@ then kills the engine. A second reset forgets the tokens that the first still ha
 counts tokens where it will drop steps, and so drops later steps too.
 """
 
+from typing_extensions import override
 from vllm.config import VllmConfig
 from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.engine import EngineCoreOutputs
 from vllm.v1.outputs import ModelRunnerOutput
 
 from vllm_gaudi.plugin.scheduler.rule import Rule
@@ -17,16 +19,18 @@ class CacheReset(Rule):
     def is_needed(config: VllmConfig) -> bool:
         return True
 
-    def reset_prefix_cache(self, reset_running_requests: bool = False, *args: object, **kwargs: object) -> bool:
+    @override
+    def reset_prefix_cache(self, reset_running_requests: bool = False, reset_connector: bool = False) -> bool:
         preempted = self.running if reset_running_requests else []
         owed = [(request, request.async_tokens_to_discard) for request in preempted]
         try:
-            return super().reset_prefix_cache(reset_running_requests, *args, **kwargs)
+            return super().reset_prefix_cache(reset_running_requests, reset_connector)
         finally:
             for request, count in owed:
                 request.async_tokens_to_discard = min(request.async_tokens_to_discard, 1) + count
 
-    def update_from_output(self, plan: SchedulerOutput, output: ModelRunnerOutput) -> object:
+    @override
+    def update_from_output(self, plan: SchedulerOutput, output: ModelRunnerOutput) -> dict[int, EngineCoreOutputs]:
         reports = output.prompt_logprobs_dict
         for request_id in list(reports):
             # The request resumes without an output token, so the runner scores its prompt again.

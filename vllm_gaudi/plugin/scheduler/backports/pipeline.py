@@ -1,5 +1,8 @@
 """Two rules that 0.36.0 has itself, and that 0.26.0 lacks in the format of scheduler output that we use."""
 
+from typing import Any
+
+from typing_extensions import override
 from vllm.config import VllmConfig
 from vllm.v1.core.sched.output import CachedRequestData, SchedulerOutput
 from vllm.v1.request import Request
@@ -19,6 +22,7 @@ class LateResume(AdmissionRule):
     def is_needed(config: VllmConfig) -> bool:
         return config.parallel_config.pipeline_parallel_size > 1
 
+    @override
     def _preempt_request(self, request: Request, timestamp: float) -> None:
         super()._preempt_request(request, timestamp)
         self._preempted += (request,)
@@ -43,6 +47,7 @@ class Stagger(Rule):
     def is_needed(config: VllmConfig) -> bool:
         return LateResume.is_needed(config) and config.scheduler_config.async_scheduling
 
+    @override
     def _update_after_schedule(self, plan: SchedulerOutput) -> None:
         super()._update_after_schedule(plan)
         for request_id in plan.num_scheduled_tokens:
@@ -50,7 +55,8 @@ class Stagger(Rule):
             if not request.is_prefill_chunk:
                 request.next_decode_eligible_step = self.current_step + self.pp_size
 
-    def _make_cached_request_data(self, running: list[Request], *args: object) -> CachedRequestData:
+    @override
+    def _make_cached_request_data(self, running: list[Request], *args: Any) -> CachedRequestData:
         # Or each request that has skipped a step is sent with all its tokens.
         self.prev_step_scheduled_req_ids.update(request.request_id for request in running)
         return super()._make_cached_request_data(running, *args)
