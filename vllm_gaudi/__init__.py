@@ -1,8 +1,11 @@
-"""A vLLM hardware plugin for Intel Gaudi. These are its two entry points; importing this module loads nothing else."""
+"""This is a vLLM hardware plugin for Intel Gaudi.
+
+These are its two entry points; importing this module loads nothing else.
+"""
 
 
 def register_platform() -> str | None:
-    """Name the platform class, or None to leave the machine to vLLM's own accelerator."""
+    """Names the platform class, or gives None to leave the machine to vLLM's own accelerator."""
     from vllm_gaudi.plugin.platform.detect import should_serve
 
     if not should_serve():

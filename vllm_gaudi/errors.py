@@ -1,4 +1,4 @@
-"""The error that start-up raises for things an operator can fix."""
+"""Defines the error that start-up raises for things an operator can fix."""
 
 from collections.abc import Mapping
 
@@ -29,7 +29,7 @@ class StartupError(RuntimeError):
 
 
 class NoRoomError(StartupError):
-    """The same would start on a device with more memory."""
+    """The same server would start on a device with more memory."""
 
 
 def unsupported(feature: str) -> StartupError:
@@ -37,6 +37,6 @@ def unsupported(feature: str) -> StartupError:
 
 
 def refuse_any(asked: Mapping[str, object]) -> None:
-    """Raise one error that names every feature whose value is true."""
+    """Raises one error that names every feature whose value is true."""
     if found := [feature for feature, wanted in asked.items() if wanted]:
         raise unsupported("; ".join(found))

@@ -1,4 +1,7 @@
-"""The package's logger. It sits under vLLM's, so that it shares vLLM's format and level without importing it."""
+"""Defines the package's logger.
+
+It sits under vLLM's, so that it shares vLLM's format and level without importing it.
+"""
 
 import logging
 

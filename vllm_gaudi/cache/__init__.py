@@ -1,4 +1,4 @@
-"""The KV cache, and attention over it.
+"""Defines the KV cache, and attention over it.
 
 Layers with equal heads, window and scale are of one *attention type*, and share their graphs. Layers with one block
 table are a *cache group*. The layers of one type in one cache group are an *attention group*, and share their block

@@ -1,4 +1,4 @@
-"""What the runner needs of a model's attention, whether or not that keeps a cache."""
+"""Defines what the runner needs of a model's attention, whether or not that keeps a cache."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -33,12 +33,12 @@ class Cache:
         raise NotImplementedError
 
     def slot_mapping(self, rows: np.ndarray | int, positions: np.ndarray) -> np.ndarray:
-        """Where the first cache group keeps these tokens."""
+        """Says where the first cache group keeps these tokens."""
         raise NotImplementedError
 
     def plan(self, batch: FlatBatch) -> CachePlan:
         raise NotImplementedError
 
     def shapes(self) -> list[list[Shape]]:
-        """Shapes that between them hold every recipe of the model's graphs: a list for each family, smallest first."""
+        """Gives shapes that between them hold every recipe of the model: a list for each family, smallest first."""
         raise NotImplementedError

@@ -1,4 +1,4 @@
-"""The host's record of which cache blocks hold each request."""
+"""Defines the host's record of which cache blocks hold each request."""
 
 from collections.abc import Sequence
 
@@ -35,11 +35,14 @@ class BlockTable(Part):
         self._room[row] += len(space) * self.block_size
 
     def last_positions(self, rows: np.ndarray) -> np.ndarray:
-        """The last that have a block."""
+        """Gives each row's last position that has a block."""
         return self._room[rows] - 1
 
     def near(self, rows: np.ndarray, positions: np.ndarray, count: int) -> BlockList:
-        """Of arrays: `count` blocks for each row, from that of its position on. Those that it lacks are padding."""
+        """Gives arrays that list `count` blocks for each row, from that of its position on.
+
+        Those that it lacks are padding.
+        """
         starts = (positions[:, None] // self.block_size + np.arange(count)) * self.block_size
         present = starts < self._room[rows, None]
         ids = self.ids[rows[:, None], present * starts // self.block_size]

@@ -1,4 +1,4 @@
-"""The cache on a card, where every size is a recipe: attention reads padded block lists from the step buffer."""
+"""Defines the cache on a card, where every size is a recipe: attention reads padded lists of blocks."""
 
 from collections.abc import Sequence
 
@@ -69,7 +69,7 @@ class CardCache(PagedCache):
         return self._plan_decode(batch) or self._plan_mixed(batch)
 
     def _plan_decode(self, batch: FlatBatch) -> AttentionPlan | None:
-        """None if the step has a chunk, or lists more blocks than one launch may gather."""
+        """Gives None if the step has a chunk, or lists more blocks than one launch may gather."""
         if batch.chunks:
             return None
         buckets = self.buckets

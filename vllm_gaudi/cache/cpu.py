@@ -1,4 +1,4 @@
-"""The cache on the CPU, where shapes are free and small ops are not: attention works at exact sizes."""
+"""Defines the cache on the CPU, where shapes are free and small ops are not: attention works at exact sizes."""
 
 from collections.abc import Sequence
 

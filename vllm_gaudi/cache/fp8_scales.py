@@ -1,4 +1,4 @@
-"""The scales of one layer's FP8 cache.
+"""Defines the scales of one layer's FP8 cache.
 
 They stay outside attention: the queries take over the keys' scale, and the result the values'. So the graphs that read
 the cache need none.
@@ -19,7 +19,7 @@ class Fp8Scales:
 
     @classmethod
     def for_device(cls, keys: Tensor, values: Tensor, limit: float, device: str) -> "Fp8Scales":
-        """From a checkpoint's, each [kv_heads], which suit numbers up to 448."""
+        """Converts a checkpoint's scales, each [kv_heads], which suit numbers up to 448."""
         stretch = FP8_MAX / limit
         return cls((keys[:, None] * stretch).to(device), (values[:, None] * stretch).to(device), limit)
 
@@ -31,5 +31,5 @@ class Fp8Scales:
 
 
 def _by_key_head(x: Tensor, scales: Tensor) -> Tensor:
-    """Multiply [tokens, heads, head_size]."""
+    """Multiplies [tokens, heads, head_size] by the scale of each head's key head."""
     return (x.unflatten(1, (scales.shape[0], -1)) * scales[..., None]).flatten(1, 2).to(x.dtype)

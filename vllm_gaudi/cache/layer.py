@@ -1,4 +1,6 @@
-"""Attention as a decoder layer sees it. Nothing here depends on which layer calls, so like layers share a graph.
+"""Defines attention as a decoder layer sees it.
+
+Nothing here depends on which layer calls, so like layers share a graph.
 
 In a decode step on a card, attention is traced into the layer's graph: one launch a layer. In a mixed step it hides
 behind one opaque op. The CPU, where a launch costs nothing, takes the opaque op in every step.
@@ -18,7 +20,7 @@ from vllm_gaudi.step.layout import BLOCKS, TOKENS, Layout, offset_after
 
 
 class LayerAttention:
-    """One layer's attention and its cache. A module takes part by holding one as its attribute `paged`."""
+    """Holds one layer's attention and its cache. A module takes part by holding one as its attribute `paged`."""
 
     # The cache sets these.
     cache: KVCache
@@ -49,7 +51,7 @@ class LayerAttention:
         self.cache = KVCache.of(tensors, block_size, self.scales.limit if self.scales else BOUND)
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        """Each is [tokens, heads * head_size] or [tokens, heads, head_size]; the result is the former."""
+        """Takes [tokens, heads * head_size] or [tokens, heads, head_size], and gives the former."""
         spec = self.spec
         scales = self.scales
         slot_mapping, extras = self._locate()

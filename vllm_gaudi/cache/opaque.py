@@ -1,4 +1,4 @@
-"""The op behind which attention and state hide, so that a layer's graph depends on the token count alone."""
+"""Defines the op behind which attention and state hide, so that a layer's graph depends on the token count alone."""
 
 import itertools
 import weakref

@@ -1,4 +1,4 @@
-"""The paged KV cache as the runner sees it. A card and the CPU each have their own way to attend over it."""
+"""Defines the paged KV cache as the runner sees it. A card and the CPU each have their own way to attend over it."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -33,7 +33,7 @@ class DraftingPlan(NamedTuple):
 
 
 class AttentionGroup(NamedTuple):
-    """The layers of one attention type within one cache group. They read the same blocks."""
+    """It is the layers of one attention type within one cache group. They read the same blocks."""
 
     attention_type: int
     cache_group: int
@@ -131,7 +131,7 @@ class PagedCache(Cache):
         raise NotImplementedError
 
     def _decode_sizes(self) -> list[tuple[int, ...]]:
-        """All that can occur: the rows, and then any block lists."""
+        """Gives all that can occur: the rows, and then any block lists."""
         raise NotImplementedError
 
     def _attention_shapes(self) -> list[list[Shape]]:

@@ -1,4 +1,7 @@
-"""The memory of the KV cache. All cache groups take their pages from one pool, so their layers share tensors."""
+"""Defines the memory of the KV cache.
+
+All cache groups take their pages from one pool, so their layers share tensors.
+"""
 
 from collections.abc import Sequence
 from itertools import zip_longest
@@ -12,7 +15,7 @@ from vllm_gaudi.compile.compiler import share
 
 
 class CacheGroup(NamedTuple):
-    """Layers with one block table. A page that the scheduler gives it is that page of each of its layers."""
+    """It is layers with one block table. A page that the scheduler gives it is that page of each of its layers."""
 
     layers: Sequence[LayerAttention]
     blocks_per_page: int = 1  # more where the layers are narrower than another group's

@@ -20,7 +20,7 @@ KEPT_MASK = 1 << 20  # entries. A larger mask is made anew for each layer, or a 
 
 
 class Rectangle:
-    """Neighbouring runs of one length, each with as many of its last keys: two gathers and one kernel a layer."""
+    """It is neighbouring runs of one length, each with as many of its last keys: two gathers and one kernel a layer."""
 
     def __init__(self, runs: list[Run], rule: AttentionRule, block_table: BlockTable, length: int) -> None:
         self.rule = rule
@@ -65,7 +65,7 @@ class Rectangle:
 
 
 class LooseRectangle(Rectangle):
-    """Under speculation: each run only bounds its queries' positions, which the running step has."""
+    """Under speculation each run only bounds its queries' positions, which the running step has."""
 
     _masked_at: Tensor | None = None
 
@@ -83,7 +83,7 @@ class LooseRectangle(Rectangle):
 
 
 class ImageRectangle(Rectangle):
-    """One run, whose keys go on to the end of the image that its last query is in."""
+    """It is one run, whose keys go on to the end of the image that its last query is in."""
 
     def __init__(self, run: Run, rule: AttentionRule, block_table: BlockTable, last_visible: np.ndarray) -> None:
         own = last_visible[run.first_token : run.first_token + run.length]
@@ -126,12 +126,12 @@ def _continues(before: Run, run: Run) -> bool:
 
 
 def _keys_seen(run: Run, rule: AttentionRule) -> int:
-    """How many keys before its end the run's queries may see."""
+    """Says how many keys before its end the run's queries may see."""
     return min(run.end, run.length - 1 + min(rule.window or run.end, rule.chunk or run.end))
 
 
 def runs_of(spans: Spans, queries: int) -> list[Run]:
-    """Their first tokens are `queries` apart."""
+    """Gives a run for each span, with first tokens that are `queries` apart."""
     bounds = zip(*(column.tolist() for column in spans), strict=True)
     return [Run(row, index * queries, first, last + 1 - first) for index, (row, first, last) in enumerate(bounds)]
 

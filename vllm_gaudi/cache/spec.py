@@ -1,4 +1,4 @@
-"""What makes attention layers alike, and what may still differ between them."""
+"""Defines what makes attention layers alike, and what may still differ between them."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -35,14 +35,17 @@ class AttentionSpec:
         return self.cache_tensors * block_size * self.kv_heads * self.head_size * self.cache_dtype.itemsize
 
     def gathered_block_bytes(self, block_size: int, decode_query_len: int) -> int:
-        """The more of what a decode launch holds for a listed block: a widened copy, or its queries and results."""
+        """Gives what a decode launch holds at most for a listed block: a widened copy, or its queries and results."""
         copies = self.cache_tensors + (2 if self.rule.large_scores else 0)  # the keys once more, in float32
         vectors = max(copies * block_size * self.kv_heads, 2 * self.heads * decode_query_len)
         return vectors * self.head_size * self.dtype.itemsize
 
 
 class Extras(NamedTuple):
-    """One layer's own tensors, beside its cache. The last three are None unless the model has several cache groups."""
+    """Holds one layer's own tensors, beside its cache.
+
+    The last three are None unless the model has several cache groups.
+    """
 
     sinks: Tensor | None = None  # [heads], float32: a score for each head that joins the softmax, and has no value
     attention_group: Tensor | None = None  # each [1]

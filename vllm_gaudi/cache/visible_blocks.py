@@ -1,4 +1,4 @@
-"""Which blocks one attention type has to read. With a window, those before it are never listed."""
+"""Says which blocks one attention type has to read. With a window, those before it are never listed."""
 
 from typing import Any
 
@@ -20,7 +20,7 @@ class VisibleBlocks:
         self.block_size = block_table.block_size
 
     def first_block(self, position: Positions) -> Positions:
-        """The place in its request's table of the first block that a query sees."""
+        """Gives the place in its request's table of the first block that a query sees."""
         first_seen = 0
         if self.rule.chunk:
             first_seen = position - position % self.rule.chunk
@@ -32,7 +32,7 @@ class VisibleBlocks:
         return last_query // self.block_size + (1 - self.first_block(first_query))
 
     def most_blocks(self, queries: int) -> int:
-        """That so many consecutive queries can see."""
+        """Gives the most blocks that so many consecutive queries can see."""
         limits = self.buckets.limits
         keys = (
             queries
@@ -46,13 +46,13 @@ class VisibleBlocks:
         return self.most_blocks(self.buckets.limits.span)
 
     def block_list(self, rows: np.ndarray, first_queries: np.ndarray, last_queries: np.ndarray) -> BlockList:
-        """Of arrays. Entry i of the arguments is owner i."""
+        """Gives the visible blocks as arrays. Entry i of the arguments is owner i."""
         owners, places = spread(self.count_blocks(first_queries, last_queries), self.first_block(first_queries))
         return BlockList(self.block_table.ids[rows[owners], places], owners, places * self.block_size)
 
 
 def spread(counts: np.ndarray, firsts: Positions) -> tuple[Column, Column]:
-    """For counts (2, 3) and firsts (0, 7): the owners 0 0 1 1 1 and the places 0 1 7 8 9."""
+    """For counts (2, 3) and firsts (0, 7), it gives the owners 0 0 1 1 1 and the places 0 1 7 8 9."""
     owners = np.arange(len(counts)).repeat(counts)
     shifts = counts.cumsum() - counts - firsts
     return owners, np.arange(len(owners)) - shifts[owners]

@@ -1,1 +1,1 @@
-"""The `vllm-gaudi` command."""
+"""This package is the `vllm-gaudi` command."""

@@ -23,7 +23,7 @@ class _Parser(FlexibleArgumentParser):
 
 
 def read_serve_flags(flags: list[str], default_model: str | None = None) -> tuple[EngineArgs, list[LoRAModulePath]]:
-    """The engine's arguments, and the entries of `--lora-modules`."""
+    """Gives the engine's arguments, and the entries of `--lora-modules`."""
     serve_flags = importlib.import_module(vllm_version.serve_flags_module)
     args = serve_flags.make_arg_parser(_Parser(prog="vllm-gaudi")).parse_args(flags)
     try:

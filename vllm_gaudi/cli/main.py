@@ -1,4 +1,4 @@
-"""The `vllm-gaudi` command."""
+"""Parses the command line of `vllm-gaudi`, and runs its command."""
 
 import argparse
 import math

@@ -18,7 +18,7 @@ _TRACE_LIMIT = 1 << 14  # past Dynamo's default limit a function would silently 
 
 
 def count_traces() -> int:
-    """How many graphs Dynamo has traced in this process."""
+    """Says how many graphs Dynamo has traced in this process."""
     return torch._dynamo.utils.counters["stats"]["unique_graphs"]
 
 
@@ -55,7 +55,7 @@ class Compiler:
         return zeros
 
     def index_range(self, size: int, axis: str) -> Tensor:
-        """0, 1, ... size - 1 on the device: how a graph is told a bucket's size.
+        """Gives 0, 1, ... size - 1 on the device, which is how a graph is told a bucket's size.
 
         Each axis has its own, since Dynamo traces anew when two inputs happen to be the same tensor.
         """

@@ -1,4 +1,4 @@
-"""A compiled function. A call goes through Dynamo, unless a replay is certain to do the same."""
+"""Defines a compiled function. A call goes through Dynamo, unless a replay is certain to do the same."""
 
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -17,7 +17,7 @@ _OTHER = object()  # in a key, for an argument that a key cannot describe
 
 
 def mark_bucketed(tensors: Iterable[Tensor]) -> None:
-    """Make each tensor's leading axis symbolic in traces. An axis of size 1 is no bucket, and is skipped."""
+    """Makes each tensor's leading axis symbolic in traces. An axis of size 1 is no bucket, and is skipped."""
     for tensor in tensors:
         if tensor.numel() > 1:
             torch._dynamo.maybe_mark_dynamic(tensor, int(tensor.shape[0] == 1))
@@ -104,7 +104,7 @@ class Region:
 
 
 def _describe(values: Iterable[object], description: list[object], tensors: list[Tensor]) -> None:
-    """Append each value's shape, or the value itself, to `description`, and each tensor to `tensors`."""
+    """Appends each value's shape, or the value itself, to `description`, and each tensor to `tensors`."""
     for value in values:
         if isinstance(value, Tensor):
             description.append(value.shape)

@@ -9,7 +9,7 @@ from vllm_gaudi.compile.watch import CannotReplay, Watch, guard_tensors
 
 
 class Replay:
-    """One launch, to be repeated on other *live* tensors: those among the arguments and in the context."""
+    """It is one launch, to be repeated on other *live* tensors: those among the arguments and in the context."""
 
     def __init__(self, launch: Launch, live: Sequence[Tensor], result: object, watch: Watch) -> None:
         live_places = {id(tensor): place for place, tensor in enumerate(live)}
@@ -33,14 +33,14 @@ class Replay:
                 raise CannotReplay("an input of its graph is made anew for each call")
 
     def holds(self, live: Sequence[Tensor]) -> bool:
-        """Whether Dynamo is certain to make this same launch."""
+        """Says whether Dynamo is certain to make this same launch."""
         return self._live_match(*live) and self.watch.tensor_ids.isdisjoint(map(id, live)) and self.watch.holds()
 
     def __call__(self, live: Sequence[Tensor]) -> object:
         return self._result(self._graph(*self._inputs(live)), live)
 
     def difference(self, live: Sequence[Tensor], launches: Sequence[Launch], result: object) -> str | None:
-        """How a call that went through Dynamo differs from what this replay would have done."""
+        """Says how a call that went through Dynamo differs from what this replay would have done."""
         if [launch.graph for launch in launches] != [self._graph]:
             return "another graph"
         if not _same(self._inputs(live), launches[0].inputs):

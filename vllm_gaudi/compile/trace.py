@@ -1,4 +1,4 @@
-"""What Dynamo knows about a graph while it hands that graph to a backend."""
+"""Defines what Dynamo knows about a graph while it hands that graph to a backend."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass

@@ -34,7 +34,7 @@ class CannotReplay(Exception):
 
 
 def guard_tensors(tensors: Sequence[Tensor]) -> Callable[..., bool]:
-    """A test that as many distinct tensors have these types, devices, dtypes, shapes and strides."""
+    """Gives a test that as many distinct tensors have these types, devices, dtypes, shapes and strides."""
     return TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
@@ -44,7 +44,7 @@ def _age(dicts: Iterable[dict]) -> int:
 
 
 class _Namespaces:
-    """The names that were read from modules. Others write to those too, so a new version alone breaks nothing."""
+    """Holds the names that were read from modules. Others write to those too, so a new version alone breaks nothing."""
 
     def __init__(self, names: Iterable[tuple[dict[str, object], str]]) -> None:
         self._namespaces: list[dict[str, object]] = []
@@ -147,7 +147,7 @@ class _Walk:
         return self._values[source]
 
     def _follow(self, source: Source) -> object:
-        """The source's value. Whatever could make it lead elsewhere is watched from now on."""
+        """Gives the source's value. Whatever could make it lead elsewhere is watched from now on."""
         if isinstance(source, LocalSource):
             return self._locals.get(source.local_name, _LIVE)
         base = self._visit(source.base) if hasattr(source, "base") else None
@@ -166,7 +166,7 @@ class _Walk:
         return value
 
     def _watch_link(self, source: Source, base: object) -> None:
-        """For a link that is no plain attribute. Most are items of a container, which is watched already."""
+        """Watches a link that is no plain attribute. Most are items of a container, which is watched already."""
         if isinstance(source, GlobalSource):
             self.global_names.append((self._globals, source.global_name))
         elif isinstance(base, FunctionType):
@@ -228,7 +228,7 @@ def _require_live(owner: object, name: str) -> None:
 
 
 def _own_dict(value: object) -> dict[str, object] | None:
-    """None where only the names that were read are watched: others write to these, or they seldom have any."""
+    """Gives None where only the names that were read are watched: others write to these, or they seldom have any."""
     by_name = isinstance(value, ModuleType | type | Tensor | FunctionType) or type(value) is OrderedDict
     return None if by_name else getattr(value, "__dict__", None)
 

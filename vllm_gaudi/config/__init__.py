@@ -1,1 +1,1 @@
-"""What operators can set: environment variables and bucket files."""
+"""Defines what operators can set: environment variables and bucket files."""

@@ -15,7 +15,7 @@ _FORM = "expected (batch, query, blocks), each a whole number, a [list] of them 
 
 
 def read_bucket_file(path: Path) -> set[tuple[int, int, int]]:
-    """All (batch, query, blocks) triples that the file's lines stand for."""
+    """Gives all (batch, query, blocks) triples that the file's lines stand for."""
     where = f"VLLM_BUCKETING_FROM_FILE: {path}"
     try:
         with path.expanduser().open("rb") as file:

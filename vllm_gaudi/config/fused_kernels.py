@@ -1,4 +1,4 @@
-"""The one table of a card's fused kernels. The settings, the card, `plan` and `check` all read it."""
+"""Defines the one table of a card's fused kernels. The settings, the card, `plan` and `check` all read it."""
 
 from collections.abc import Callable, Collection
 from dataclasses import replace

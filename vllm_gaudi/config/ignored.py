@@ -1,4 +1,4 @@
-"""Variables of Intel's plugin that have no effect here, each with the reason."""
+"""Lists variables of Intel's plugin that have no effect here, each with the reason."""
 
 from collections.abc import Mapping
 
@@ -96,6 +96,6 @@ IGNORED = {name: reason for reason, names in _BY_REASON.items() for name in name
 
 
 def ignored_warning(environ: Mapping[str, str]) -> str | None:
-    """One message for all such variables that are set."""
+    """Gives one message for all such variables that are set."""
     found = [f"{name} ({reason})" for name, reason in IGNORED.items() if environ.get(name, "").strip()]
     return f"These variables of Intel's plugin have no effect here: {'; '.join(found)}." if found else None

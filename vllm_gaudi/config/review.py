@@ -8,7 +8,7 @@ from vllm_gaudi.config.settings import Settings
 
 
 def review(settings: Settings) -> list[str]:
-    """Warnings about variables that are set in vain. A bad bucket file raises."""
+    """Gives warnings about variables that are set in vain. A bad bucket file raises."""
     if settings.bucket_file:
         read_bucket_file(settings.bucket_file)
     return [warning for warning in (ignored_warning(os.environ), _overridden(settings)) if warning]

@@ -1,4 +1,4 @@
-"""Every environment variable that the plugin obeys, as one validated model."""
+"""Defines every environment variable that the plugin obeys, as one validated model."""
 
 import functools
 import os
@@ -99,7 +99,7 @@ class Settings(BaseModel):
 
     @classmethod
     def read(cls, environ: Mapping[str, str]) -> "Settings":
-        """Validate the variables in `environ`. Spaces and quotes around a value are dropped; empty means unset."""
+        """Validates the variables in `environ`. Spaces and quotes around a value are dropped; empty means unset."""
         values = {name: value for name in cls.variables() if (value := _unquote(environ.get(name, "")))}
         plain = dict(values)
         ranges = {name: plain.pop(name) for name in RANGE_VARIABLES if name in plain}
@@ -128,5 +128,5 @@ def _validated(values: tuple[tuple[str, str], ...]) -> Settings:
 
 
 def current_settings() -> Settings:
-    """The process's settings. They are validated once, and again only if a variable has changed since."""
+    """Gives the process's settings. They are validated once, and again only if a variable has changed since."""
     return _validated(tuple((name, os.environ[name]) for name in Settings.variables() if name in os.environ))

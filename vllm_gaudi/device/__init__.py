@@ -1,1 +1,1 @@
-"""A Gaudi card or the CPU, and the choice between them."""
+"""Defines a Gaudi card or the CPU, and the choice between them."""

@@ -1,4 +1,4 @@
-"""The few things that the runner needs from a device."""
+"""Defines the few things that the runner needs from a device."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ Graph = Callable[..., Sequence[object]]  # as a backend of torch.compile gives i
 
 @dataclass(frozen=True)
 class Download:
-    """A copy to the host that may still be under way."""
+    """It is a copy to the host that may still be under way."""
 
     tensor: Tensor
     arrived: Callable[[], None] | None = None
@@ -46,7 +46,7 @@ class Device:
     fp8_limit = FP8_MAX  # see `ops.fp8.fp8_limit`
 
     def compile(self, module: GraphModule, example_inputs: list[object]) -> Graph:
-        """A backend for torch.compile."""
+        """This is the device's backend for torch.compile."""
         raise NotImplementedError
 
     def upload(self, array: np.ndarray) -> Tensor:
@@ -54,7 +54,7 @@ class Device:
         return torch.from_numpy(array).to(self.type, non_blocking=True)
 
     def upload_padded(self, array: np.ndarray, rows: int) -> Tensor:
-        """One copy into the top of a fresh tensor of `rows` rows, whose rest is left unset."""
+        """Makes one copy into the top of a fresh tensor of `rows` rows, whose rest is left unset."""
         source = torch.from_numpy(array)
         padded = torch.empty((rows, *array.shape[1:]), dtype=source.dtype, device=self.type)
         padded[: len(array)].copy_(source, non_blocking=True)
@@ -68,8 +68,8 @@ class Device:
         return None
 
     def synchronize(self) -> None:
-        """Wait for all launched work."""
+        """Waits for all launched work."""
 
     def memory(self) -> tuple[int, int]:
-        """Free and total bytes."""
+        """Gives free and total bytes."""
         raise NotImplementedError

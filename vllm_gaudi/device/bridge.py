@@ -1,4 +1,4 @@
-"""What Intel's bridge, habana-torch-plugin, offers on this machine."""
+"""Says what Intel's bridge, habana-torch-plugin, offers on this machine."""
 
 import importlib.metadata
 import importlib.util
@@ -18,7 +18,10 @@ def bridge_version() -> str | None:
 
 
 def compile_options() -> dict[str, bool]:
-    """For hpu_backend. They win over the user's variables, and one that the bridge does not know is an error."""
+    """Gives the options for hpu_backend.
+
+    They win over the user's variables, and one that the bridge does not know is an error.
+    """
     options = {
         "force_static_compile": True,
         "use_eager_fallback": True,  # or it rejects the opaque op
@@ -39,5 +42,5 @@ def old_software_warning() -> str | None:
 
 
 def _has_generic_reinplacer() -> bool:
-    """1.19 lacks it and 1.24 has it. We have no source for the releases between."""
+    """Software 1.19 lacks that pass, and 1.24 has it. We have no source for the releases between."""
     return version_numbers(bridge_version() or "") >= (1, 24)

@@ -1,4 +1,4 @@
-"""A Gaudi card."""
+"""Defines a Gaudi card."""
 
 import importlib
 from collections.abc import Callable
@@ -58,7 +58,7 @@ class Card(Device):
         return self.hpu.mem_get_info()
 
     def peak_memory(self, work: Callable[[], None]) -> int:
-        """The most bytes that `work` held at once beyond what it leaves allocated."""
+        """Gives the most bytes that `work` held at once beyond what it leaves allocated."""
         self.synchronize()
         self.hpu.reset_peak_memory_stats()
         work()

@@ -1,4 +1,4 @@
-"""Which device to take."""
+"""Says which device to take."""
 
 import importlib
 
@@ -19,7 +19,7 @@ def open_device(settings: Settings) -> Device:
 
 
 def choose_device(settings: Settings) -> str:
-    """Answer "hpu" or "cpu", without claiming a card. A machine meant to have one never falls back silently."""
+    """Answers "hpu" or "cpu", without claiming a card. A machine meant to have one never falls back silently."""
     if settings.device == "cpu" or (settings.device == "auto" and not bridge_installed()):
         return "cpu"
     if not bridge_installed():

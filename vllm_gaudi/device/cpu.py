@@ -1,4 +1,4 @@
-"""The CPU, which serves when there is no card."""
+"""Defines the CPU, which serves when there is no card."""
 
 from torch.fx import GraphModule
 

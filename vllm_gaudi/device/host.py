@@ -1,4 +1,4 @@
-"""The host's processor, memory and C runtime."""
+"""Asks and tunes the host's processor, memory and C runtime."""
 
 import ctypes
 import functools
@@ -14,7 +14,7 @@ _QUOTA_FILES = (("cpu.max",), ("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"))
 
 
 def host_memory() -> tuple[int, int]:
-    """Free and total bytes, within the container's limit if it has one."""
+    """Gives free and total bytes, within the container's limit if it has one."""
     memory = psutil.virtual_memory()
     for limit_file, stat_file, used_field in _CGROUP_FILES:
         try:
@@ -27,7 +27,7 @@ def host_memory() -> tuple[int, int]:
 
 
 def host_processors() -> int:
-    """How many this process may keep busy, within the container's quota if it has one."""
+    """Says how many this process may keep busy, within the container's quota if it has one."""
     allowed = len(os.sched_getaffinity(0))
     for files in _QUOTA_FILES:
         try:
@@ -40,7 +40,7 @@ def host_processors() -> int:
 
 
 def limit_threads(workers: int) -> None:
-    """Keep torch to one worker's share of the processors, unless OMP_NUM_THREADS says otherwise.
+    """Keeps torch to one worker's share of the processors, unless OMP_NUM_THREADS says otherwise.
 
     torch starts a thread for each core of the machine. Under a quota they then spend it on waiting for each other.
     """
@@ -51,13 +51,13 @@ def limit_threads(workers: int) -> None:
 
 @functools.cache
 def has_bfloat16() -> bool:
-    """Whether the processor has bfloat16 instructions. Without them that dtype is several times slower."""
+    """Says whether the processor has bfloat16 instructions. Without them that dtype is several times slower."""
     capabilities = torch.cpu.get_capabilities()
     return any(capabilities.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
 
 
 def keep_freed_memory() -> None:
-    """Have glibc reuse freed tensors' memory. By default it unmaps large ones, and each step faults them in anew."""
+    """Has glibc reuse freed tensors' memory. By default it unmaps large ones, and each step faults them in anew."""
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(-3, 32 << 20)  # M_MMAP_THRESHOLD, at its maximum
         mallopt(-1, 512 << 20)  # M_TRIM_THRESHOLD
@@ -65,9 +65,9 @@ def keep_freed_memory() -> None:
 
 @functools.cache
 def make_fork_safe() -> bool:
-    """Have OpenMP stop its threads before each fork, or a child of a process that has run torch waits for them forever.
+    """Has OpenMP stop its threads before each fork, or a child of a process that has run torch would hang.
 
-    False if this OpenMP cannot.
+    It gives False if this OpenMP cannot.
     """
     pause = getattr(ctypes.CDLL(None), "omp_pause_resource_all", None)
     if pause is not None:

@@ -16,7 +16,10 @@ class FinalStates:
         self._store = compiler.compile(_store)
 
     def __call__(self, hidden: Tensor) -> Tensor:
-        """[most tokens, hidden]. This launches nothing if `hidden` comes straight from a compiled norm."""
+        """Gives the states as [most tokens, hidden].
+
+        This launches nothing if `hidden` comes straight from a compiled norm.
+        """
         width = hidden.shape[-1]
         has_room = hidden.untyped_storage().nbytes() == self._most_tokens * width * hidden.element_size()
         if has_room and hidden.is_contiguous() and hidden.storage_offset() == 0:
@@ -26,7 +29,7 @@ class FinalStates:
         return states
 
     def compile_norm(self, norm: nn.Module) -> None:
-        """Have the norm's graph store its result in such a tensor, and the norm return that tensor's top."""
+        """Has the norm's graph store its result in such a tensor, and the norm return that tensor's top."""
         plain = norm.forward
 
         def norm_into(states: Tensor, token_range: Tensor, *args: Tensor) -> tuple[Tensor, ...] | None:

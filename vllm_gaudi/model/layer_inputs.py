@@ -1,4 +1,4 @@
-"""Models that give each layer an input of its own: looked up by token id, or from an image's further levels.
+"""Some models give each layer an input of its own: looked up by token id, or from an image's further levels.
 
 Their `forward` would make these op by op, or drop them when it gets embeddings, and hand each layer a slice, which on a
 card is a recipe for each layer. So they are made with the embeddings, each as a tensor of its own.
@@ -23,10 +23,10 @@ class ByLayer:
 
 class LayerInputs(Protocol):
     def make(self, ids: Tensor, embeddings: Tensor, levels: Tensor | None) -> list[Tensor]:
-        """`levels` is what an image's embeddings have beyond the model's width; zeros for text. Meant to be traced."""
+        """`levels` is what an image's embeddings have beyond the model's width; zeros for text. It is traced."""
 
     def call(self, model: nn.Module, made: Sequence[Tensor], **arguments: object) -> Any:
-        """Run the model on what `make` gave."""
+        """Runs the model on what `make` gave."""
 
 
 class TableInputs:
@@ -66,7 +66,10 @@ def owner_of_deepstack(model: nn.Module) -> nn.Module | None:
 
 
 def has_other_layer_inputs(model: nn.Module) -> bool:
-    """Of a form that `TableInputs` cannot make. Without them the model would run, and be wrong."""
+    """Says whether the model has some of a form that `TableInputs` cannot make.
+
+    Without them the model would run, and be wrong.
+    """
     has_table = any(getattr(module, "embed_tokens_per_layer", None) is not None for module in model.modules())
     return has_table and owner_of_layer_inputs(model) is None
 

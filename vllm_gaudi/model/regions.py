@@ -37,7 +37,10 @@ class CompiledModel:
     def run(
         self, positions: Tensor, embeddings: Tensor, layer_inputs: Sequence[Tensor]
     ) -> tuple[Tensor, tuple[Tensor, ...]]:
-        """Within a running step. Gives the final states, and any that the model was told to keep of inner layers."""
+        """Runs the layers, within a running step.
+
+        Gives the final states, and any that the model was told to keep of inner layers.
+        """
         arguments = {
             "input_ids": None,
             "positions": positions,
@@ -69,7 +72,7 @@ class CompiledEncoder(CompiledModel):
 
 
 class _Stack(NamedTuple):
-    """A list of modules that hold attention or state. Tables may stand beside it, and a norm may follow it."""
+    """It is a list of modules that hold attention or state. Tables may stand beside it, and a norm may follow it."""
 
     layers: list[nn.Module]  # without the places kept for a pipeline's other stages
     tables: list[nn.Module]

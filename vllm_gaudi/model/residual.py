@@ -1,4 +1,4 @@
-"""The zero-residual wrapper.
+"""Defines the zero-residual wrapper.
 
 Decoder stacks hand `residual=None` to their first layer and a tensor to the rest, so every layer shape would compile
 twice. Where starting from zeros gives the same result, this makes the first layer look like the others.
@@ -57,7 +57,7 @@ def install_zero_residual(
     probe: Callable[[], Tensor],
     all_ranks: Callable[[bool], bool] = bool,
 ) -> int:
-    """Wrap each stack's first layer where that leaves `probe`'s result finite and bit-equal. Returns how many."""
+    """Wraps each stack's first layer where that leaves `probe`'s result finite and bit-equal. Returns how many."""
     wrappers = [ZeroResidual(layer) for layer in first_layers if ZeroResidual.fits(layer)]
     if not wrappers:
         return 0

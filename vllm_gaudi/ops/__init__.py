@@ -1,4 +1,4 @@
-"""Static-shape building blocks for LLM servers on Gaudi. They need torch alone; see docs/ops.md."""
+"""Defines static-shape building blocks for LLM servers on Gaudi. They need torch alone; see docs/ops.md."""
 
 from vllm_gaudi.ops.cache import BlockList, KVCache
 from vllm_gaudi.ops.gating import Gating, Routing, select_gating

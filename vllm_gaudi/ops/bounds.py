@@ -12,7 +12,7 @@ BOUND = 1e15
 
 
 def bounded(x: Tensor, bound: float = BOUND) -> Tensor:
-    """Finite, and at most `bound` in size."""
+    """Makes the values finite, and at most `bound` in size."""
     finite = x.nan_to_num()
     return finite if bound > torch.finfo(x.dtype).max else finite.clamp(-bound, bound)
 
@@ -23,5 +23,5 @@ def widened(x: Tensor) -> Tensor:
 
 
 def lowest_score(dtype: torch.dtype) -> float:
-    """Finite, so that a query that sees no key does not compute inf - inf."""
+    """The score is finite, so that a query that sees no key does not compute inf - inf."""
     return torch.finfo(dtype).min / 2

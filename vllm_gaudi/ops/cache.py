@@ -1,4 +1,4 @@
-"""The paged key-value cache, and the flat list of blocks through which attention reads it."""
+"""Defines the paged key-value cache, and the flat list of blocks through which attention reads it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ PADDING_BLOCK = (0, 0, 1 << 30)  # id, owner, start: it starts after every posit
 
 
 class BlockList(NamedTuple):
-    """The block tables of several sequences, joined. Each field is int64 or int32 [blocks]."""
+    """Holds the block tables of several sequences, joined. Each field is int64 or int32 [blocks]."""
 
     ids: Tensor  # the block in the cache; sequences may share one
     owners: Tensor  # the sequence that reads it
@@ -24,7 +24,7 @@ class BlockList(NamedTuple):
     def join(
         cls, tables: Sequence[Sequence[int]], block_size: int, pad_to: int = 1, device: torch.device | str = "cpu"
     ) -> "BlockList":
-        """Join one block table per sequence, and pad the list to at least `pad_to` entries."""
+        """Joins one block table per sequence, and pads the list to at least `pad_to` entries."""
         entries = [
             (block, owner, index * block_size)
             for owner, table in enumerate(tables)
@@ -36,7 +36,7 @@ class BlockList(NamedTuple):
 
 @dataclass(frozen=True)
 class KVCache:
-    """One layer's keys and values, each [blocks * block_size, kv_heads, head_size].
+    """Holds one layer's keys and values, each [blocks * block_size, kv_heads, head_size].
 
     Attention reads unseen entries too, so all must be finite and far from overflow. `zeros` and `write` see to that.
     A latent cache has one tensor for both.
@@ -64,7 +64,7 @@ class KVCache:
         return cls(keys, values, block_size)
 
     def write(self, slots: Tensor, keys: Tensor, values: Tensor) -> None:
-        """Store [tokens, kv_heads, head_size] at `slots`, which are block * block_size + offset."""
+        """Stores [tokens, kv_heads, head_size] at `slots`, which are block * block_size + offset."""
         for stored, new in zip(self.tensors(), (keys, values), strict=False):
             new = bounded(new, self.bound).to(stored.dtype)
             if stored.is_cpu and stored.dtype.itemsize == 1:  # there, index_copy_ knows no FP8
@@ -81,5 +81,5 @@ class KVCache:
         return gathered[0], gathered[-1]
 
     def key_positions(self, blocks: BlockList) -> Tensor:
-        """[blocks, block_size]"""
+        """Gives each listed key's position, as [blocks, block_size]."""
         return blocks.starts[:, None] + torch.arange(self.block_size, device=blocks.starts.device)

@@ -1,4 +1,4 @@
-"""Faster equivalents of two torch functions for the CPU, where decoding has few rows and every op costs."""
+"""Defines faster equivalents of two torch functions for the CPU, where decoding has few rows and every op costs."""
 
 import functools
 import math
@@ -22,7 +22,9 @@ _halves: dict[
 
 
 def halve(weight: Tensor) -> bool:
-    """Give `cpu_linear` a 16-bit copy of a float32 weight, if that loses no bit. The weight must not change afterwards.
+    """Gives `cpu_linear` a 16-bit copy of a float32 weight, if that loses no bit.
+
+    The weight must not change afterwards.
 
     That holds for most weights that were published in 16 bits. Products stay in float32, and read half the memory.
     """
@@ -41,7 +43,7 @@ def halve(weight: Tensor) -> bool:
 
 
 def cpu_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`F.linear`."""
+    """Computes what `F.linear` does."""
     if _onednn is None or x.dim() < 2 or x.dtype != torch.float32:
         return F.linear(x, weight, bias)
     if x.dim() > 2:
@@ -69,7 +71,7 @@ def _weight_first(x: Tensor, weight: Tensor) -> Tensor:
 
 
 def cpu_rms_norm(x: Tensor, shape: tuple[int, ...], weight: Tensor | None = None, eps: float | None = None) -> Tensor:
-    """`torch.rms_norm`, in half as many ops."""
+    """Computes what `torch.rms_norm` does, in half as many ops."""
     if x.dtype != torch.float32 or len(shape) != 1 or weight is None or eps is None:
         return torch.rms_norm(x, shape, weight, eps)
     length = torch.linalg.vector_norm(x, 2, -1, True)

@@ -1,4 +1,4 @@
-"""The card's FP8 cast and product. The format is e4m3, which ends at 448, or at 240 on Gaudi 2."""
+"""Defines the card's FP8 cast and product. The format is e4m3, which ends at 448, or at 240 on Gaudi 2."""
 
 from dataclasses import dataclass
 
@@ -11,7 +11,7 @@ _LEAST_PEAK = 1e-12  # so that a row of zeros has a scale
 
 
 def fp8_limit(fp8_max: float) -> float:
-    """Where a checkpoint's 448 lands on a card. The two differ by a power of two, so numbers keep their bits."""
+    """Gives where a checkpoint's 448 lands on a card. The two differ by a power of two, so numbers keep their bits."""
     return FP8_MAX if fp8_max >= FP8_MAX else FP8_MAX / 2
 
 
@@ -26,7 +26,7 @@ def kernel_dtype(dtype: torch.dtype) -> torch.dtype:
 
 @dataclass(frozen=True)
 class Fp8Matrix:
-    """A weight for the card's FP8 kernels, which round their input to FP8 too."""
+    """Holds a weight for the card's FP8 kernels, which round their input to FP8 too."""
 
     codes: Tensor  # [rows, columns]
     scales: Tensor  # [rows], float32
@@ -34,7 +34,7 @@ class Fp8Matrix:
     limit: float
 
     def round_input(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """[tokens, columns] in FP8, and the scale that restores it."""
+        """Gives [tokens, columns] in FP8, and the scale that restores it."""
         return _rounded(x, self.input_scale, self.limit)
 
     def linear(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -45,7 +45,7 @@ class Fp8Matrix:
 
 @dataclass(frozen=True)
 class Fp8BlockMatrix:
-    """A weight with a scale for each square block. Each token's input gets a scale for each block of columns.
+    """Holds a weight with a scale for each square block. Each token's input gets a scale for each block of columns.
 
     It is kept transposed, so that the codes and the scales have the same axes, whichever the kernel goes by.
     """
@@ -62,7 +62,7 @@ class Fp8BlockMatrix:
 
 
 def _rounded(x: Tensor, scale: Tensor | None, limit: float) -> tuple[Tensor, Tensor]:
-    """The codes and their scale. Without a given one, each vector on the last axis gets its own."""
+    """Gives the codes and their scale. Without a given one, each vector on the last axis gets its own."""
     x = x.to(kernel_dtype(x.dtype))
     if scale is None:
         scale = x.abs().amax(-1, keepdim=True).float().clamp(min=_LEAST_PEAK) / limit

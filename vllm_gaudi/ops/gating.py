@@ -1,4 +1,4 @@
-"""Choosing experts for each token, at static shapes. Gaudi has no fused op for this."""
+"""Chooses experts for each token, at static shapes. Gaudi has no fused op for this."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ CustomRouting = Callable[[Tensor, Tensor, int, bool], tuple[Tensor, Tensor]]
 
 @dataclass(frozen=True)
 class Routing:
-    """How a layer routes its tokens."""
+    """Holds how a layer routes its tokens."""
 
     experts: int  # redundant copies included
     top_k: int
@@ -42,13 +42,13 @@ class Routing:
 
 @dataclass(frozen=True)
 class Gating:
-    """A routing with the kernel that `select_gating` picked for it."""
+    """It is a routing with the kernel that `select_gating` picked for it."""
 
     routing: Routing
     kernel: Literal["custom", "ungrouped", "masked groups", "compact groups"]
 
     def __call__(self, hidden: Tensor, logits: Tensor, bias: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """Float32 weights and int64 ids, [tokens, top_k], from `logits` [tokens, logical experts].
+        """Gives float32 weights and int64 ids, [tokens, top_k], from `logits` [tokens, logical experts].
 
         The correction `bias` steers the choice and stays out of the weights.
         """
@@ -71,7 +71,7 @@ class Gating:
 
 
 def select_gating(routing: Routing) -> Gating:
-    """The one place where a gating kernel is chosen."""
+    """This is the one place where a gating kernel is chosen."""
     if routing.custom is not None:
         return Gating(routing, "custom")
     if routing.top_groups == routing.groups:  # no group is ever dropped, as with Kimi-K2's single group of 384
@@ -80,7 +80,7 @@ def select_gating(routing: Routing) -> Gating:
 
 
 def _masked_groups(merit: Tensor, routing: Routing, by_best_two: bool) -> Tensor:
-    """Top-k over all experts, with the losing groups of `merit` [tokens, groups, size] masked out."""
+    """Takes the top k of all experts, with the losing groups of `merit` [tokens, groups, size] masked out."""
     rank = merit.topk(min(2, merit.shape[-1])).values.sum(-1) if by_best_two else merit.amax(-1)
     winners = rank.topk(routing.top_groups, sorted=False).indices
     penalty = torch.full_like(rank, -torch.inf).scatter(1, winners, 0.0)

@@ -1,4 +1,4 @@
-"""Which fused kernels, and which limits, each Gaudi generation and software version has."""
+"""Defines which fused kernels, and which limits, each Gaudi generation and software version has."""
 
 import re
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Kernels:
-    """The fused kernels to use. The default is none: plain torch."""
+    """Holds the fused kernels to use. The default is none: plain torch."""
 
     sdpa: bool = False
     rms_norm: bool = False
@@ -39,7 +39,7 @@ def version_numbers(version: str) -> tuple[int, ...]:
 
 
 def kernels_for(generation: str, software: str) -> Kernels:
-    """Look up `torch.hpu.get_device_name()` and the version of habana-torch-plugin. Unknown ones get plain torch."""
+    """Looks up `torch.hpu.get_device_name()` and the version of habana-torch-plugin. Unknown ones get plain torch."""
     for generations, oldest, kernels in _TABLE:
         if generation.upper().startswith(generations) and version_numbers(software) >= oldest:
             return kernels
@@ -52,7 +52,7 @@ def largest_fp8(generation: str) -> float:
 
 
 def takes_block_scales(software: str) -> bool:
-    """Whether `fp8_gemm_v2` does. Its schema is the same either way."""
+    """Says whether `fp8_gemm_v2` takes a scale for each block. Its schema is the same either way."""
     return version_numbers(software) >= (1, 24)
 
 
@@ -62,7 +62,7 @@ def survives_clamped_moe(generation: str) -> bool:
 
 
 def torch_for(software: str) -> str | None:
-    """The torch major.minor that a version of habana-torch-plugin needs, if known."""
+    """Gives the torch major.minor that a version of habana-torch-plugin needs, if known."""
     return next(
         (torch for release, torch in _TORCH.items() if version_numbers(software)[: len(release)] == release), None
     )

@@ -10,7 +10,7 @@ _EPSILON = 1e-6
 
 
 def l2_norm(x: Tensor, form: L2Form = "plain") -> Tensor:
-    """Over the last axis. The form "fused" is the bridge's kernel, and "eager" leaves the graph for its sum."""
+    """Normalises the last axis. The form "fused" is the bridge's kernel, and "eager" leaves the graph for its sum."""
     if form == "fused":
         return torch.ops.hpu.l2_norm.default(x, epsilon=_EPSILON)
     squares = x * x

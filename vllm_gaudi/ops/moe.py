@@ -1,4 +1,4 @@
-"""The experts of a mixture-of-experts layer. Routing never changes a shape that the compiler sees."""
+"""Defines the experts of a mixture-of-experts layer. Routing never changes a shape that the compiler sees."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -25,7 +25,7 @@ CLAMP_SLOPE = 1.702
 
 @dataclass(frozen=True)
 class Experts:
-    """The experts on this device: entry i is global expert `first + i`."""
+    """Holds the experts on this device: entry i is global expert `first + i`."""
 
     gate_up: list[Tensor]  # each [2 * inner, hidden], gate rows first
     down: list[Tensor]  # each [hidden, inner]
@@ -57,7 +57,7 @@ def mixture_of_experts(
     fused: bool = False,
     experts_per_call: int | None = None,
 ) -> Tensor:
-    """Sum the experts `ids` [tokens, top_k] over `x` [tokens, hidden]. Experts that live elsewhere add nothing."""
+    """Sums the experts `ids` [tokens, top_k] over `x` [tokens, hidden]. Experts that live elsewhere add nothing."""
 
     def run(x: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
         if fused and experts.activation in FUSED_ACTIVATIONS:
@@ -90,7 +90,7 @@ def with_routing(
 
 
 def in_calls(call: Callable[[int, int], Tensor], experts: int, per_call: int | None) -> Tensor:
-    """The sum of `call(start, stop)` over runs of at most `per_call` experts."""
+    """Gives the sum of `call(start, stop)` over runs of at most `per_call` experts."""
     step = per_call or experts
     parts = [call(start, min(start + step, experts)) for start in range(0, experts, step)]
     return sum(parts[1:], parts[0])
@@ -136,7 +136,7 @@ def _one_expert(x: Tensor, experts: Experts, index: int, linear: Callable[..., T
 
 
 def _dense(x: Tensor, weights: Tensor, ids: Tensor, experts: Experts) -> Tensor:
-    """Every expert on every token: slow, but static and free of special kernels."""
+    """Runs every expert on every token, which is slow, but static and free of special kernels."""
     total = torch.zeros_like(x, dtype=torch.float32)
     for index in range(len(experts.down)):
         share = torch.where(ids == experts.first + index, weights, 0).sum(-1, keepdim=True)
@@ -154,7 +154,7 @@ def _sorted_experts(
     biases: list[Tensor],
     activation: str,
 ) -> Tensor:
-    """Each expert on its own tokens only. Those sizes depend on the data, so the compiler must not look inside."""
+    """Runs each expert on its own tokens only. Those sizes depend on the data, so the compiler must not look inside."""
     experts = Experts(gate_up, down, activation, 0, False, biases[: len(down)], biases[len(down) :])
     chosen, order = ids.flatten().sort()
     present, counts = chosen.unique_consecutive(return_counts=True)

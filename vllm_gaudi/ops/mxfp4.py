@@ -1,4 +1,4 @@
-"""MXFP4 weights: floats of 4 bits, two to a byte, with a power of two for each 32 of them."""
+"""Defines MXFP4 weights: floats of 4 bits, two to a byte, with a power of two for each 32 of them."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -29,7 +29,7 @@ class Mxfp4Matrix:
 
 @dataclass(frozen=True)
 class Mxfp4Experts:
-    """As `Experts` with biases and the clamped activation. If `fused`, the biases are in KERNEL_DTYPE.
+    """These work as `Experts` with biases and the clamped activation do. If `fused`, the biases are in KERNEL_DTYPE.
 
     The kernel has no eager form, so a fused `run` must be compiled.
     """

@@ -1,4 +1,4 @@
-"""Random numbers that are a hash of a key, a position and an index, so that they need no generator and no state."""
+"""Makes random numbers by hashing a key, a position and an index, which needs no generator and no state."""
 
 import torch
 from torch import Tensor
@@ -8,14 +8,14 @@ _POSITION_STRIDE = 0x61C88647  # 2**32 over the golden ratio squared, which spre
 
 
 def exponential_noise(keys: Tensor, positions: Tensor, count: int) -> Tensor:
-    """float32 [rows, count] of mean 1, from each row's key (int32 [rows, 2]) and position."""
+    """Gives float32 [rows, count] of mean 1, from each row's key (int32 [rows, 2]) and position."""
     step_keys = keys + positions.int()[:, None] * _POSITION_STRIDE
     indexes = torch.arange(count, dtype=torch.int32, device=keys.device)
     return exponential_from_bits(_scramble(_scramble(indexes + step_keys[:, :1]) ^ step_keys[:, 1:]))
 
 
 def exponential_from_bits(bits: Tensor) -> Tensor:
-    """-log(1 - u) for a uniform u, always finite and above 0.
+    """Gives -log(1 - u) for a uniform u, which is always finite and above 0.
 
     The rare small values are what lets an unlikely token win, so they must be precise. For those, 1 - u would round,
     and a card's log1p may be no better; the series is used instead.
@@ -25,7 +25,7 @@ def exponential_from_bits(bits: Tensor) -> Tensor:
 
 
 def _scramble(x: Tensor) -> Tensor:
-    """A bijection of int32 in which each input bit flips about half the output bits. Products wrap around."""
+    """This is a bijection of int32 in which each input bit flips about half the output bits. Products wrap around."""
     x = (x ^ ((x >> 16) & 0xFFFF)) * 0x21F0AAAD
     x = (x ^ ((x >> 15) & 0x1FFFF)) * 0x735A2D97
     return x ^ ((x >> 15) & 0x1FFFF)

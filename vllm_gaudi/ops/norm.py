@@ -1,11 +1,11 @@
-"""RMS normalisation."""
+"""Implements RMS normalisation."""
 
 import torch
 from torch import Tensor
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float, *, fused: bool = False) -> Tensor:
-    """Normalise the last axis and multiply by `weight`, which may be of a wider dtype."""
+    """Normalises the last axis and multiply by `weight`, which may be of a wider dtype."""
     if fused:
         from habana_frameworks.torch.hpex.normalization import FusedRMSNorm
 

@@ -1,4 +1,4 @@
-"""Weights that stay packed in memory, and are widened for each product. Nothing else is rounded."""
+"""Defines weights that stay packed in memory, and are widened for each product. Nothing else is rounded."""
 
 from dataclasses import dataclass
 
@@ -11,7 +11,7 @@ from vllm_gaudi.ops.fp8 import Fp8BlockMatrix, Fp8Matrix, kernel_dtype
 
 @dataclass(frozen=True)
 class ScaledMatrix:
-    """A byte for each weight, which is (code - zero) * scale. Each row has a scale for each group of columns."""
+    """It has a byte for each weight, which is (code - zero) * scale. Each row has a scale for each group of columns."""
 
     codes: Tensor  # [rows, columns], FP8 or int8
     scales: Tensor  # [rows, groups]
@@ -37,7 +37,7 @@ class ScaledMatrix:
 
 @dataclass(frozen=True)
 class BlockMatrix:
-    """FP8 codes with a scale for each square block, as the kernel for such experts takes them."""
+    """Holds FP8 codes with a scale for each square block, as the kernel for such experts takes them."""
 
     codes: Tensor  # [rows, columns]
     scales: Tensor  # [rows / block, columns / block], bfloat16
@@ -56,7 +56,7 @@ class BlockMatrix:
 
 @dataclass(frozen=True)
 class Int4Matrix:
-    """The same in 4 bits, as `convert_from_uint4` takes it: transposed, with eight rows in an int32, lowest first."""
+    """It has 4 bits a weight, as `convert_from_uint4` takes them: transposed, eight rows in an int32, lowest first."""
 
     codes: Tensor  # [columns, rows / 8]
     scales: Tensor  # [groups, rows]

@@ -16,7 +16,7 @@ Widenable = Tensor | ScaledMatrix | BlockMatrix | Int4Matrix
 
 @dataclass(frozen=True)
 class WidenedExperts:
-    """As `Experts`. They are widened for each call, and run on the 16-bit kernel."""
+    """These work as `Experts` do. They are widened for each call, and run on the 16-bit kernel."""
 
     gate_up: list[Widenable]
     down: list[Widenable]
@@ -36,7 +36,10 @@ def _widened(matrix: Widenable, dtype: torch.dtype) -> Tensor:
 
 @dataclass(frozen=True)
 class BlockExperts:
-    """As `Experts`, for the kernel that takes FP8 weights with block scales. Activations stay in bfloat16."""
+    """These work as `Experts` do, on the kernel that takes FP8 weights with block scales.
+
+    Activations stay in bfloat16.
+    """
 
     gate_up: list[BlockMatrix]
     down: list[BlockMatrix]
@@ -71,7 +74,10 @@ class BlockExperts:
 
 @dataclass(frozen=True)
 class Fp8Experts:
-    """As `Experts`, for the FP8 kernel. It rounds the input once, so the first expert's input scale serves all."""
+    """These work as `Experts` do, on the FP8 kernel.
+
+    It rounds the input once, so the first expert's input scale serves all.
+    """
 
     gate_up: list[Fp8Matrix]
     down: list[Fp8Matrix]

@@ -1,4 +1,7 @@
-"""Decode attention over a flat list of blocks. Its cost follows the list, not rows times the longest context."""
+"""Implements decode attention over a flat list of blocks.
+
+Its cost follows the list, not rows times the longest context.
+"""
 
 import warnings
 
@@ -24,7 +27,7 @@ def paged_attention(
     *,
     sinks: Tensor | None = None,
 ) -> Tensor:
-    """Attend one query per sequence: [rows, heads, head_size] at `positions` [rows] gives the same shape.
+    """Attends one query per sequence, and gives the shape of `query`, which is [rows, heads, head_size].
 
     `blocks.owners` index the rows. A row that sees no key gives zeros. `sinks` [heads] are scores that join the
     softmax and have no value.
@@ -36,7 +39,7 @@ def paged_attention(
 def paged_attention_of_runs(
     query: Tensor, positions: Tensor, cache: KVCache, blocks: BlockList, rule: AttentionRule, sinks: Tensor | None
 ) -> Tensor:
-    """The same for [rows * width, heads, head_size] at `positions` [rows, width].
+    """Attends several queries per sequence: [rows * queries, heads, head_size] at `positions` [rows, queries].
 
     A row's queries are taken as further heads of their group, so each key is read once.
     """

@@ -1,4 +1,4 @@
-"""Attention for a tile of prompt tokens over the cache, which already holds the tile's own keys."""
+"""Implements attention for a tile of prompt tokens over the cache, which already holds the tile's own keys."""
 
 from typing import Literal
 
@@ -26,7 +26,7 @@ def prefill_attention(
     sinks: Tensor | None = None,
     last_visible: Tensor | None = None,
 ) -> Tensor:
-    """Attend [queries, heads, head_size]; a query sees the blocks whose owner equals its own.
+    """Attends [queries, heads, head_size]; a query sees the blocks whose owner equals its own.
 
     Memory follows queries times listed keys, so feed a long chunk as several tiles. A query that sees no key gives
     finite garbage. Layers with a soft cap or with `sinks` [heads] use plain torch, whatever `fused` says. A query sees
@@ -48,7 +48,7 @@ def seen_in_tile(
     rule: AttentionRule,
     last_visible: Tensor | None = None,
 ) -> Tensor:
-    """[queries, listed keys]"""
+    """Says which keys each query sees, as [queries, listed keys]."""
     last_visible = None if last_visible is None else last_visible[:, None, None]
     seen = rule.visible(positions[:, None, None], cache.key_positions(blocks), last_visible)
     return (seen & (owners[:, None] == blocks.owners)[..., None]).flatten(1)
@@ -68,7 +68,7 @@ def masked_attention(
     softmax_mode: SoftmaxMode = "None",
     sinks: Tensor | None = None,
 ) -> Tensor:
-    """Each is [batch, heads, tokens, head_size], and `sinks` has a score for each of those heads and tokens.
+    """Each input is [batch, heads, tokens, head_size], and `sinks` has a score for each of those heads and tokens.
 
     `mask` is added to the scores, and already holds the rule's window.
     """
@@ -91,7 +91,7 @@ def mode_for(dtype: torch.dtype, wanted: SoftmaxMode) -> SoftmaxMode:
 def _by_matmul(
     query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, rule: AttentionRule, sinks: Tensor | None
 ) -> Tensor:
-    """One key head at a time, so that only its group's scores exist at once."""
+    """Takes one key head at a time, so that only its group's scores exist at once."""
     kv_heads = keys.shape[1]
     outputs = []
     for head, group in enumerate(query.chunk(kv_heads, dim=1)):

@@ -1,4 +1,4 @@
-"""The linear recurrences of state layers, in float32.
+"""Defines the linear recurrences of state layers, in float32.
 
 Each head's state is a matrix [key size, value size]. A token decays it, adds its key times a value, and reads it with
 its query. Mamba2 adds the value as it is. A delta net first takes away what the state already says for that key.
@@ -17,7 +17,7 @@ CHUNK = 64  # tokens that are worked on at once; a power of two
 
 
 class Terms(NamedTuple):
-    """Each begins with [tokens, heads]."""
+    """Each term's shape begins with [tokens, heads]."""
 
     query: Tensor
     key: Tensor
@@ -35,11 +35,11 @@ class Recurrence:
     value_size: int
 
     def terms(self, convolved: Tensor, gates: Tensor, *weights: Tensor) -> Terms:
-        """From the convolution's result, the rest of the layer's input, and its weights for each head."""
+        """Makes the terms from the convolution's result, the rest of the layer's input, and the heads' weights."""
         raise NotImplementedError
 
     def terms_of_run(self, convolved: Tensor, gates: Tensor, *weights: Tensor) -> Terms:
-        """The same for consecutive tokens of a prompt."""
+        """Makes the terms for consecutive tokens of a prompt."""
         return self.terms(convolved, gates, *weights)
 
     def _for_each_head(self, by_key_head: Tensor) -> Tensor:
@@ -83,7 +83,10 @@ class DeltaNet(Recurrence):
 
 
 def advance_one(terms: Terms, states: Tensor) -> tuple[Tensor, Tensor]:
-    """Each token with a state of its own. Gives [tokens, heads, value size], and the new states."""
+    """Advances by one token each, where every token has a state of its own.
+
+    Gives [tokens, heads, value size], and the new states.
+    """
     states = states * terms.log_decay.exp()[..., None, None]
     value = terms.value[..., None, :]
     if terms.strength is not None:
@@ -93,7 +96,10 @@ def advance_one(terms: Terms, states: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def advance_run(terms: Terms, real: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
-    """Consecutive tokens, a multiple of CHUNK, on one state. Those that are not `real` [tokens] leave it alone."""
+    """Advances one state by consecutive tokens, whose number is a multiple of CHUNK.
+
+    Those that are not `real` [tokens] leave it alone.
+    """
     query, value = _by_chunk(terms.query), _by_chunk(terms.value)
     key = _by_chunk(torch.where(real[:, None, None], terms.key, 0))
     decayed = _by_chunk(torch.where(real[:, None], terms.log_decay, 0)).cumsum(-1)[..., None]  # since the chunk began
@@ -121,12 +127,14 @@ def advance_run(terms: Terms, real: Tensor, state: Tensor) -> tuple[Tensor, Tens
 
 
 def _by_chunk(x: Tensor) -> Tensor:
-    """[tokens, heads, ...] to [chunks, heads, CHUNK, ...]."""
+    """Turns [tokens, heads, ...] into [chunks, heads, CHUNK, ...]."""
     return x.unflatten(0, (-1, CHUNK)).transpose(1, 2)
 
 
 def _invert_unit_lower(matrix: Tensor, places: Tensor) -> Tensor:
-    """Of the identity plus what lies below the diagonal. Each round joins pairs of inverted diagonal blocks.
+    """Gives the inverse of the identity plus what lies below the diagonal.
+
+    Each round joins pairs of inverted diagonal blocks.
 
     A series in powers of the matrix would need as many products, but cancels badly where keys repeat.
     """

@@ -1,4 +1,4 @@
-"""Rotary position embedding."""
+"""Defines rotary position embedding."""
 
 from collections.abc import Callable
 
@@ -7,7 +7,7 @@ from torch import Tensor
 
 
 def rotary(x: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool = False, fused: bool = False) -> Tensor:
-    """Rotate [tokens, heads, head_size] by `cos` and `sin` [tokens, pairs]; features past 2 * pairs pass through.
+    """Rotates [tokens, heads, head_size] by `cos` and `sin` [tokens, pairs]; features past 2 * pairs pass through.
 
     Pairs are (i, i + pairs) as in NeoX and Llama, or (2i, 2i + 1) as in GPT-J if `interleaved`.
     """
@@ -15,7 +15,7 @@ def rotary(x: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool = False, fu
 
 
 def rotation(cos: Tensor, sin: Tensor, interleaved: bool, fused: bool) -> Callable[[Tensor], Tensor]:
-    """`rotary` for several tensors, such as queries and keys, which then share the preparation of the tables."""
+    """Gives `rotary` for several tensors, such as queries and keys, which then share the preparation of the tables."""
     width = 2 * cos.shape[-1]
     cos = cos[:, None]
     sin = sin[:, None]

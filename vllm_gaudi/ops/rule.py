@@ -1,4 +1,4 @@
-"""What a layer's queries may see, and how its scores are shaped."""
+"""Defines what a layer's queries may see, and how its scores are shaped."""
 
 from dataclasses import dataclass
 
@@ -25,7 +25,7 @@ class AttentionRule:
         return seen
 
     def scores(self, query: Tensor, keys: Tensor) -> Tensor:
-        """Float32 scores of [..., queries, head_size] and [..., head_size, keys].
+        """Gives the float32 scores of [..., queries, head_size] and [..., head_size, keys].
 
         Only a product of float32 inputs is certain not to be rounded. A card pays for that with a copy of the keys.
         """

@@ -1,4 +1,4 @@
-"""The arithmetic of sampling, on float32 [rows, vocabulary] with one value of each option per row.
+"""Defines the arithmetic of sampling, on float32 [rows, vocabulary] with one value of each option per row.
 
 On a card its cost is the number of passes over such a tensor, so whatever can be is done on a few values a row.
 """
@@ -13,12 +13,12 @@ from vllm_gaudi.ops.noise import exponential_noise
 
 
 def batched_count_greater_than(x: Tensor, values: Tensor) -> Tensor:
-    """How many entries of each row are at least its value [rows, 1]: that value's rank. The name is vLLM's."""
+    """Says how many entries of each row are at least its value [rows, 1]: that value's rank. The name is vLLM's."""
     return torch.ge(x, values).sum(dim=-1)
 
 
 def candidates(logits: Tensor, temperature: Tensor, min_p: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
-    """Which tokens survive min-p, top-k and top-p, in that order. The best one always does.
+    """Says which tokens survive min-p, top-k and top-p, in that order. The best one always does.
 
     As in vLLM, top-k keeps all ties at its edge and top-p cuts through them. The stable sort drops the highest ids, so
     that a seeded request does not depend on the batch's shape.
@@ -38,9 +38,9 @@ def candidates(logits: Tensor, temperature: Tensor, min_p: Tensor, top_k: Tensor
 
 
 def draw(logits: Tensor, keys: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
-    """int64 [rows, 1]: a token from each row's softmax. It depends only on that row, its key and its position.
+    """Draws a token from each row's softmax, as int64 [rows, 1]. It depends only on that row, its key and its position.
 
-    Also says for which rows that holds: one whose logits have overflowed has no softmax.
+    It also says for which rows that holds: one whose logits have overflowed has no softmax.
 
     A race of exponential clocks picks a group of neighbouring ids, and another a token of that group. That is as exact
     as one race of all tokens, and needs noise for twice the square root of their number. Similar distributions that
@@ -62,7 +62,7 @@ def draw(logits: Tensor, keys: Tensor, positions: Tensor) -> tuple[Tensor, Tenso
 
 
 def _count_leading(values: Tensor, holds: Callable[[Tensor], Tensor]) -> Tensor:
-    """[rows, 1]: for how many entries `holds`, which must be a row's first. It looks at few of them."""
+    """Counts, as [rows, 1], the entries for which `holds`. They must be a row's first. It looks at few of them."""
     length = values.shape[1]
     size = _group_size(length)
     whole_groups = holds(values[:, size - 1 :: size]).sum(-1, keepdim=True)
@@ -71,7 +71,7 @@ def _count_leading(values: Tensor, holds: Callable[[Tensor], Tensor]) -> Tensor:
 
 
 def _members(group: Tensor, size: int, length: int) -> tuple[Tensor, Tensor]:
-    """The places [rows, size] of each row's group, and which of them lie within `length`."""
+    """Gives the places [rows, size] of each row's group, and which of them lie within `length`."""
     places = group * size + torch.arange(size, device=group.device)
     return places.clamp(max=length - 1), places < length
 

@@ -1,4 +1,4 @@
-"""Attention to one part of a long context at a time, with the sums that let parts be merged exactly.
+"""Implements attention to one part of a long context at a time, with the sums that let parts be merged exactly.
 
 It calls the op under FusedSDPA, which also returns each query's greatest score and the inverse of its sum.
 """
@@ -18,7 +18,7 @@ _OP_ARGUMENTS = 11
 
 
 class Partial(NamedTuple):
-    """Attention to some keys, in float32."""
+    """Holds attention to some keys, in float32."""
 
     output: Tensor  # [queries, heads, head_size]
     log_sum: Tensor  # [queries, heads, 1]: of the exponentials of their scores, up to a constant of the softmax mode
@@ -31,7 +31,7 @@ def bridge_offers_slices(softmax_mode: SoftmaxMode) -> bool:
 
 
 def attend_causally(query: Tensor, keys: Tensor, values: Tensor, scale: float, softmax_mode: SoftmaxMode) -> Partial:
-    """Consecutive tokens to their own keys. Each tensor is [tokens, heads, head_size].
+    """Attends consecutive tokens to their own keys. Each tensor is [tokens, heads, head_size].
 
     The op's own causal path gives peaks and sums that are too inexact to merge. So each part of the queries attends to
     its own keys under a mask, and to those of the earlier parts without one.
@@ -53,7 +53,7 @@ def attend_causally(query: Tensor, keys: Tensor, values: Tensor, scale: float, s
 def attend_to_slice(
     query: Tensor, cache: KVCache, blocks: BlockList, start: Tensor, scale: float, softmax_mode: SoftmaxMode
 ) -> Partial:
-    """Every query to those listed keys that lie before the position `start` [1]. There must be at least one."""
+    """Attends every query to those listed keys that lie before the position `start` [1]. There must be at least one."""
     listed = _by_key_heads(*(part.flatten(0, 1) for part in cache.gather(blocks.ids, query.dtype)))
     mask = _mask(cache.key_positions(blocks).view(1, -1) < start, query)
     return _joined([_attend(part, *listed, mask, scale, softmax_mode) for part in bounded(query).split(MASKED_QUERIES)])
@@ -68,7 +68,7 @@ def attend_to_tile(
     rule: AttentionRule,
     softmax_mode: SoftmaxMode,
 ) -> Partial:
-    """As `prefill_attention`, with the sums."""
+    """Computes what `prefill_attention` does, with the sums."""
     listed = _by_key_heads(*(part.flatten(0, 1) for part in cache.gather(blocks.ids, query.dtype)))
     mask = _mask(seen_in_tile(positions, owners, cache, blocks, rule), query)
     return _attend(bounded(query), *listed, mask, rule.scale, softmax_mode)
@@ -90,7 +90,7 @@ def _joined(parts: list[Partial]) -> Partial:
 
 
 def _mask(seen: Tensor, query: Tensor) -> Tensor:
-    """From [queries or 1, keys], in the dtype that the op computes in."""
+    """Makes a mask from [queries or 1, keys], in the dtype that the op computes in."""
     return additive_mask(seen[None, None, None], torch.float32 if query.dtype == torch.float16 else query.dtype)
 
 
@@ -126,7 +126,7 @@ def _by_key_heads(keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _by_key_head(x: Tensor, kv_heads: int) -> Tensor:
-    """[tokens, heads, size] to [1, kv_heads, group, tokens, size]. A copy, since the op misreads a slice."""
+    """Turns [tokens, heads, size] into [1, kv_heads, group, tokens, size]. A copy, since the op misreads a slice."""
     by_head = widened(x).transpose(0, 1).clone(memory_format=torch.contiguous_format)
     return by_head.unflatten(0, (1, kv_heads, -1))
 

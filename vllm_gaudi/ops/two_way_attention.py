@@ -1,4 +1,4 @@
-"""Attention that looks both ways and has no cache: that of text encoders and of image towers."""
+"""Implements attention that looks both ways and has no cache: that of text encoders and of image towers."""
 
 from collections.abc import Sequence
 
@@ -16,21 +16,27 @@ MOST_PAIRS = 1 << 26
 def attend_where(
     query: Tensor, keys: Tensor, values: Tensor, seen: Tensor | None, rule: AttentionRule, fused: bool
 ) -> Tensor:
-    """Each is [batch, tokens, heads, head_size], and `seen` broadcasts to [batch, queries, keys]. None sees all."""
+    """Each input is [batch, tokens, heads, head_size], and `seen` broadcasts to [batch, queries, keys].
+
+    None sees all.
+    """
     by_head, keys, values = (widened(part).transpose(1, 2) for part in (query, keys, values))
     mask = None if seen is None else additive_mask(seen[:, None], by_head.dtype)
     return masked_attention(by_head, keys, values, mask, rule, fused).transpose(1, 2).to(query.dtype)
 
 
 def within_window(query_positions: Tensor, key_positions: Tensor, window: int) -> Tensor:
-    """[queries, keys]. The window reaches as far to each side."""
+    """Says which keys lie within each query's window, as [queries, keys]. The window reaches as far to each side."""
     return (query_positions[:, None] - key_positions).abs() < window
 
 
 def attend_segment_by_segment(
     query: Tensor, keys: Tensor, values: Tensor, lengths: Sequence[int], rule: AttentionRule
 ) -> Tensor:
-    """For the CPU, at exact sizes. Each is [1, tokens, heads, head_size]. Tokens after the last segment get zeros."""
+    """Attends at exact sizes, for the CPU.
+
+    Each is [1, tokens, heads, head_size]. Tokens after the last segment get zeros.
+    """
 
     def attend(query: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         if not rule.window:
@@ -46,7 +52,9 @@ def attend_segment_by_segment(
 def attend_in_segments(
     query: Tensor, keys: Tensor, values: Tensor, ends: Tensor, longest: int | None, rule: AttentionRule, fused: bool
 ) -> Tensor:
-    """Each is [1, tokens, heads, head_size]. A token sees its own segment, and the tokens after the last are padding.
+    """Each input is [1, tokens, heads, head_size].
+
+    A token sees its own segment, and the tokens after the last are padding.
 
     `ends` is a 0 and then where each segment ends, padded with zeros or with the last. If no segment has more than
     `longest` tokens, the work is linear in their number.
@@ -69,7 +77,7 @@ def attend_in_segments(
 def _attend_to_neighbours(
     query: Tensor, keys: Tensor, values: Tensor, segments: Tensor, size: int, rule: AttentionRule, fused: bool
 ) -> Tensor:
-    """Each `size` queries to their own keys, and to as many before and after them."""
+    """Attends each `size` queries to their own keys, and to as many before and after them."""
 
     def with_neighbours(x: Tensor) -> Tensor:
         own = x.unflatten(0, (-1, size))

@@ -1,1 +1,1 @@
-"""The bridge to vLLM: the only package that imports it, apart from the `check` command."""
+"""This is the bridge to vLLM, and the only package that imports it, apart from the command."""

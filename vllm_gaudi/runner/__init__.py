@@ -1,1 +1,1 @@
-"""The model runner: prepare, forward, delayed sample, callback. No vLLM is imported here."""
+"""Implements the model runner: prepare, forward, delayed sample, callback. No vLLM is imported here."""

@@ -1,4 +1,4 @@
-"""Stage 4: waits for the copy and trims the padding. It reads only its snapshot, so any thread may run it."""
+"""Stage 4 waits for the copy and trims the padding. It reads only its snapshot, so any thread may run it."""
 
 from collections.abc import Callable
 

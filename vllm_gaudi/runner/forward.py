@@ -1,4 +1,4 @@
-"""Stage 2: resolves the input ids on the device, and runs the model."""
+"""Stage 2 resolves the input ids on the device, and runs the model."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""Stage 1: a scheduler's plan becomes one flat token batch, padded to a bucket, in one upload."""
+"""Stage 1 makes a scheduler's plan one flat token batch, padded to a bucket, in one upload."""
 
 from collections.abc import Callable, Sequence
 

@@ -1,4 +1,4 @@
-"""Warm-up in two parts: a coarse set of shapes that covers every legal step, then the finer ones, one at a time."""
+"""Warms up a coarse set of shapes that covers every legal step, and later the finer ones, one at a time."""
 
 from collections import deque
 from collections.abc import Sequence
@@ -28,7 +28,7 @@ class QuickWarmup:
 
     @property
     def progress(self) -> float:
-        """The share of the finer shapes that is compiled."""
+        """Gives the share of the finer shapes that is compiled."""
         return 1 - len(self._finer) / self._finer_count if self._finer else 1.0
 
     def start(self) -> None:
@@ -63,7 +63,7 @@ class QuickWarmup:
 
 
 def _coarse_set(family: Sequence[Shape]) -> list[Shape]:
-    """From the largest down, each shape for which no chosen one can stand in."""
+    """Takes, from the largest down, each shape for which no chosen one can stand in."""
     chosen: list[Shape] = []
     for shape in sorted(family, key=lambda shape: own_recipe(shape).sizes, reverse=True):
         if not any(_can_stand_in(own_recipe(other), own_recipe(shape)) for other in chosen):

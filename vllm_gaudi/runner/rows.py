@@ -1,4 +1,4 @@
-"""Which request has which row. A request keeps its row from admission to release."""
+"""Says which request has which row. A request keeps its row from admission to release."""
 
 from collections.abc import Sequence
 

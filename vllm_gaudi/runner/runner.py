@@ -51,7 +51,7 @@ class Runner:
 
     @property
     def has_known_sizes(self) -> bool:
-        """Whether a warm-up can compile all that any request needs."""
+        """Says whether a warm-up can compile all that any request needs."""
         return all(part.has_known_sizes for part in self.parts)
 
     @torch.inference_mode()

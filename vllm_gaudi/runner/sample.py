@@ -1,4 +1,4 @@
-"""Stage 3: the head works on the final states. It starts the copy of its results, and does not wait for it."""
+"""Stage 3 has the head work on the final states. It starts the copy of its results, and does not wait for it."""
 
 from collections.abc import Callable, Sequence
 

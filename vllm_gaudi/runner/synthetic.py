@@ -17,7 +17,7 @@ _REQUEST_ID = "warm-up"
 
 
 def run_shape(runner: Runner, shape: Shape) -> None:
-    """Run every graph that a step of this shape can need, and wait for them."""
+    """Runs every graph that a step of this shape can need, and waits for them."""
     if not shape.samples:
         _run(runner, shape, Options(), length=1)  # stops in mid-prompt
         return

@@ -1,4 +1,4 @@
-"""Where a step's tokens come from: those of a prompt from the host, and all later ones from the device."""
+"""Says where a step's tokens come from: those of a prompt from the host, and all later ones from the device."""
 
 from typing import Protocol
 
@@ -14,7 +14,7 @@ from vllm_gaudi.step.types import FlatBatch, Run, Spans, StepPlan
 
 
 class TokensOnDevice(Protocol):
-    """What only the device knows of each row. Only the head writes to it."""
+    """Holds what only the device knows of each row. Only the head writes to it."""
 
     def resolve(self, buffer: Tensor, records: Tensor) -> Tokens:
         """Reads the flat batch, and fills in what the host could not know. It is traced."""
@@ -31,7 +31,7 @@ class TokenSource:
         raise NotImplementedError
 
     def _scheduled(self, plan: StepPlan, known: Rows) -> np.ndarray:
-        """[3, requests]: rows, first positions and lengths."""
+        """Gives the rows, first positions and lengths, as [3, requests]."""
         assert min(plan.num_scheduled_tokens) > 0, "the plan holds a request without tokens"
         rows = list(map(known.by_request_id.__getitem__, plan.request_ids))
         return np.array((rows, plan.num_computed_tokens, plan.num_scheduled_tokens))

@@ -18,7 +18,10 @@ Families = Sequence[Sequence[Shape]]
 
 
 def every_shape(runner: Runner) -> Families:
-    """Shapes that between them hold every recipe. Those of one family differ only in one recipe: see `own_recipe`."""
+    """Gives shapes that between them hold every recipe.
+
+    Those of one family differ only in one recipe: see `own_recipe`.
+    """
     families = runner.cache.shapes()
     smallest = families[0][0]
     return [*families, [replace(smallest, samples=samples) for samples in runner.buckets.rows]]
@@ -32,12 +35,12 @@ def extra_launches(runner: Runner) -> list[ExtraLaunch]:
 
 
 def own_recipe(shape: Shape) -> Recipe:
-    """The one for whose sake a shape is in `every_shape`: the last of its step, kernel call, sampler and drafter."""
+    """Gives the recipe for whose sake a shape is in `every_shape`, which is its last."""
     return shape.recipes()[-1]
 
 
 def largest_shapes(runner: Runner) -> list[Shape]:
-    """Those that need the most memory: of each family the one of greatest area, and the one with most blocks."""
+    """Gives the shapes that need the most memory: of each family the largest, and the one with most blocks."""
     most_tokens = runner.buckets.tokens[-1]
     shapes: list[Shape] = []
     for family in every_shape(runner):

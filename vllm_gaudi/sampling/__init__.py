@@ -1,4 +1,4 @@
-"""From hidden states to tokens, with the state that each request option needs.
+"""Turns hidden states into tokens, with the state that each request option needs.
 
 Penalties and bad-word matches advance on the device, from each row's last token. A random draw picks a group of token
 ids and then a token of that group, each by a race whose noise is hashed from the seed and the position. A request

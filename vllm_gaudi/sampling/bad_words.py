@@ -1,4 +1,6 @@
-"""Bad words of several tokens. They are matched on the device, so that the token still in flight counts.
+"""Bans the bad words that have several tokens.
+
+They are matched on the device, so that the token still in flight counts.
 
 A request's words lie end to end. `matched[j]` says that the output so far ends with j's word up to and including j,
 which one shift and one comparison keep true from token to token.
@@ -29,7 +31,7 @@ class BadWords(Tracker):
         self._matched = device.upload(np.zeros((rows, MAX_BAD_WORD_TOKENS), np.bool_))
 
     def encode(self, request: Request, into: np.ndarray) -> None:
-        """Each entry's token, and whether it begins its word, ends it, and is matched."""
+        """Stores each entry's token, and whether it begins its word, ends it, and is matched."""
         tokens, begins, ends, matched = into.reshape(_ENCODED_SHAPE)
         output = request.token_ids[request.prompt_length :]
         first = 0
@@ -62,7 +64,7 @@ class BadWords(Tracker):
         return (_shifted(matched) | begins) & (tokens == token)
 
     def objects_to(self, state: State) -> Tensor:
-        """What would complete a word."""
+        """Objects to each token that would complete a word."""
         matched, tokens, _, ends = state
         completes = _shifted(matched) & ends
         return completes.new_zeros(tokens.shape[0], self._vocabulary).scatter_add_(1, tokens.long(), completes)

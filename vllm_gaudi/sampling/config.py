@@ -1,4 +1,4 @@
-"""What the sampler is told at start-up."""
+"""Defines what the sampler is told at start-up."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -21,7 +21,10 @@ class SamplerConfig:
 
     @cached_property
     def logprob_buckets(self) -> Ladder:
-        """How many of the best tokens a report can list. A high limit must not burden those who ask for few."""
+        """Gives the numbers of best tokens that a report can list.
+
+        A high limit must not burden those who ask for few.
+        """
         sizes = []
         size = _FEW_LOGPROBS
         while size * _LOGPROB_STEP <= self.max_logprobs:

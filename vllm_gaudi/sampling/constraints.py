@@ -28,7 +28,7 @@ IN_OUTPUT = 64
 
 
 class Tables(NamedTuple):
-    """Each [rows, vocabulary]."""
+    """Each table is [rows, vocabulary]."""
 
     bias: Tensor
     penalties: Tensor  # for presence and frequency
@@ -36,7 +36,9 @@ class Tables(NamedTuple):
 
 
 class Constraints(Part):
-    """One row of state per request. Rows of unconstrained requests are stale; those read the spare row instead.
+    """It keeps one row of state for each request.
+
+    Rows of unconstrained requests are stale; those read the spare row instead.
 
     The tables in which a step changes single entries are flat, since only a direct write stays in place on a card.
     """
@@ -61,7 +63,7 @@ class Constraints(Part):
         self._store = compiler.compile(self._store_row)
 
     def admit(self, row: int, request: Request) -> None:
-        """One upload and one launch, for a constrained request."""
+        """A constrained request costs one upload and one launch."""
         options = request.options
         if not options.constrained:
             return
@@ -106,7 +108,7 @@ class Constraints(Part):
     def apply(
         self, logits: Tensor, rows: Tensor, positions: Tensor, last_tokens: Tensor, options: Tensor, off_grammar: Tensor
     ) -> Tensor:
-        """Count each row's last token, then constrain its logits. `off_grammar` is true for a forbidden token."""
+        """Counts each row's last token, then constrains its logits. `off_grammar` is true for a forbidden token."""
         rows, constrained = self._own_rows(rows, options)
         positions = positions[:, None]
         last_tokens = last_tokens[:, None]
@@ -116,7 +118,7 @@ class Constraints(Part):
         return self._constrain(logits, self._tables(rows), states, positions, options, off_grammar)
 
     def _own_rows(self, rows: Tensor, options: Tensor) -> tuple[Tensor, Tensor]:
-        """And [rows, 1]: which are constrained."""
+        """Also gives [rows, 1], which says which rows are constrained."""
         constrained = column(options, Column.CONSTRAINED) > 0
         return torch.where(constrained[:, 0], rows.long(), self._spare_row), constrained
 

@@ -9,7 +9,7 @@ from vllm_gaudi.step.types import Batch, GrammarMask
 
 
 class GrammarBits:
-    """int8 [samples * decode_query_len, vocabulary / 8], with a bit set for each token that the grammar forbids."""
+    """Its masks are int8 [picks, vocabulary / 8], with a bit set for each token that the grammar forbids."""
 
     def __init__(self, buckets: Buckets, vocabulary: int, device: Device) -> None:
         self._device = device
@@ -35,7 +35,7 @@ class GrammarBits:
         return self._upload(forbidden)
 
     def unpack(self, bits: Tensor) -> Tensor:
-        """bool [samples, vocabulary]. Meant to be traced."""
+        """Gives the masks as bool [picks, vocabulary]. It is traced."""
         return (bits[..., None] & self._bit_values).bool().flatten(1)[:, : self._vocabulary]
 
     def _nothing_forbidden(self, samples: int) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""The logprob report: one float32 row per position, so that one copy brings everything to the host.
+"""Defines the logprob report: one float32 row per position, so that one copy brings everything to the host.
 
     token, its value, its rank | ids of the best tokens | their values | values of the request's own ids
 
@@ -18,7 +18,7 @@ from vllm_gaudi.step.types import Logprobs
 
 
 class Report(NamedTuple):
-    """A report on its way to the host."""
+    """Holds a report on its way to the host."""
 
     download: Download
     length: int  # its rows without padding

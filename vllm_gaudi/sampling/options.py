@@ -1,4 +1,4 @@
-"""Each row's scalar sampling options, as one float32 table that is uploaded only after it has changed."""
+"""Defines each row's scalar sampling options, as one float32 table that is uploaded only after it has changed."""
 
 import enum
 import functools
@@ -39,12 +39,12 @@ class Column(enum.IntEnum):
 
 
 def column(options: Tensor, which: Column) -> Tensor:
-    """[rows, 1]"""
+    """Gives one option of each row, as [rows, 1]."""
     return options[:, int(which), None]
 
 
 def noise_keys(options: Tensor) -> Tensor:
-    """int32 [rows, 2]"""
+    """Gives each row's key for its noise, as int32 [rows, 2]."""
     words = options[:, int(Column.KEY) : int(Column.LOGPROB_IDS)].to(torch.int32)
     return words[:, :2] * 65536 + words[:, 2:]
 
@@ -65,7 +65,10 @@ def keep_candidates(logits: Tensor, options: Tensor) -> Tensor:
 
 
 def pick_random(logits: Tensor, options: Tensor, positions: Tensor, best_tokens: Tensor) -> tuple[Tensor, Tensor]:
-    """The tokens that follow `positions`, and the logits that they were drawn from. Greedy rows keep their best."""
+    """Gives the tokens that follow `positions`, and the logits that they were drawn from.
+
+    Greedy rows keep their best.
+    """
     logits = logits / column(options, Column.TEMPERATURE)
     drawn, is_sound = draw(logits, noise_keys(options), positions)
     tokens = torch.where((column(options, Column.DRAWS) > 0) & is_sound, drawn, best_tokens[:, None])
@@ -113,7 +116,7 @@ class OptionTable(Part):
         self._needs.pop(row, None)
 
     def needs(self, rows: np.ndarray) -> Needs:
-        """What any of the rows needs."""
+        """Says what any of the rows needs."""
         if not self._needs:
             return Needs.NOTHING
         distinct = set(map(self._needs.get, rows.tolist()))

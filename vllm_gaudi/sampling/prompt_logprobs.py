@@ -39,7 +39,7 @@ class PromptLogprobs(Part):
         self._prompts.pop(row, None)
 
     def __call__(self, hidden: Hidden) -> dict[str, list[Report]]:
-        """Score this step's part of each prompt. Gives all reports of the prompts that end here, by request id."""
+        """Scores this step's part of each prompt. Gives all reports of the prompts that end here, by request id."""
         finished = {}
         for run in hidden.batch.prompt_runs:
             if prompt := self._prompts.get(run.row):

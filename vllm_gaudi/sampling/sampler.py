@@ -1,4 +1,4 @@
-"""Hidden states to tokens, on the device."""
+"""Turns hidden states into tokens, on the device."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -85,11 +85,11 @@ class Sampler(Head):
     # What follows is traced.
 
     def _read(self, buffer: Tensor, sample_range: Tensor) -> Samples:
-        """One for each token to pick."""
+        """Gives a sample for each token to pick."""
         raise NotImplementedError
 
     def _inputs(self, rows: Tensor) -> Tensor:
-        """The token before each, unless that was part of a prompt."""
+        """Gives the token before each pick, unless that was part of a prompt."""
         raise NotImplementedError
 
     def _pick(self, rows: Tensor, tokens: Tensor) -> Tensor:
@@ -136,7 +136,7 @@ class Sampler(Head):
 
 
 class PlainSampler(Sampler):
-    """One token for each request, which becomes its row's last token."""
+    """Picks one token for each request, which becomes its row's last token."""
 
     def __init__(
         self, logits_at: LogitsAt, last_tokens: LastTokens, buckets: Buckets, config: SamplerConfig, compiler: Compiler

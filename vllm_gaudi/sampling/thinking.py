@@ -1,4 +1,4 @@
-"""The thinking budget: once a stretch of reasoning has that many tokens, the tokens that end it are forced.
+"""Once a stretch of reasoning has as many tokens as its budget, this forces the tokens that end it.
 
 A row's state is the length of its open stretch, or -1, and then its newest tokens. Past the budget, that length says
 which token of the end comes next.
@@ -82,6 +82,6 @@ def _ends_with(newest: Tensor, marker: Tensor) -> Tensor:
 
 
 def _after_last(tokens: np.ndarray, marker: tuple[int, ...]) -> int:
-    """0 if it does not occur."""
+    """Gives the place after the last occurrence, or 0 if there is none."""
     (places,) = (sliding_window_view(tokens, len(marker)) == marker).all(-1).nonzero()
     return int(places[-1]) + len(marker) if len(places) else 0

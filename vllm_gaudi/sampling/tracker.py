@@ -1,4 +1,4 @@
-"""The seam for an option that follows a request's output token by token, on the device."""
+"""Defines the seam for an option that follows a request's output token by token, on the device."""
 
 import enum
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ State = tuple[Tensor, ...]  # each [rows, any]; only the first changes from toke
 
 
 class Objection(enum.IntEnum):
-    """What can speak against a token. Each outweighs all those before it."""
+    """Holds what can speak against a token. Each outweighs all those before it."""
 
     STOPS = 1
     ENDS_BAD_WORD = 2
@@ -24,13 +24,13 @@ class Objection(enum.IntEnum):
 
 
 class Tracker:
-    """All methods but `encode` are meant to be traced."""
+    """All methods but `encode` are traced."""
 
     objection: ClassVar[Objection]
     encoded_size: int
 
     def encode(self, request: Request, into: np.ndarray) -> None:
-        """Fill float32 zeros of `encoded_size` with the state after the tokens that the request brings."""
+        """Fills float32 zeros of `encoded_size` with the state after the tokens that the request brings."""
         raise NotImplementedError
 
     def store(self, row: Tensor, encoded: Tensor) -> None:
@@ -43,15 +43,15 @@ class Tracker:
         raise NotImplementedError
 
     def after(self, state: State, token: Tensor) -> Tensor:
-        """The state's first tensor after one more token [rows, 1]."""
+        """Gives the state's first tensor after one more token [rows, 1]."""
         raise NotImplementedError
 
     def objects_to(self, state: State) -> Tensor:
-        """bool [rows, vocabulary]"""
+        """Says, as bool [rows, vocabulary], which tokens may not come next."""
         raise NotImplementedError
 
     def taking_in(self, state: State, tokens: Sequence[Tensor], real: Sequence[Tensor]) -> State:
-        """After each of the tokens, where it is `real`."""
+        """Gives the state after each of the tokens, where it is `real`."""
         for token, is_real in zip(tokens, real, strict=True):
             state = (torch.where(is_real, self.after(state, token), state[0]), *state[1:])
         return state

@@ -1,1 +1,1 @@
-"""What the stages share: the values, sizes and upload of one step."""
+"""Defines what the stages share: the values, sizes and upload of one step."""

@@ -1,4 +1,4 @@
-"""The static sizes that steps are padded to.
+"""Defines the static sizes that steps are padded to.
 
 Each axis is a ladder of sizes. Only a decode step's layer graph and a kernel call of a prompt's attention depend on two
 axes at once; everywhere else the counts add instead of multiplying.
@@ -24,12 +24,12 @@ def round_up(ladder: Ladder, size: int) -> int:
 
 
 def up_to(ladder: Ladder, size: int) -> Ladder:
-    """The buckets that sizes of at most `size` can round up to."""
+    """Gives the buckets that sizes of at most `size` can round up to."""
     return ladder[: bisect_left(ladder, size) + 1]
 
 
 def with_least_sizes(ladder: Ladder) -> Iterator[tuple[int, int]]:
-    """Each bucket, after the least size that rounds up to it."""
+    """Gives each bucket, after the least size that rounds up to it."""
     return zip((1, *(size + 1 for size in ladder)), ladder, strict=False)
 
 
@@ -61,12 +61,12 @@ class Limits:
 
     @property
     def decode_query_len(self) -> int:
-        """The tokens of a decoding request in a step."""
+        """Gives the tokens of a decoding request in a step."""
         return 1 + self.drafts
 
     @property
     def span(self) -> int:
-        """The positions that those can touch: drafts in flight may be rejected, and a drafter runs ahead."""
+        """Gives the positions that a decode can touch: drafts in flight may be rejected, and a drafter runs ahead."""
         return 1 + 3 * self.drafts
 
     @property
@@ -75,7 +75,7 @@ class Limits:
 
     @property
     def longest_block_list(self) -> int:
-        """Of one decode launch. Shared prefixes can make it longer than the cache."""
+        """Gives the most blocks that one decode launch lists. Shared prefixes can make it longer than the cache."""
         return max(self.blocks_per_request, min(self.gather_blocks, self.max_rows * self.blocks_per_request))
 
     @property
@@ -85,7 +85,7 @@ class Limits:
 
 @dataclass(frozen=True)
 class Ladders:
-    """Sizes chosen by the operator."""
+    """Holds sizes chosen by the operator."""
 
     tokens: Collection[int] = ()
     rows: Collection[int] = ()
@@ -125,7 +125,7 @@ class Buckets:
         return "; ".join(f"{name} {list(sizes)}" for name, sizes in axes.items())
 
     def shorten(self, max_length: int) -> None:
-        """Drop the block buckets that requests of at most `max_length` tokens cannot reach."""
+        """Drops the block buckets that requests of at most `max_length` tokens cannot reach."""
         self.limits = replace(self.limits, max_length=max_length)
         self.context = up_to(self.context, self.limits.blocks_per_request)
         self.blocks = up_to(self.blocks, self.limits.longest_block_list)
@@ -135,7 +135,7 @@ class Buckets:
 
 
 def _complete(name: str, chosen: Collection[int], default: Ladder) -> Ladder:
-    """The chosen sizes within what a legal step can reach, continued by default sizes if they stop short."""
+    """Gives the chosen sizes within what a legal step can reach, continued by default sizes if they stop short."""
     if not chosen:
         return default
     sizes = sorted({min(max(size, SMALLEST), default[-1]) for size in chosen})

@@ -1,4 +1,4 @@
-"""The running step, as the model's layers see it. It exists only while the forward stage runs the model."""
+"""Defines the running step, as the model's layers see it. It exists only while the forward stage runs the model."""
 
 import contextlib
 import copy
@@ -16,7 +16,7 @@ HostAttention = Sequence[Any]  # on the CPU, for each attention group: what the 
 
 @dataclass(frozen=True)
 class StepContext:
-    """A layer's graph may read the tensors and `decode_query_len`. The other fields are for code that runs outside graphs."""
+    """A layer's graph may read the tensors and the numbers. The other fields are for code that runs outside graphs."""
 
     buffer: Tensor
     token_range: Tensor

@@ -1,4 +1,4 @@
-"""The seam for what becomes of a step's final states: tokens, vectors, or nothing on this rank."""
+"""Defines the seam for what becomes of a step's final states: tokens, vectors, or nothing on this rank."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from vllm_gaudi.step.types import GrammarMask, Hidden, Request, StepResult
 
 @dataclass(frozen=True)
 class Pending:
-    """A step's results on their way to the host. It holds all that is needed to read them, so any thread may."""
+    """Holds a step's results on their way to the host. It holds all that is needed to read them, so any thread may."""
 
     requests: Sequence[Request] = ()  # those that get a result
     prefilling: Sequence[str] = ()  # the ids of those that are still in mid-prompt

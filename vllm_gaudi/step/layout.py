@@ -1,4 +1,4 @@
-"""The step buffer: all that the device needs to know about a step, as one int32 [records, 3] tensor.
+"""Defines the step buffer: all that the device needs to know about a step, as one int32 [records, 3] tensor.
 
 It is a row of sections. Each is declared once, here or beside its part, with its columns and its padding. `Layout`
 gives their order and sizes, and the writer, the readers' offsets and the capacity follow from that.
@@ -23,7 +23,7 @@ Column = Any  # an array where it is written, and an int32 tensor where it is re
 
 
 class Samples(NamedTuple):
-    """The requests that get a token."""
+    """Holds the requests that get a token."""
 
     token_indexes: Column  # in the flat batch
     rows: Column
@@ -31,7 +31,7 @@ class Samples(NamedTuple):
 
 
 class DraftSamples(NamedTuple):
-    """The same under speculation."""
+    """Holds the requests that get a token, under speculation."""
 
     token_indexes: Column  # of the token before the drafts
     rows: Column
@@ -39,13 +39,13 @@ class DraftSamples(NamedTuple):
 
 
 class Directory(NamedTuple):
-    """Where the sections begin: each attention group's, those of state layers, and those of a drafter's passes."""
+    """Says where the sections begin: each attention group's, those of state layers, and those of a drafter's passes."""
 
     record_offsets: Column
 
 
 class Tokens(NamedTuple):
-    """The flat batch."""
+    """Holds the flat batch."""
 
     ids: Column  # a negative one, ~row, stands for that row's last token, which only the device knows
     positions: Column
@@ -53,7 +53,7 @@ class Tokens(NamedTuple):
 
 
 class Queries(NamedTuple):
-    """The tokens that one group or tile attends for."""
+    """Holds the tokens that one group or tile attends for."""
 
     token_indexes: Column
     owners: Column  # a query sees the listed blocks of the same owner
@@ -61,7 +61,7 @@ class Queries(NamedTuple):
 
 
 class StateRows(NamedTuple):
-    """Whose state is advanced, and from where."""
+    """Says whose state is advanced, and from where."""
 
     rows: Column
     positions: Column
@@ -72,13 +72,13 @@ Records = TypeVar("Records", bound=tuple[Column, ...])
 
 @dataclass(frozen=True, eq=False)
 class Section(Generic[Records]):
-    """A named stretch of the buffer. Its columns are the fields of a NamedTuple, which has at most three."""
+    """It is a named stretch of the buffer. Its columns are the fields of a NamedTuple, which has at most three."""
 
     columns: type[Records]
     padding: Callable[[Buckets], tuple[int, int, int]] = lambda buckets: (0, 0, 0)
 
     def read(self, buffer: Tensor, indexes: Tensor) -> Records:
-        """The records at `indexes`: an index range plus the section's record offset. Meant to be traced."""
+        """Gives the records at `indexes`, which are an index range plus the section's record offset. It is traced."""
         columns = buffer.index_select(0, indexes).unbind(1)
         return self.columns(*columns[: len(self.columns._fields)])  # type: ignore[attr-defined]
 
@@ -101,7 +101,10 @@ def count_records(sections: SizedSections) -> int:
 
 
 def offset_after(indexes: Tensor) -> Tensor:
-    """[1]: where the next section begins. Adding a symbolic length instead would be an upload on a card."""
+    """Gives the offset [1] at which the next section begins.
+
+    Adding a symbolic length instead would be an upload on a card.
+    """
     return indexes[-1:] + 1
 
 
@@ -154,7 +157,7 @@ class Layout:
         return [*self._samples, (DIRECTORY, self._entries), *((section, tokens) for section in self._by_token)]
 
     def _listed(self, shape: Shape) -> list[SizedSections]:
-        """For each entry of the directory."""
+        """Gives the sections of each entry of the directory."""
         by_type: list[SizedSections]
         state: SizedSections
         if isinstance(shape, DecodeShape):
@@ -208,22 +211,22 @@ class Layout:
             space[count:] = section.padding(self.buckets)
 
     def read_by_token(self, section: Section[Records], buffer: Tensor, token_range: Tensor) -> Records:
-        """One of the sections that have a record for each token. Meant to be traced."""
+        """Reads one of the sections that have a record for each token. It is traced."""
         records = token_range + self.tokens_offset
         for _ in range(self._places[section.columns.__name__]):
             records = token_range + offset_after(records)
         return section.read(buffer, records)
 
     def read_record_offsets(self, buffer: Tensor) -> tuple[Tensor, ...]:
-        """[1] for each attention type, unless they are grouped, and last for state. Meant to be traced."""
+        """Gives an offset [1] for each attention type, unless they are grouped, and last for state. It is traced."""
         return _read_directory(buffer, self.tokens_offset - len(self.drafting_types), self.record_offset_count)
 
     def read_drafting_offsets(self, buffer: Tensor) -> tuple[Tensor, ...]:
-        """The same for a drafter's passes."""
+        """Gives an offset [1] for each attention type of a drafter's passes."""
         return _read_directory(buffer, self.tokens_offset, len(self.drafting_types))
 
     def read_group_offset(self, buffer: Tensor, attention_group: Tensor) -> Tensor:
-        """Meant to be traced."""
+        """Gives the offset [1] of an attention group's sections. It is traced."""
         return DIRECTORY.read(buffer, attention_group + self.directory_offset).record_offsets.long()
 
 

@@ -1,4 +1,4 @@
-"""A request's sampling options."""
+"""Defines a request's sampling options."""
 
 import enum
 from collections.abc import Collection, Mapping, Sequence
@@ -9,7 +9,7 @@ MAX_LOGPROB_TOKEN_IDS = 256
 
 
 class Needs(enum.IntFlag):
-    """The sampler graphs that a request needs beyond the greedy pick."""
+    """Holds the sampler graphs that a request needs beyond the greedy pick."""
 
     NOTHING = 0
     CONSTRAIN = 1
@@ -20,7 +20,7 @@ class Needs(enum.IntFlag):
 
 @dataclass(frozen=True)
 class Options:
-    """A request's sampling options, with vLLM's meanings. The defaults are greedy."""
+    """Holds a request's sampling options, with vLLM's meanings. The defaults are greedy."""
 
     temperature: float = 0.0
     top_k: int = 0  # 0 keeps all
@@ -61,5 +61,5 @@ class Options:
 
     @property
     def best_logprobs(self) -> int:
-        """How many of the best tokens to report with each sampled one."""
+        """Says how many of the best tokens to report with each sampled one."""
         return 0 if self.logprob_token_ids else self.logprobs or 0

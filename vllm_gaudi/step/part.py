@@ -1,4 +1,4 @@
-"""The seam through which anything but the model takes part in a step."""
+"""Defines the seam through which anything but the model takes part in a step."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,7 +13,7 @@ from vllm_gaudi.step.types import Batch, ExtraLaunch, FlatBatch, Request, Run
 
 @dataclass
 class StepWriter:
-    """A step while it is being prepared. The source of tokens begins it, and each part may add to it."""
+    """Holds a step while it is being prepared. The source of tokens begins it, and each part may add to it."""
 
     batch: FlatBatch
     requests: Mapping[int, Request]  # by row
@@ -25,7 +25,7 @@ class StepWriter:
 
 
 class StepReader(NamedTuple):
-    """A step as the embedding's graph sees it."""
+    """It is a step as the embedding's graph sees it."""
 
     layout: Layout
     buffer: Tensor
@@ -38,7 +38,10 @@ class StepReader(NamedTuple):
 
 
 class Part:
-    """The one owner of some state, which it keeps by row. The stages call only the methods that a subclass defines."""
+    """It is the one owner of some state, which it keeps by row.
+
+    The stages call only the methods that a subclass defines.
+    """
 
     sections: Sequence[Section] = ()  # of the step buffer, each with a record for every token
     step_inputs: Sequence[str] = ()  # those of its `inputs` that the model's layers read, through `step_input`

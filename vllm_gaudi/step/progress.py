@@ -1,4 +1,4 @@
-"""What only the device knows of a request's progress."""
+"""Defines what only the device knows of a request's progress."""
 
 import numpy as np
 import torch
@@ -10,7 +10,7 @@ from vllm_gaudi.step.layout import TOKENS, Tokens
 
 
 class LastTokens:
-    """Each row's last sampled token. The sampler is the only writer, and all methods are meant to be traced.
+    """Holds each row's last sampled token. The sampler is the only writer, and all methods are traced.
 
     A new request never reads the token of its row's former one: the prepare stage asserts that it has sampled first.
     """
@@ -25,7 +25,7 @@ class LastTokens:
         return self.table.index_select(0, rows)
 
     def resolve(self, buffer: Tensor, records: Tensor) -> Tokens:
-        """Read the flat batch, with each negative id, ~row, replaced by that row's last token."""
+        """Reads the flat batch, with each negative id, ~row, replaced by that row's last token."""
         ids, positions, slot_mapping = TOKENS.read(buffer, records)
         rows = (~ids).clamp(min=0)
         return Tokens(torch.where(ids < 0, self.read(rows), ids), positions, slot_mapping)

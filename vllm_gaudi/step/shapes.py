@@ -1,4 +1,4 @@
-"""The padded sizes of a step. They fix its upload's layout, and all that a card compiles for it."""
+"""Defines the padded sizes of a step. They fix its upload's layout, and all that a card compiles for it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,14 +12,14 @@ SizedSections = list[tuple["Section", int]]  # each with its number of records
 
 @dataclass(frozen=True, eq=False)
 class CallType:
-    """One graph of a kernel. It is declared beside that kernel."""
+    """It is one graph of a kernel. It is declared beside that kernel."""
 
     name: str
     sections: Callable[[int, int], SizedSections]  # of the step buffer, for a call's queries and blocks
 
 
 class KernelCall(NamedTuple):
-    """One launch of a mixed step's attention or state layer."""
+    """It is one launch of a mixed step's attention or state layer."""
 
     type: CallType
     queries: int
@@ -30,7 +30,10 @@ class KernelCall(NamedTuple):
 
 
 class Recipe(NamedTuple):
-    """Something that a card compiles separately. Any step also fits a recipe of its family whose sizes are larger."""
+    """It is something that a card compiles separately.
+
+    Any step also fits a recipe of its family whose sizes are larger.
+    """
 
     family: str
     sizes: tuple[int, ...]
@@ -52,7 +55,7 @@ class DecodeShape:
         return [Recipe("decode step", (self.tokens, *self.block_lists)), *_sampling_recipes(self)]
 
     def resized(self, recipes: list[Recipe]) -> "DecodeShape":
-        """The shape whose `recipes()` these are."""
+        """Gives the shape whose `recipes()` these are."""
         sizes = (recipe.sizes for recipe in recipes)
         tokens, *block_lists = next(sizes)
         return DecodeShape(tokens, self.samples and next(sizes)[0], tuple(block_lists), next(sizes, ()))
@@ -60,7 +63,7 @@ class DecodeShape:
 
 @dataclass(frozen=True)
 class MixedShape:
-    """Any other step. Its attention runs apart from the layer's graph."""
+    """It is any other step. Its attention runs apart from the layer's graph."""
 
     tokens: int
     samples: int = 0
@@ -78,7 +81,7 @@ class MixedShape:
         return [Recipe("mixed step", (self.tokens,)), *attention, *state, *_sampling_recipes(self)]
 
     def resized(self, recipes: list[Recipe]) -> "MixedShape":
-        """The shape whose `recipes()` these are."""
+        """Gives the shape whose `recipes()` these are."""
         sizes = (recipe.sizes for recipe in recipes)
         (tokens,) = next(sizes)
         *attention, state = (

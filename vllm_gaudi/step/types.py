@@ -1,4 +1,4 @@
-"""The immutable values that the stages pass on, in the order in which a step makes them."""
+"""Defines the immutable values that the stages pass on, in the order in which a step makes them."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -16,7 +16,7 @@ Attachment = TypeVar("Attachment")
 
 @dataclass(frozen=True)
 class Request:
-    """A request as it is admitted: new, or back from preemption."""
+    """It is a request as it is admitted: new, or back from preemption."""
 
     id: str
     token_ids: np.ndarray  # the prompt, then any output so far; later tokens exist only on the device
@@ -32,13 +32,13 @@ class Request:
 
     @property
     def wants_prompt_logprobs(self) -> bool:
-        """One that resumes with output has had them already."""
+        """A request that resumes with output has had them already."""
         return self.options.prompt_logprobs is not None and len(self.token_ids) == self.prompt_length
 
 
 @dataclass(frozen=True)
 class StepPlan:
-    """The scheduler's decision. Requests are released, admitted and given blocks, in that order."""
+    """Holds the scheduler's decision. Requests are released, admitted and given blocks, in that order."""
 
     released: Collection[str] = ()  # finished, aborted or preempted
     admitted: Sequence[Request] = ()
@@ -50,7 +50,7 @@ class StepPlan:
 
 
 class Run(NamedTuple):
-    """Consecutive tokens of one request."""
+    """It is consecutive tokens of one request."""
 
     row: int
     first_token: int  # the first one's index in the flat batch
@@ -62,12 +62,12 @@ class Run(NamedTuple):
         return self.start + self.length
 
     def slice(self, skipped: int, length: int) -> "Run":
-        """At most `length` tokens, after the first `skipped`."""
+        """Gives at most `length` tokens, after the first `skipped`."""
         return Run(self.row, self.first_token + skipped, self.start + skipped, min(length, self.length - skipped))
 
 
 class Spans(NamedTuple):
-    """For each of some rows, the positions within which its queries lie."""
+    """Holds for each of some rows, the positions within which its queries lie."""
 
     rows: np.ndarray
     firsts: np.ndarray
@@ -76,7 +76,7 @@ class Spans(NamedTuple):
 
 @dataclass(frozen=True)
 class FlatBatch:
-    """A step's tokens before padding: first the requests that decode, or have a single token, then the chunks.
+    """Holds a step's tokens before padding: first the requests that decode, or have a single token, then the chunks.
 
     Under speculation each decode is followed by its drafts, and the host knows only bounds for their positions.
     """
@@ -90,12 +90,12 @@ class FlatBatch:
     last_visible: np.ndarray | None = None  # if any token sees the rest of an image: the last position that each sees
 
     def rows(self) -> np.ndarray:
-        """Of each token."""
+        """Gives the row of each token."""
         decodes = self.decodes.rows.repeat(self.decode_query_len)
         return np.concatenate([decodes, *(np.full(run.length, run.row) for run in self.chunks)])
 
     def looks_ahead(self, run: Run) -> bool:
-        """Whether any of its tokens sees a later one."""
+        """Says whether any of its tokens sees a later one."""
         if self.last_visible is None:
             return False
         return bool((self.last_visible[run.first_token :][: run.length] > np.arange(run.start, run.end)).any())
@@ -106,7 +106,7 @@ class FlatBatch:
 
 
 class ExtraLaunch(NamedTuple):
-    """Work of a part that has recipes of its own, as an image's tower has."""
+    """It is work of a part that has recipes of its own, as an image's tower has."""
 
     run: Callable[[], None]
     recipe: Recipe

@@ -9,7 +9,7 @@ from vllm_gaudi.step.buckets import Ladders, Limits, cdiv
 
 
 def user_ladders(settings: Settings, limits: Limits) -> Ladders:
-    """The sizes that the operator asked for. An axis left empty keeps its default."""
+    """Gives the sizes that the operator asked for. An axis left empty keeps its default."""
     if settings.bucket_file:
         return _from_triples(read_bucket_file(settings.bucket_file), limits.block_size)
     strategy = settings.bucket_strategy

@@ -1,1 +1,1 @@
-"""Quantized weights, from a checkpoint's tensors to the form that a device keeps. No vLLM is imported here."""
+"""Takes quantized weights from a checkpoint's tensors to the form that a device keeps. No vLLM is imported here."""

@@ -51,14 +51,14 @@ def _are_runs(groups: Tensor | None, scales: Stored, share: Share) -> bool:
 
 
 def round_to_fp8(weight: Tensor) -> ScaledMatrix:
-    """With a scale for each row."""
+    """Rounds a matrix, with a scale for each row."""
     weight = weight.float()
     scales = weight.abs().amax(1, keepdim=True).clamp(min=torch.finfo(torch.float32).tiny * FP8_MAX) / FP8_MAX
     return ScaledMatrix((weight / scales).to(FP8), scales)
 
 
 def _unpack(layout: Format, stored: Stored, words: Tensor, increment: int = 0) -> Tensor:
-    """To int8, counted from the middle of the range."""
+    """Unpacks the codes to int8, counted from the middle of the range."""
     along_rows = stored.rows != 1
     numbers = (words.T if along_rows else words).contiguous().flatten().view(torch.uint8)
     if layout.bits == 4:

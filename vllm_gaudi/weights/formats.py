@@ -1,4 +1,4 @@
-"""How checkpoints store one matrix. Its rows are a layer's outputs, and its columns the inputs."""
+"""Defines how checkpoints store one matrix. Its rows are a layer's outputs, and its columns the inputs."""
 
 from dataclasses import dataclass
 
@@ -11,7 +11,7 @@ ALL = None
 
 @dataclass(frozen=True)
 class Stored:
-    """One tensor of a matrix. Each of its entries covers so many rows and columns."""
+    """It is one tensor of a matrix. Each of its entries covers so many rows and columns."""
 
     name: str
     rows: int | None = 1
@@ -43,7 +43,7 @@ class Format:
 
     @property
     def awaited(self) -> list[Stored]:
-        """The tensors that are read if the checkpoint has them."""
+        """Gives the tensors that are read if the checkpoint has them."""
         return [*self.needed, self.optional_groups] if self.optional_groups else self.needed
 
 
@@ -68,7 +68,7 @@ def fp8(cover: Cover, inputs: str | None, scale_name: str = "weight_scale") -> F
 
 
 def int8(cover: Cover, symmetric: bool) -> Format:
-    """Of compressed-tensors. Activations stay in 16 bits."""
+    """Describes the int8 format of compressed-tensors. Activations stay in 16 bits."""
     return Format(
         codes=Stored("weight", dtype=torch.int8),
         scales=Stored("weight_scale", *cover),
@@ -78,7 +78,7 @@ def int8(cover: Cover, symmetric: bool) -> Format:
 
 
 def packed_integers(bits: int, group: int | None, symmetric: bool, reordered: bool) -> Format:
-    """Of compressed-tensors."""
+    """Describes the packed format of compressed-tensors."""
     per_word = 32 // bits
     return Format(
         codes=Stored("weight_packed", 1, per_word, torch.int32),

@@ -24,7 +24,7 @@ _made_up: MutableMapping[object, Matrix] = weakref.WeakValueDictionary()  # one 
 
 @dataclass
 class Projection:
-    """What the checkpoint takes for one matrix. Several of them, such as q, k and v, may be stacked into one."""
+    """It is what the checkpoint takes for one matrix. Several of them, such as q, k and v, may be stacked into one."""
 
     name: str
     share: Share
@@ -41,7 +41,7 @@ class IncomingMatrix:
         self._packed: Matrix | None = None
 
     def add(self, index: int, name: str, tensor: Tensor, share: Share | None = None) -> None:
-        """For one projection. It needs a `share` if the checkpoint has it stacked with others."""
+        """Takes in one tensor of one projection. It needs a `share` if the checkpoint has it stacked with others."""
         layout = self.layout
         projection = self.projections[index]
         stored = next((stored for stored in layout.awaited if stored.name == name), None)
@@ -64,7 +64,7 @@ class IncomingMatrix:
                 self._packed = self._pack()
 
     def make_up(self) -> None:
-        """For runs without a checkpoint."""
+        """Makes the weights up, for runs without a checkpoint."""
         layout = self.layout
         form = (layout, self.packing, *(projection.share for projection in self.projections))
         if (alike := _made_up.get(form)) is not None:
@@ -78,7 +78,7 @@ class IncomingMatrix:
         _made_up[form] = self.take()
 
     def take(self) -> Matrix:
-        """Once the whole checkpoint has been read."""
+        """Gives the matrix, once the whole checkpoint has been read."""
         if self._packed is None:
             for projection in self.projections:
                 if missing := " and ".join(self._missing(projection, self.layout.needed)):

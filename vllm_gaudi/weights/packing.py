@@ -28,12 +28,12 @@ class Packing:
 
     @property
     def stretch(self) -> float:
-        """By how much a checkpoint's scales grow on this device."""
+        """Says by how much a checkpoint's scales grow on this device."""
         return FP8_MAX / self.fp8_limit
 
     @property
     def host(self) -> str:
-        """Where the work is done. Weights that will have no contents need none on the way either."""
+        """Says where the work is done. Weights that will have no contents need none on the way either."""
         return "meta" if self.device == "meta" else "cpu"
 
     def __call__(self, layout: Format, matrix: ScaledMatrix, input_scale: Tensor | None = None) -> Matrix:
@@ -90,7 +90,7 @@ class Packing:
 
 
 def _block_scales(layout: Format, matrix: ScaledMatrix) -> Tensor | None:
-    """One for each block, if the matrix is made of whole, square ones. Stacked projections may not be."""
+    """Gives a scale for each block, if the matrix is made of whole, square ones. Stacked projections may not be."""
     size = layout.scales.columns if layout.scales and layout.scales.rows == layout.scales.columns else None
     rows, columns = matrix.codes.shape
     if size is None or rows % size or columns % size:

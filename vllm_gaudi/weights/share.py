@@ -11,7 +11,7 @@ from vllm_gaudi.weights.formats import Format, Stored
 
 
 class Span(NamedTuple):
-    """On one axis of a checkpoint's matrix: what this rank keeps."""
+    """Says what this rank keeps on one axis of a checkpoint's matrix."""
 
     start: int
     length: int
@@ -23,7 +23,7 @@ class Span(NamedTuple):
         return cls(rank * (whole // length) // ranks * length, length, whole)
 
     def entries(self, cover: int | None) -> slice:
-        """Of a tensor whose entries each cover so many."""
+        """Gives the span's entries in a tensor whose entries each cover so many."""
         if cover is None:
             return slice(0, 1)
         return slice(self.start // cover, -(-(self.start + self.length) // cover))
@@ -40,7 +40,7 @@ class Share(NamedTuple):
     columns: Span
 
     def whole_shape(self, stored: Stored) -> tuple[int, int]:
-        """As the checkpoint has it."""
+        """Gives the tensor's shape as the checkpoint has it."""
         shape = (self.rows.all_entries(stored.rows), self.columns.all_entries(stored.columns))
         return shape[::-1] if stored.transposed else shape
 
@@ -57,7 +57,7 @@ def refuse_cut_blocks(name: str, layout: Format, share: Share, advice: str) -> N
 
 
 def cut(name: str, layout: Format, stored: Stored, tensor: Tensor, share: Share) -> Tensor:
-    """A copy, with rows first. Scales come out in float32, one for each row."""
+    """Gives a copy of the share, with rows first. Scales come out in float32, one for each row."""
     if stored is layout.scales and layout.codes.dtype == FP8 and tensor.dtype == torch.uint8:
         tensor = tensor.view(torch.float8_e8m0fnu).float()  # each byte is an exponent
     _require_dtype(name, stored, tensor)
@@ -81,7 +81,7 @@ def cut(name: str, layout: Format, stored: Stored, tensor: Tensor, share: Share)
 
 
 def _is_read_by_group(layout: Format, stored: Stored) -> bool:
-    """Then any column may need any group's entry."""
+    """If it is, any column may need any group's entry."""
     return bool(layout.groups or layout.optional_groups) and stored in (layout.scales, layout.zeros)
 
 

@@ -27,7 +27,7 @@ TEXT_TILE = CallType("encoder tile", lambda queries, keys: [(QUERIES, queries), 
 
 
 class TextTiles(Opaque):
-    """As `MixedAttention`, but the keys and values pass through the buffer of the queries."""
+    """It works as `MixedAttention` does, but the keys and values pass through the buffer of the queries."""
 
     def __init__(self, attention_type: int, spec: AttentionSpec, buckets: Buckets, compiler: Compiler) -> None:
         super().__init__((spec.heads, spec.head_size))
@@ -58,7 +58,7 @@ class TextTiles(Opaque):
     def _attend_tile(
         self, inputs: Tensor, buffer: Tensor, offset: Tensor, query_range: Tensor, key_range: Tensor
     ) -> Tensor:
-        """Meant to be traced."""
+        """Attends for one tile, and gives the next offset. It is traced."""
         query_records = query_range + offset
         key_records = key_range + offset_after(query_records)
         queries = QUERIES.read(buffer, query_records)

@@ -1,4 +1,4 @@
-"""An encoder's attention as its layers see it, and the cache that it does not have."""
+"""Defines an encoder's attention as its layers see it, and the cache that it does not have."""
 
 from collections.abc import Sequence
 
@@ -23,7 +23,7 @@ class EncoderAttention:
         self.spec = spec
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        """As `LayerAttention`."""
+        """Takes and gives the same shapes as `LayerAttention`."""
         spec = self.spec
         query = query.reshape(-1, spec.heads, spec.head_size)
         key = key.reshape(-1, spec.kv_heads, spec.head_size)

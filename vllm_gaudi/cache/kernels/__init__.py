@@ -1,4 +1,6 @@
-"""A card's attention in a mixed step. It is cut into calls of small graphs, whose sizes do not follow the step's.
+"""Defines a card's attention in a mixed step.
+
+It is cut into calls of small graphs, whose sizes do not follow the step's.
 
 Each attention type has an ordered list of kernels. Each takes its share of the step, and leaves the rest to the next.
 

@@ -1,4 +1,4 @@
-"""What a kernel is."""
+"""Defines what a kernel is."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -22,7 +22,7 @@ class FilledCall(NamedTuple):
 
 
 class LayerTensors(NamedTuple):
-    """What one layer gives the calls of a step."""
+    """Holds what one layer gives the calls of a step."""
 
     queries: Tensor  # of all tokens, and a spare one for padding
     stored: Stored
@@ -31,7 +31,7 @@ class LayerTensors(NamedTuple):
 
 
 class Workspace:
-    """What the kernels of one attention type share.
+    """Holds what the kernels of one attention type share.
 
     Queries and results pass through buffers of fixed size, which keeps the token count out of the calls' shapes. Their
     last row takes the padding.

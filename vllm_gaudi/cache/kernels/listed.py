@@ -1,4 +1,4 @@
-"""The one list of kernels."""
+"""Lists the one list of kernels."""
 
 from vllm_gaudi.cache.kernels import slices
 from vllm_gaudi.cache.kernels.decode import DecodeGroups

@@ -36,7 +36,7 @@ _SLICE_QUERIES = (FEWEST_QUERIES, *_DIAGONAL_QUERIES)
 
 
 class LongRun(NamedTuple):
-    """The consecutive tokens that one diagonal or slice attends for."""
+    """Holds the consecutive tokens that one diagonal or slice attends for."""
 
     first_token: Column
     length: Column
@@ -95,7 +95,7 @@ class LongRuns(Kernel):
             places = places[blocks:]
 
     def _sizes_for(self, blocks: int) -> list[int]:
-        """Those that `blocks` can fill with less padding than the smallest slice."""
+        """Gives those that `blocks` can fill with less padding than the smallest slice."""
         return [size for size in self.slice_blocks if size < blocks + self.slice_blocks[0]]
 
     def families(self) -> list[list[KernelCall]]:

@@ -1,4 +1,4 @@
-"""State layers: a short convolution, and often a recurrence, whose state a request keeps in its row.
+"""A state layer is a short convolution, and often a recurrence, whose state a request keeps in its row.
 
 vLLM's planner never hears of that state. A token at position 0 starts from zeros, which is all that admission and
 preemption need. The recurrence's state is float32 by default, since it would otherwise be rounded at each token.

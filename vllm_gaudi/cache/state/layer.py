@@ -1,4 +1,7 @@
-"""State as a decoder layer sees it. Like attention, it is traced into a card's decode graph, and otherwise hidden."""
+"""Defines state as a decoder layer sees it.
+
+Like attention, it is traced into a card's decode graph, and otherwise hidden.
+"""
 
 from collections.abc import Sequence
 
@@ -22,7 +25,7 @@ class LayerState:
         self.weights = tuple(weights)
 
     def __call__(self, inputs: Tensor) -> Tensor:
-        """[tokens, channels + gates] gives [tokens, result size]."""
+        """Turns [tokens, channels + gates] into [tokens, result size]."""
         step = current_step()
         if not step.block_ranges:
             return self.opaque.call(inputs, self.states, self.weights)

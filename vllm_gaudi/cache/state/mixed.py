@@ -1,4 +1,4 @@
-"""State layers in a mixed step: a launch for all decodes, and then one for each part of each chunk."""
+"""Runs state layers in a mixed step, with a launch for all decodes, and then one for each part of each chunk."""
 
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ from vllm_gaudi.step.shapes import CallType, KernelCall, MixedShape
 
 
 class StateRun(NamedTuple):
-    """The tokens by which one row's state is advanced."""
+    """Holds the tokens by which one row's state is advanced."""
 
     first_token: Column
     length: Column

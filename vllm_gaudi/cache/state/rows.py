@@ -31,7 +31,7 @@ class RowState:
             share(*layer.weights)
 
     def cut(self, batch: FlatBatch) -> tuple[tuple[KernelCall, ...], list[Filled]]:
-        """The calls, and the records of their sections."""
+        """Gives the calls, and the records of their sections."""
         calls = []
         records: list[Filled] = []
         decodes = batch.decodes
@@ -49,7 +49,7 @@ class RowState:
         return tuple(calls), records
 
     def families(self) -> list[list[KernelCall]]:
-        """All that can occur, by family."""
+        """Gives all that can occur, by family."""
         decodes = [KernelCall(STATE_OF_DECODES, rows, 0) for rows in self.buckets.rows]
         return [decodes, [KernelCall(STATE_OF_RUN, size, 0) for size in self.sizes]]
 

@@ -1,4 +1,4 @@
-"""What a state layer computes, for single tokens and for a run of one request. All methods are meant to be traced."""
+"""Defines what a state layer computes, for single tokens and for a run of one request. All methods are traced."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -46,7 +46,7 @@ class StateSpec:
     def advance_decodes(
         self, inputs: Tensor, rows: Tensor, positions: Tensor, states: Stored, weights: Sequence[Tensor]
     ) -> Tensor:
-        """One token of each of the `rows`."""
+        """Advances each of the `rows` by one token."""
         own = _read(states, rows, positions)
         window = torch.cat((own[0], inputs[:, None, : self.channels].float()), dim=1)
         output = (window * weights[0]).sum(1) + weights[1]
@@ -77,7 +77,7 @@ class StateSpec:
 
 
 def _read(states: Stored, rows: Tensor, positions: Tensor) -> list[Tensor]:
-    """By `where`, since the row's last request may have left NaN."""
+    """Clears a new request's state by `where`, since the row's last request may have left NaN."""
     begun = positions > 0
     return [
         torch.where(begun.view(-1, *[1] * (state.dim() - 1)), gather_rows(state, rows), 0).float() for state in states

@@ -1,4 +1,4 @@
-"""The order of the checks, and their report. vLLM is imported late, since it may be what is wrong."""
+"""Runs the checks in order, and prints their report. vLLM is imported late, since it may be what is wrong."""
 
 import dataclasses
 import importlib.util

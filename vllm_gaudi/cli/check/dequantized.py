@@ -19,7 +19,7 @@ Tensors = dict[str, Tensor]
 
 
 def dequantized(checkpoint: Tensors, quant_config: Served) -> tuple[Tensors, bool]:
-    """The weights, and whether the checkpoint means any activations to be rounded to FP8."""
+    """Gives the weights, and whether the checkpoint means any activations to be rounded to FP8."""
     by_layer: dict[str, Tensors] = defaultdict(dict)
     for name, tensor in checkpoint.items():
         layer, _, own_name = name.rpartition(".")
@@ -51,7 +51,7 @@ def _before(suffix: str, tensors: Tensors) -> list[str]:
 
 
 def _widened_layer(layer: str, layout: Format, tensors: Tensors) -> Tensors:
-    """Empty if it has no scales."""
+    """Gives the layer's widened tensors, or none if it has no scales."""
     scales = layout.scales
     if scales is None:
         return {}

@@ -1,4 +1,4 @@
-"""The engine that a check runs, and what is asked of it whatever its model does."""
+"""Defines the engine that a check runs, and what is asked of it whatever its model does."""
 
 import random
 from collections.abc import Iterator, Sequence
@@ -71,7 +71,7 @@ class EngineCheck:
         self.engine.engine_core.shutdown()
 
     def _prompt(self, length: int) -> list[int]:
-        """Prose if there is a tokenizer, since rounding matters far more on nonsense. No two start alike."""
+        """Gives prose if there is a tokenizer, since rounding matters far more on nonsense. No two start alike."""
         length = min(length, self.longest)
         model = self.config.model_config
         if model.skip_tokenizer_init:

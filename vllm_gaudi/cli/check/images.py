@@ -1,4 +1,4 @@
-"""Made-up pictures, as vLLM takes them and as transformers does."""
+"""Makes up pictures, as vLLM takes them and as transformers does."""
 
 from collections.abc import Iterator
 
@@ -13,7 +13,7 @@ _MESSAGES = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "t
 
 
 def image_prompts(model: ModelConfig) -> Iterator[tuple[dict[str, object], dict[str, Tensor]]]:
-    """Two images under the same text."""
+    """Gives two images under the same text."""
     options = {"revision": model.revision, "trust_remote_code": model.trust_remote_code}
     processor = AutoProcessor.from_pretrained(model.model, **options)
     text = processor.apply_chat_template(_MESSAGES, add_generation_prompt=True)

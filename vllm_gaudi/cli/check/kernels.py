@@ -68,7 +68,7 @@ def _experts(fused: bool, x: Tensor, weights: Tensor, ids: Tensor, *matrices: Te
 
 
 def _noise(fused: bool, keys: Tensor, positions: Tensor, extreme_bits: Tensor) -> Tensor:
-    """As logarithms, since it is the tiny values that decide whether an unlikely token wins."""
+    """Gives the noise as logarithms, since it is the tiny values that decide whether an unlikely token wins."""
     usual = exponential_noise(keys, positions, 4096)
     return torch.cat((usual.flatten(), exponential_from_bits(extreme_bits))).log()
 

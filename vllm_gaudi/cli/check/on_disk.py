@@ -1,4 +1,4 @@
-"""Weights that stay in their files, except while a module uses them.
+"""Keeps weights in their files, except while a module uses them.
 
 transformers renames, stacks and splits a checkpoint's tensors as it loads. Here each such op is only noted, and is
 done anew whenever the weight is needed.
@@ -70,7 +70,7 @@ def tensors_in(path: str) -> dict[str, Tensor]:
 
 
 def read_on_demand(model: nn.Module) -> None:
-    """Call it once the model is loaded."""
+    """Has a loaded model's modules read their weights for each call, and drop them after it."""
     for module in model.modules():
         if weights := [weight for weight in module.state_dict(keep_vars=True).values() if isinstance(weight, OnDisk)]:
             module.register_forward_hook(partial(_let_go, weights))

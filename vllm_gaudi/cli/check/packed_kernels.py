@@ -38,7 +38,10 @@ def _on_device(device: Device, function: Callable[..., Tensor], *inputs: Tensor)
 
 
 def _tokens(device: Device, static: bool) -> tuple[Tensor, Tensor]:
-    """The inputs, and what they should count as. One token is loud: it must saturate, or leave the others alone."""
+    """Gives the inputs, and what they should count as.
+
+    One token is loud: it must saturate, or leave the others alone.
+    """
     x = torch.randn(64, 256).clamp(-_STATIC_PEAK, _STATIC_PEAK).to(FP8).float()
     x[:, 0] = _STATIC_PEAK  # so that each token's own scale is a power of two, and rounds nothing
     x[0] *= 4096

@@ -56,7 +56,7 @@ class PoolingCheck(EngineCheck):
         return len(text) // 2 if is_pair else None
 
     def _pool(self, texts: Sequence[list[int]]) -> list[Tensor]:
-        """Before normalizing, or the softmax."""
+        """Gives the results before they are normalized, or go through a softmax."""
         for number, text in enumerate(texts):
             second = self._second_text(text)
             of_pair = {SECOND_TEXT: second} if second else None

@@ -70,7 +70,7 @@ def _state_layer(device: Device) -> Pairs:
 
 
 def _rotary_angles(device: Device) -> Pairs:
-    """A long table, as a model's is built, and the angles that some models work out on the device."""
+    """Tests a long table, built as a model's is, and the angles that some models work out on the device."""
     load_general_plugins()
     with set_current_vllm_config(VllmConfig()), torch.device(device.type):
         layer = RotaryEmbedding(2, 2, _POSITIONS, 10000.0, True, torch.float32)

@@ -18,7 +18,10 @@ class Reference:
     def logits(
         self, prompt: Sequence[int], output: Sequence[int], with_image: Mapping[str, Tensor] | None = None
     ) -> Tensor:
-        """[len(output), vocabulary]: what each output token was picked from. `with_image` is from the processor."""
+        """Gives [len(output), vocabulary], which is what each output token was picked from.
+
+        `with_image` is from the processor.
+        """
         inputs = {**(with_image or {}), "input_ids": torch.tensor([[*prompt, *output[:-1]]])}
         inputs.pop("attention_mask", None)
         for name in [name for name in inputs if name.endswith("token_type_ids")]:

@@ -24,7 +24,7 @@ from vllm_gaudi.plugin.quantization.served import Served
 
 
 def load_reference_model(config: VllmConfig, builder: Any = None) -> tuple[PreTrainedModel, bool]:
-    """The model, and whether the checkpoint means any activations to be rounded to FP8."""
+    """Gives the model, and whether the checkpoint means any activations to be rounded to FP8."""
     model = config.model_config
     weights = _checkpoint(config)
     fp8_inputs = False
@@ -52,7 +52,7 @@ def load_reference_model(config: VllmConfig, builder: Any = None) -> tuple[PreTr
 
 
 def _checkpoint(config: VllmConfig) -> dict[str, Tensor]:
-    """In transformers' form, even where the engine has read another."""
+    """Gives the checkpoint in transformers' form, even where the engine has read another."""
     model = config.model_config
     loader = DefaultModelLoader(LoadConfig(load_format="hf", download_dir=config.load_config.download_dir))
     paths = loader._prepare_weights(model.model, None, model.revision, False, None)[1]

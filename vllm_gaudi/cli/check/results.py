@@ -1,4 +1,4 @@
-"""One line of the report, and the table that such lines make."""
+"""Defines one line of the report, and the table that such lines make."""
 
 from dataclasses import dataclass
 from typing import Literal

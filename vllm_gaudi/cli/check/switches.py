@@ -1,4 +1,4 @@
-"""What a line of the report says about the variable that turns its kernel off."""
+"""Says what a line of the report says about the variable that turns its kernel off."""
 
 from vllm_gaudi.cli.check.results import Result
 from vllm_gaudi.config.fused_kernels import FUSED_KERNELS

@@ -1,4 +1,4 @@
-"""Which versions are installed, and whether they fit together."""
+"""Says which versions are installed, and whether they fit together."""
 
 import platform
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""For a model that does not fit: the fewest cards, and the least FP8, with which a planned start succeeds."""
+"""Finds the fewest cards, and the least FP8, with which a model that does not fit would start."""
 
 import copy
 from collections.abc import Iterable, Iterator

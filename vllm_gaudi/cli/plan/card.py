@@ -1,4 +1,4 @@
-"""A card that is not there."""
+"""Defines a card that is not there."""
 
 from collections.abc import Callable
 from typing import NamedTuple

@@ -1,4 +1,4 @@
-"""From the command line to a printed plan. torch and vLLM are imported late, once their environment is set."""
+"""Turns the command line into a printed plan. torch and vLLM are imported late, once their environment is set."""
 
 import importlib.util
 import os

@@ -1,4 +1,4 @@
-"""The bridge's fused kernels, as far as a plan needs them: each makes room for its result, and any known workspace."""
+"""Stands in for the bridge's fused kernels in a plan: each makes room for its result, and any known workspace."""
 
 import inspect
 import sys
@@ -12,7 +12,7 @@ from torch import Tensor
 
 
 def replace_the_bridges_kernels() -> None:
-    """For the rest of this process, whether or not the bridge is installed."""
+    """Replaces them for the rest of this process, whether or not the bridge is installed."""
     modules: Any = sys.modules
     modules["habana_frameworks.torch.hpex.normalization"] = SimpleNamespace(
         FusedRMSNorm=SimpleNamespace(apply=_like_input)
@@ -35,7 +35,7 @@ def replace_the_bridges_kernels() -> None:
 
 
 def _op(kernel: Callable[..., object]) -> object:
-    """As in `torch.ops`, where its schema says what this release of the bridge offers."""
+    """Makes an op as `torch.ops` has them, whose schema says what this release of the bridge offers."""
     op: Any = partial(kernel)
     op.default = op
     op._schema = SimpleNamespace(arguments=list(inspect.signature(kernel).parameters.values()))

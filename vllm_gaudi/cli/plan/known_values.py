@@ -19,7 +19,7 @@ _HOST = torch.device("cpu")
 
 
 class KnownValues(TorchDispatchMode):
-    """Use it within a `Ledger`. A meta tensor has a twin on the host, unless a weight has gone into it."""
+    """It must be used within a `Ledger`. A meta tensor has a twin on the host, unless a weight has gone into it."""
 
     def __init__(self) -> None:
         super().__init__()

@@ -48,7 +48,7 @@ class Ledger(TorchDispatchMode):
         return result
 
     def count(self, tensor: object) -> None:
-        """Once, and until it is freed."""
+        """Counts a tensor's storage once, and until it is freed."""
         if not (isinstance(tensor, Tensor) and tensor.is_meta):
             return
         storage = tensor.untyped_storage()
@@ -68,7 +68,7 @@ class Ledger(TorchDispatchMode):
 
 @cache
 def is_composite(op: OpOverload) -> bool:
-    """Whether it is made of other ops. Ours may even take their time from the step, as the opaque op does."""
+    """Says whether it is made of other ops. Ours may even take their time from the step, as the opaque op does."""
     return op.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd)
 
 

@@ -12,7 +12,7 @@ from vllm.distributed import parallel_state
 
 @contextlib.contextmanager
 def as_rank(rank: int, parallel: ParallelConfig) -> Iterator[None]:
-    """vLLM's own groups, on torch's backend that sends nothing."""
+    """Builds vLLM's own groups, on torch's backend that sends nothing."""
     new_group = torch.distributed.new_group
     torch.distributed.init_process_group("fake", store=FakeStore(), rank=rank, world_size=parallel.world_size)
     try:

@@ -1,4 +1,4 @@
-"""What a plan says, as text or JSON."""
+"""Says what a plan says, as text or JSON."""
 
 import json
 from dataclasses import asdict, dataclass, field

@@ -32,7 +32,7 @@ class Start:
 
 
 def leave_this_machines_device() -> None:
-    """For the rest of this process."""
+    """Has the platform use a planned card for the rest of this process."""
     GaudiPlatform.planned_device = PlannedCard
     GaudiPlatform.choose()
     replace_the_bridges_kernels()
@@ -65,7 +65,7 @@ def plan_start(engine_args: EngineArgs, card: CardModel) -> Start:
 
 
 def _config_without_weights(engine_args: EngineArgs) -> VllmConfig:
-    """Of one replica, wherever its ranks run."""
+    """Gives the config of one replica, wherever its ranks run."""
     engine_args = copy.deepcopy(engine_args)
     if engine_args.distributed_executor_backend == "ray":  # which need not be installed here
         engine_args.distributed_executor_backend = None

@@ -1,4 +1,4 @@
-"""The worker and the executor of a planned start."""
+"""Defines the worker and the executor of a planned start."""
 
 import contextlib
 import copy
@@ -83,7 +83,7 @@ class PlannedWorker(GaudiWorker):
         return CompilationTimes(language_model=0.0, encoder=0.0)
 
     def _require_room(self, what: str, further_bytes: int, advice: str) -> None:
-        """Where a real card would run out of memory."""
+        """Raises where a real card would run out of memory."""
         free, total = self.hardware.memory()
         if further_bytes > free:
             needed = (total - free + further_bytes) / memory.GIB

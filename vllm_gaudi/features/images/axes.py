@@ -18,7 +18,7 @@ class RequestShifts(NamedTuple):
 
 
 class AxisShifts(NamedTuple):
-    """What each token's rotary positions are beyond its plain one."""
+    """Holds what each token's rotary positions are beyond its plain one."""
 
     time: Column
     height: Column

@@ -1,4 +1,4 @@
-"""The encoder cache: image embeddings in one tensor of fixed size, so that no graph depends on an image's size."""
+"""Keeps image embeddings in one tensor of fixed size, so that no graph depends on an image's size."""
 
 from collections.abc import Iterable
 from functools import partial
@@ -27,7 +27,7 @@ class ImagePool:
             self._free = np.concatenate((self._free, *freed))
 
     def reserve(self, image: Image) -> list[ExtraLaunch]:
-        """Give it slots, unless it has some. The encodings must run before those are read."""
+        """Gives an image slots, unless it has some. The encodings must run before those are read."""
         if image.key in self.slots_by_key:
             return []
         tokens = len(image.positions)
@@ -53,5 +53,5 @@ class ImagePool:
         self.embeddings.index_copy_(0, self._device.upload(padded), embeddings)
 
     def read(self, slots: Tensor) -> Tensor:
-        """Meant to be traced."""
+        """Gives the embeddings in these slots. It is traced."""
         return self.embeddings.index_select(0, slots)

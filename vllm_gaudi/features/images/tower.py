@@ -1,4 +1,4 @@
-"""What an image is, and what turns one into embeddings."""
+"""Defines what an image is, and what turns one into embeddings."""
 
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Protocol
@@ -16,7 +16,7 @@ class Image(NamedTuple):
 
 
 class TowerLaunch(NamedTuple):
-    """An image, or a part of one, that the tower takes at once."""
+    """It is an image, or a part of one, that the tower takes at once."""
 
     run: Callable[[], Tensor]  # gives [tokens and any padding, width]
     tokens: int
@@ -26,7 +26,7 @@ class TowerLaunch(NamedTuple):
 class Tower(Protocol):
     @property
     def has_known_sizes(self) -> bool:
-        """Whether `samples` has every size that an image can need."""
+        """Says whether `samples` has every size that an image can need."""
 
     def cut(self, data: Any, tokens: int) -> Iterator[TowerLaunch]:
         """Gives the launches that make one image's `tokens` embeddings, in order. This launches nothing yet."""

@@ -1,4 +1,4 @@
-"""LoRA, with many adapters in one batch.
+"""Implements LoRA, with many adapters in one batch.
 
 A linear layer holds the A and B of all slots side by side. Each token goes through all of A, and a select keeps its own
 slot's columns. That is part of the layer's graph, for any mix of adapters. A token's slot is in the step's one upload.

@@ -15,7 +15,7 @@ from vllm_gaudi.weights.share import Span
 
 
 class Target(NamedTuple):
-    """Where the matrices of one of a checkpoint's modules go."""
+    """Says where the matrices of one of a checkpoint's modules go."""
 
     layer: int
     inputs: Span
@@ -98,7 +98,10 @@ def _depth(name: str) -> int:
 
 
 def _paged_out(pairs: dict[int, list]) -> dict[int, list]:
-    """The same, mapped from a file without a name. So the system keeps in memory only what it has room for."""
+    """Gives the same pairs, mapped from a file without a name.
+
+    So the system keeps in memory only what it has room for.
+    """
     with tempfile.NamedTemporaryFile() as file:
         torch.save(pairs, file.name)
         return torch.load(file.name, mmap=True, weights_only=True)

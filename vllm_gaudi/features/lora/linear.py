@@ -1,4 +1,4 @@
-"""The low-rank term of one linear layer, for all slots at once.
+"""Defines the low-rank term of one linear layer, for all slots at once.
 
 Every token goes through every slot's A, and keeps only its own slot's part. That is one graph for any mix of adapters.
 """
@@ -44,7 +44,10 @@ class LowRank:
         self._store = compiler.compile(self._store_slot)
 
     def __call__(self, x: Tensor) -> Tensor:
-        """Meant to be traced. A select, unlike a product with 0, lets no other adapter's overflow through."""
+        """Gives the term to add to the layer's result, and is traced.
+
+        A select, unlike a product with 0, lets no other adapter's overflow through.
+        """
         slots = step_input(SLOTS_INPUT)
         low = torch.where(slots == self._owners, F.linear(x, self._a), 0)
         if len(self._bs) == 1:
@@ -53,7 +56,10 @@ class LowRank:
         return torch.cat([part @ b for part, b in zip(parts, self._bs, strict=True)], dim=-1)
 
     def fill(self, slot_rows: Tensor, pairs: Sequence[Pair | None]) -> None:
-        """One upload and one launch, of the same shape for any rank. `slot_rows` are the slot's, in any B."""
+        """Fills a slot with one upload and one launch, of the same shape for any rank.
+
+        `slot_rows` are the slot's, in any B.
+        """
         packed = torch.zeros(self._space.rank, sum(self._sizes), dtype=self._space.dtype, device="cpu")
         all_a, *bs = packed.split(self._sizes, dim=1)
         for a, b, pair in zip(all_a.chunk(len(bs), dim=1), bs, pairs, strict=False):

@@ -1,4 +1,4 @@
-"""Which adapter is in which slot of the device. An adapter is copied in when a step needs it."""
+"""Says which adapter is in which slot of the device. An adapter is copied in when a step needs it."""
 
 from collections import OrderedDict
 from collections.abc import Sequence
@@ -56,7 +56,7 @@ class AdapterSlots(Part):
         self._fill(1, Adapter(0, {}))
 
     def for_tokens(self, rows: np.ndarray) -> np.ndarray:
-        """The slot of each token's row, once this step's adapters are in place."""
+        """Gives the slot of each token's row, once this step's adapters are in place."""
         running = {row: self._adapters[row] for row in sorted(self._adapters.keys() & set(rows.tolist()))}
         needed = {adapter.fingerprint: adapter for adapter in running.values()}
         assert len(needed) <= self._count, "the plan holds more adapters than there are slots"

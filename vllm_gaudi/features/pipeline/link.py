@@ -1,4 +1,4 @@
-"""What passes between the ranks of a pipeline: each step's states go forwards, and its tokens back to the first."""
+"""Passes each step's states forwards through the ranks of a pipeline, and its tokens back to the first."""
 
 from collections import deque
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""A model's share of the layers, as one rank of a pipeline."""
+"""Defines a model's share of the layers, as one rank of a pipeline."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""What a pooling model is to the runner."""
+"""Defines what a pooling model is to the runner."""
 
 import enum
 from collections.abc import Callable, Sequence
@@ -11,7 +11,7 @@ from vllm_gaudi.step.types import Request
 
 
 class Reduction(enum.Enum):
-    """How a text's final states become one vector. All but LAST need the whole text in one step."""
+    """Says how a text's final states become one vector. All but LAST need the whole text in one step."""
 
     FIRST = "first"
     LAST = "last"
@@ -19,7 +19,7 @@ class Reduction(enum.Enum):
 
 
 class PoolingRequest(NamedTuple):
-    """What a request wants in place of a next token."""
+    """Holds what a request wants in place of a next token."""
 
     of_every_token: bool = False  # or else of one vector
     second_text: int | None = None  # the position at which that of a pair begins

@@ -1,4 +1,4 @@
-"""The modules that sentence-transformers puts after a transformer. They run on the host."""
+"""Defines the modules that sentence-transformers puts after a transformer. They run on the host."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -27,7 +27,7 @@ MODES: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 def pool_text(states: Tensor, modes: Sequence[str]) -> Tensor:
-    """Reduce one text's [tokens, hidden] in each of these ways, and join the results."""
+    """Reduces one text's [tokens, hidden] in each of these ways, and joins the results."""
     return torch.cat([MODES[mode](states.float()) for mode in modes])
 
 
@@ -80,6 +80,6 @@ LAYERS: dict[str, Callable[[SavedConfig], nn.Module]] = {
 
 
 def is_known_layer(kind: str, config: SavedConfig) -> bool:
-    """Whether it is one of `LAYERS`, and maps the pooled vector to the pooled vector."""
+    """Says whether it is one of `LAYERS`, and maps the pooled vector to the pooled vector."""
     ends = {config.get(name) or SENTENCE for name in ("module_input_name", "module_output_name")}
     return kind in LAYERS and ends == {SENTENCE} and _activation_of(config) is not None

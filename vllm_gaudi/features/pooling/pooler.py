@@ -17,7 +17,7 @@ from vllm_gaudi.step.types import GrammarMask, Hidden, Request, StepResult
 
 
 class Stretch(NamedTuple):
-    """Some rows of final states on their way to the host."""
+    """Holds some rows of final states on their way to the host."""
 
     download: Download
     rows: slice
@@ -83,7 +83,10 @@ class Pooler(Head):
     # What follows is traced.
 
     def _sum_texts(self, states: Tensor, token_range: Tensor, positions: Tensor) -> Tensor:
-        """In the order of the samples. Each token of padding is at position 0, and so counts as a further text."""
+        """Sums each text's states, in the order of the samples.
+
+        Each token of padding is at position 0, and so counts as a further text.
+        """
         texts = ((positions == 0).int().cumsum(0) - 1).clamp(0, self._spare_row)
         sums = states.new_zeros(self._spare_row + 1, states.shape[1], dtype=torch.float32)
         return sums.index_add(0, texts, states.index_select(0, token_range).float())

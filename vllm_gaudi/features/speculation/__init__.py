@@ -1,4 +1,4 @@
-"""Speculative decoding. Drafting, verifying and accepting all run on the device.
+"""Implements speculative decoding. Drafting, verifying and accepting all run on the device.
 
 The host launches a step before it knows how many drafts the last one kept. So the device holds each row's `Progress`:
 its position, last token and drafts. The host uploads only the row and the blocks that it may reach, and the embedding's

@@ -1,4 +1,7 @@
-"""Constraints at the position after each draft. The drafts before it count there, but only emitted tokens are kept."""
+"""Implements constraints at the position after each draft.
+
+The drafts before it count there, but only emitted tokens are kept.
+"""
 
 import torch
 from torch import Tensor
@@ -11,7 +14,7 @@ from vllm_gaudi.step.buckets import Buckets
 
 
 class ConstraintsAhead(Constraints):
-    """Its state holds all tokens up to each row's last. The methods are meant to be traced."""
+    """Its state holds all tokens up to each row's last. The methods are traced."""
 
     def __init__(self, buckets: Buckets, config: SamplerConfig, compiler: Compiler) -> None:
         super().__init__(buckets, config, compiler)
@@ -20,7 +23,10 @@ class ConstraintsAhead(Constraints):
     def apply(
         self, logits: Tensor, rows: Tensor, positions: Tensor, inputs: Tensor, options: Tensor, off_grammar: Tensor
     ) -> Tensor:
-        """All have `decode_query_len` entries for each request. `inputs` [rows * decode_query_len, decode_query_len] are its last token and drafts."""
+        """Each argument has an entry for each token that a request decodes.
+
+        `inputs` [rows * decode_query_len, decode_query_len] are its last token and drafts.
+        """
         rows, _ = self._own_rows(rows, options)
         drafts = inputs[:, 1:]
         places = torch.arange(self._decode_query_len, device=rows.device)
@@ -40,7 +46,7 @@ class ConstraintsAhead(Constraints):
         return self._constrain(logits, tables, states, positions[:, None], options, off_grammar)
 
     def keep(self, rows: Tensor, picked: Tensor, accepted: Tensor, options: Tensor) -> None:
-        """Count the emitted tokens. These have one entry for each request."""
+        """Counts the emitted tokens. These have one entry for each request."""
         rows, constrained = self._own_rows(rows, options)
         emitted = constrained & (torch.arange(self._decode_query_len, device=rows.device) <= accepted)
         # A token that repeats is written several times, so each of those writes holds the sum.

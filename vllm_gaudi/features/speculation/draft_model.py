@@ -1,4 +1,4 @@
-"""A smaller language model as the drafter."""
+"""Defines a smaller language model as the drafter."""
 
 from torch import Tensor
 

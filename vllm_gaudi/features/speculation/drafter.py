@@ -1,4 +1,4 @@
-"""What a drafter is."""
+"""Defines what a drafter is."""
 
 from vllm_gaudi.features.speculation.progress import Progress
 from vllm_gaudi.sampling.options import OptionTable
@@ -15,5 +15,5 @@ class Drafter(Part):
         self.max_length = max_length
 
     def __call__(self, hidden: Hidden, options: OptionTable) -> None:
-        """After every step's verdicts, and also after a step in which nothing was sampled."""
+        """It is called after every step's verdicts, and also after a step in which nothing was sampled."""
         raise NotImplementedError

@@ -1,4 +1,4 @@
-"""EAGLE and MTP: a small head that reads the target's hidden state at each position, and the token after it.
+"""EAGLE and MTP draft with a small head that reads the target's state at each position, and the next token.
 
 It has a layer or two, so each of its runs is one graph. Its passes go on from its own hidden states.
 """
@@ -20,7 +20,7 @@ from vllm_gaudi.step.types import Hidden
 
 
 class NextIds(NamedTuple):
-    """The token after each one of the step."""
+    """Holds the token after each one of the step."""
 
     ids: Column  # ~row stands for one that this step picks
     picks: Column  # and then which of that row's picks it is
@@ -111,7 +111,7 @@ class DraftHead(ModelDrafter):
         self._carried.index_copy_(0, places, carried)
 
     def _places(self, buffer: Tensor, row_range: Tensor) -> Tensor:
-        """Those of the token after which the row's last one was picked. Each pass overwrites them."""
+        """Gives the places of the tokens after which each row's last one was picked. Each pass overwrites them."""
         first_tokens, rows, _ = DRAFT_SAMPLES.read(buffer, row_range)
         places = first_tokens + self.progress.read(rows).accepted[:, 0]
         return torch.where(rows < self._spare_row, places, self._spare_token).long()

@@ -1,4 +1,4 @@
-"""What drafters that are models have in common. Their layers are in the target's cache, on its block table.
+"""Defines what drafters that are models have in common. Their layers are in the target's cache, on its block table.
 
 Such a model first runs on the step's own tokens, to fill its cache. Then come its passes, of one token for each request
 that was sampled. It draws with the target's noise, so where the two agree on the odds, they agree on the token.
@@ -42,11 +42,11 @@ class ModelDrafter(Drafter):
             self._pick(batch.buffer, row_range, states, table, Needs.FILTER in needs)
 
     def follow(self, hidden: Hidden) -> Tensor:
-        """Run on the step's tokens. Gives the final states, in a tensor of fixed size."""
+        """Runs on the step's tokens. Gives the final states, in a tensor of fixed size."""
         raise NotImplementedError
 
     def _run_pass(self, hidden: Hidden, row_range: Tensor) -> Tensor:
-        """The same for each row's newest draft, or its last token if it has none yet."""
+        """Does as `follow` for each row's newest draft, or its last token if it has none yet."""
         raise NotImplementedError
 
     def _pass_context(
@@ -72,7 +72,7 @@ class ModelDrafter(Drafter):
     # What follows is traced.
 
     def _locate(self, buffer: Tensor, row_range: Tensor) -> tuple[Tensor, tuple[Tensor, ...]]:
-        """A pass's ids; and its positions, slots and record offsets."""
+        """Gives a pass's ids; and its positions, slots and record offsets."""
         own = self.progress.read(DRAFT_SAMPLES.read(buffer, row_range).rows)
         ids = own.inputs.gather(1, own.drafted.long())
         positions = (own.position + own.drafted - self.lag).clamp(0, self.progress.last_position)
@@ -85,7 +85,7 @@ class ModelDrafter(Drafter):
         return positions.clamp(max=self.max_length - 1)
 
     def _places(self, buffer: Tensor, row_range: Tensor) -> Tensor:
-        """Where among the final states each row's are."""
+        """Says where among the final states each row's are."""
         raise NotImplementedError
 
     def _pick_draft(

@@ -28,7 +28,10 @@ class NgramDrafter(Drafter):
         self._draft = compiler.compile(self._look_up)
 
     def admit(self, row: int, request: Request) -> None:
-        """One upload and one launch. The steps would not bring the tokens of a prefix hit."""
+        """Stores the request's tokens with one upload and one launch.
+
+        The steps would not bring the tokens of a prefix hit.
+        """
         packed = np.concatenate(([row, len(request.token_ids)], request.token_ids), dtype=np.int32)
         self._store(self._device.upload_padded(packed, 2 + self._room))
 
@@ -61,7 +64,7 @@ class NgramDrafter(Drafter):
         self.progress.write(rows, own._replace(drafted=drafted, inputs=inputs))
 
     def _match_lengths(self, history: Tensor, position: Tensor) -> Tensor:
-        """float32 [rows, room]: how many tokens that end at each earlier place equal those that end at `position`."""
+        """Counts, as float32 [rows, room], how many tokens that end at each earlier place equal the newest."""
         padded = torch.cat((torch.full_like(history[:, : self._longest], -1), history), dim=1)
         newest = padded.gather(1, position + self._longest - torch.arange(self._longest, device=history.device))
         matches = torch.arange(self._room, device=history.device) < position

@@ -1,4 +1,6 @@
-"""Each row's progress under speculation. The host launches a step before it knows how many drafts the last one kept.
+"""Defines each row's progress under speculation.
+
+The host launches a step before it knows how many drafts the last one kept.
 
 So the host names a decoding request's tokens only as (~row, which of its inputs, its place among the samples), and
 lists the blocks near its position. The embedding's graph turns those records into real ones.
@@ -15,7 +17,7 @@ from vllm_gaudi.step.layout import NEAR_BLOCKS, TOKENS, Column, Layout, Tokens
 
 
 class Record(NamedTuple):
-    """int32, each [rows, 1] but for the last two, which are [rows, decode_query_len]."""
+    """The fields are int32 [rows, 1], but for the last two, which have a column for each decoded token."""
 
     position: Column  # of the last token
     drafted: Column  # how many of the inputs after it are drafts
@@ -26,13 +28,13 @@ class Record(NamedTuple):
 
     @classmethod
     def of(cls, table: Column) -> "Record":
-        """From a tensor or an array."""
+        """Splits a tensor or an array into its fields."""
         middle = (table.shape[1] + 4) // 2
         return cls(table[:, 0:1], table[:, 1:2], table[:, 2:3], table[:, 3:4], table[:, 4:middle], table[:, middle:])
 
 
 class Progress:
-    """All methods are meant to be traced. A new request's first sample overwrites its row, and reads none of it."""
+    """All methods are traced. A new request's first sample overwrites its row, and reads none of it."""
 
     def __init__(self, layout: Layout, device: Device) -> None:
         limits = layout.buckets.limits
@@ -52,7 +54,7 @@ class Progress:
         self._table.index_copy_(0, rows.long(), torch.cat([field.int() for field in record], dim=1))
 
     def resolve(self, buffer: Tensor, records: Tensor) -> Tokens:
-        """Read the flat batch. The real records are written back, for all later graphs of the step."""
+        """Reads the flat batch. The real records are written back, for all later graphs of the step."""
         given = buffer.index_select(0, records)
         ids, which, places = given.unbind(1)
         on_device = ids < 0
@@ -66,7 +68,10 @@ class Progress:
         return Tokens(*resolved.unbind(1))
 
     def slots(self, buffer: Tensor, places: Tensor, positions: Tensor) -> Tensor:
-        """[tokens, 1] for `positions` of that shape, and the `places` of their samples. In block 0 if there is none."""
+        """Gives slots [tokens, 1] for `positions` of that shape, and the `places` of their samples.
+
+        A position without a block gets a slot in block 0.
+        """
         count = self.layout.near_blocks
         records = places[:, None] * count + torch.arange(count, device=places.device) + self.layout.near_blocks_offset
         ids, _, starts = (column.reshape(-1, count) for column in NEAR_BLOCKS.read(buffer, records.flatten()))

@@ -1,4 +1,6 @@
-"""A step's tokens under speculation. Each decoding request gets a token and all its drafts, and all that the host knows is a chunk.
+"""Flattens a step's tokens under speculation.
+
+Each decoding request gets a token and all its drafts, and all that the host knows is a chunk.
 
 The plan takes the drafts of the step in flight as accepted. So a true position is at most that many before the plan's.
 """

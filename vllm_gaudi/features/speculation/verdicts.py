@@ -13,7 +13,7 @@ from vllm_gaudi.step.types import Request, StepResult
 
 @dataclass(frozen=True, kw_only=True)
 class Verdicts(Sampled):
-    """What became of a step's drafts. The report has a row for each decoding token and each draft."""
+    """Holds what became of a step's drafts. The report has a row for each decoding token and each draft."""
 
     progress: Download
 
@@ -34,7 +34,7 @@ class Verdicts(Sampled):
 
 
 class LatestDrafts(Part):
-    """Where each row's next drafts are to be found, for a scheduler that asks. They come with the tokens."""
+    """Says where each row's next drafts are to be found, for a scheduler that asks. They come with the tokens."""
 
     def __init__(self) -> None:
         self._request_ids: dict[int, str] = {}

@@ -1,4 +1,6 @@
-"""The sampler under speculation. It picks a token after each draft, and accepts a draft that equals the pick before it.
+"""Defines the sampler under speculation.
+
+It picks a token after each draft, and accepts a draft that equals the pick before it.
 
 Every emitted token is thus the target's own pick after the true tokens, whatever the drafter did.
 """
@@ -68,7 +70,7 @@ class Verifier(Sampler):
         )
 
     def _may_accept(self, batch: Batch, grammar: GrammarMask | None) -> Tensor:
-        """[samples, 1]: 0 for a request with a grammar whose masks were made without knowing its drafts."""
+        """Gives [samples, 1], with 0 for a request whose grammar's masks were made without knowing its drafts."""
         if grammar is None or grammar.follows_drafts:
             return self._all_may_accept[batch.shape.samples]
         with_grammar = set(grammar.request_ids)

@@ -1,4 +1,4 @@
-"""All surgery on the layers of a loaded model.
+"""Defines all surgery on the layers of a loaded model.
 
 An *adopter* changes vLLM's layers of some exact types into ours: norms, rotary, experts, attention, latent attention,
 state layers and a tower's attention. An attention, MoE or state layer that none claims is refused by name. Any other

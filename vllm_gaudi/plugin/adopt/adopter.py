@@ -1,4 +1,4 @@
-"""What an adopter is."""
+"""Defines what an adopter is."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

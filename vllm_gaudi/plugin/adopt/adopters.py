@@ -1,4 +1,4 @@
-"""The one list of adopters, in the order in which they run."""
+"""Lists the one list of adopters, in the order in which they run."""
 
 import contextlib
 import math
@@ -50,7 +50,7 @@ _NO_COMPLEX_NUMBERS = "Complex datatype is not supported"  # in the bridge's wor
 
 
 def refuse_unknown_layers(model: nn.Module) -> None:
-    """What `adopt_model` will refuse for its type, before any weight is read."""
+    """Refuses, before any weight is read, each layer that `adopt_model` would refuse for its type."""
     refuse_any(
         {
             **_unknown(model.modules()),

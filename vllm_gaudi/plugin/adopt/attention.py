@@ -97,7 +97,10 @@ def _adopt_encoder(layer: Attention, spec: AttentionSpec) -> None:
 
 
 def cached_layer(layer: Any, spec: AttentionSpec, device: Device, sinks: Tensor | None = None) -> LayerAttention:
-    """With an FP8 cache if the layer was built for one. Its scales are the checkpoint's, or else 1."""
+    """Gives the layer's attention, with an FP8 cache if the layer was built for one.
+
+    Its scales are the checkpoint's, or else 1.
+    """
     if layer.kv_cache_dtype not in FP8_CACHES:
         return LayerAttention(spec, sinks=sinks)
     method = getattr(layer, "quant_method", None)
@@ -115,7 +118,7 @@ def _has_a_cache(layer: nn.Module) -> TypeGuard[CachedLayer]:
 
 
 def adopted_attention(model: nn.Module) -> dict[str, CachedLayer]:
-    """Those that keep a cache, by the names under which vLLM knows them."""
+    """Gives the layers that keep a cache, by the names under which vLLM knows them."""
     paged = [layer for layer in model.modules() if _has_a_cache(layer)]
     layers = {layer.layer_name: layer for layer in paged if layer.paged.writes}
     is_encoder = bool(encoder_layers(model))

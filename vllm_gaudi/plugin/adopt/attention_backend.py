@@ -1,4 +1,4 @@
-"""The attention backend that vLLM builds a model with."""
+"""Defines the attention backend that vLLM builds a model with."""
 
 from torch import Tensor
 from vllm.v1.attention.backend import (

@@ -20,7 +20,7 @@ LARGE_SCORE = 32  # from here on, bfloat16 has steps of a quarter
 
 
 def mark_large_scores(model: nn.Module, always: bool, on_any_rank: Callable[[bool], bool]) -> None:
-    """Change the rules of an adopted model's layers. Ranks must agree, or they would warm up different steps."""
+    """Changes the rules of an adopted model's layers. Ranks must agree, or they would warm up different steps."""
     marked = 0
     layer: Any
     for owner in model.modules():
@@ -54,7 +54,7 @@ def _set_rule(layer: Any, rule: AttentionRule) -> None:
 
 
 def _score_of_biases(owner: nn.Module, head_size: int) -> float:
-    """A bound, under any rotation, from the two longest biases of a head.
+    """Gives a bound, under any rotation, from the two longest biases of a head.
 
     Each is 1 longer, since the part of a query or key that varies meets the other's bias too.
     """
@@ -64,7 +64,7 @@ def _score_of_biases(owner: nn.Module, head_size: int) -> float:
 
 
 def _biases(owner: nn.Module) -> Iterator[Tensor]:
-    """Of each projection that may feed the attention. Several may be stacked in one layer."""
+    """Gives the bias of each projection that may feed the attention. Several may be stacked in one layer."""
     for layer in owner.children():
         bias = getattr(layer, "bias", None)
         if isinstance(layer, LinearBase) and not isinstance(layer, RowParallelLinear) and bias is not None:

@@ -1,4 +1,4 @@
-"""Multi-head latent attention. The cache keeps each token's latent, and never its keys and values.
+"""Implements multi-head latent attention. The cache keeps each token's latent, and never its keys and values.
 
 A head's key is the latent times a matrix, and so is its value. The first matrix is applied to the query instead, and
 the second to the result. What is left is ordinary attention to one shared head, whose key is also its value.
@@ -29,7 +29,7 @@ from vllm_gaudi.plugin.quantization.linear import QuantizedLinear
 
 
 class LatentAttention(nn.Module, AttentionLayerBase):
-    """The child of vLLM's wrapper, which projects, norms and rotates."""
+    """It is the child of vLLM's wrapper, which projects, norms and rotates."""
 
     paged: LayerAttention
 
@@ -76,7 +76,7 @@ class LatentAttention(nn.Module, AttentionLayerBase):
         self.paged = cached_layer(self, self.spec, device)
 
     def forward(self, query: Tensor, latent: Tensor, rotary_key: Tensor, **others: object) -> Tensor:
-        """[tokens, heads, size], [tokens, latent] and [tokens, 1, rotary size] give [tokens, heads * value size]."""
+        """Takes [tokens, heads, size], [tokens, latent] and [tokens, 1, rotary size], and gives all heads' values."""
         plain_query, rotary_query = query.split(self.query_sizes, dim=-1)
         query = torch.cat((_by_head(plain_query, self.to_latent), rotary_query), dim=-1)
         key = torch.cat((latent, rotary_key.flatten(1)), dim=-1)
@@ -99,7 +99,10 @@ def _by_head(x: Tensor, matrices: Tensor) -> Tensor:
 
 
 def expect_cache_scales(model: nn.Module, new_scales: Callable[[], LatentScales]) -> None:
-    """Give a checkpoint's scales a place to load into. By their names, vLLM sends them to one of two, or drops them."""
+    """Gives a checkpoint's scales a place to load into.
+
+    By their names, vLLM sends them to one of two, or drops them.
+    """
     for owner in list(model.modules()):
         for wrapper in list(owner.children()):
             layer = getattr(wrapper, "mla_attn", None)
@@ -112,7 +115,7 @@ def expect_cache_scales(model: nn.Module, new_scales: Callable[[], LatentScales]
 
 
 def register_latent() -> None:
-    """Must come before the model is built. The child is not pluggable, and vLLM's own needs FlashAttention."""
+    """It must be called before the model is built. The child is not pluggable, and vLLM's own needs FlashAttention."""
     mla.MLAAttention = LatentAttention  # type: ignore[misc, assignment]
 
 

@@ -70,7 +70,10 @@ def add_low_ranks(
 
 
 def _plain_linears(model: nn.Module) -> Iterator[tuple[str, ColumnParallelLinear | RowParallelLinear]]:
-    """Those that are certain to run as they were loaded. State layers and latent attention rearrange theirs."""
+    """Gives the linear layers that are certain to run as they were loaded.
+
+    State layers and latent attention rearrange theirs.
+    """
     within_stack = {id(module) for layer in decoder_layers(model, attention_layers) for module in layer.modules()}
     mixers = (module for module in model.modules() if isinstance(module, AttentionLayerBase))
     within_stack -= {id(module) for mixer in mixers for module in mixer.modules()}
@@ -83,7 +86,7 @@ def _plain_linears(model: nn.Module) -> Iterator[tuple[str, ColumnParallelLinear
 
 
 def _modules_in(model: Any, owner: nn.Module, name: str, rows: list[Span]) -> dict[str, dict[int, Span]]:
-    """The checkpoint's modules that one layer holds. For each, its projections and their rows within it."""
+    """Gives the checkpoint's modules that one layer holds. For each, its projections and their rows within it."""
     names = model.packed_modules_mapping.get(name, [name])
     if len(names) == 1:
         whole = sum(span.whole for span in rows)

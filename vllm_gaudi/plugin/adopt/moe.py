@@ -67,7 +67,7 @@ class GaudiMoERunner(MoERunner):
         )
 
     def take_weights(self, device: Device) -> None:
-        """Give each expert tensors of its own, since slices would be copied, or compiled for by offset, on a card."""
+        """Gives each expert tensors of its own, since slices would be copied, or compiled for by offset, on a card."""
         layer = self.routed_experts
         self.kernels = device.kernels
         if layer.activation.value == CLAMPED:
@@ -101,7 +101,7 @@ class GaudiMoERunner(MoERunner):
 
 
 def compile_kernels_without_eager_form(model: nn.Module, compiler: Compiler) -> None:
-    """For a model that otherwise runs eagerly."""
+    """Compiles those kernels alone, for a model that otherwise runs eagerly."""
     for layer in model.modules():
         if isinstance(layer, GaudiMoERunner) and isinstance(layer.experts, Mxfp4Experts) and layer.experts.fused:
             layer.run_routed = compiler.compile(layer.run_routed)
@@ -122,7 +122,7 @@ def _split(layer: nn.Module, name: str) -> list[Tensor]:
 
 
 def register_moe() -> None:
-    """Must come before the model is built."""
+    """It must be called before the model is built."""
     if op_registry_oot.get("MoERunner") is not GaudiMoERunner:
         MoERunner.register_oot(GaudiMoERunner)
 

@@ -94,7 +94,10 @@ def _adopt_long_rotary(layer: _LongRotary, device: Device) -> None:
 
 
 def give_each_axis_its_position(layer: MRotaryEmbedding) -> None:
-    """For a model that takes images. For text alone all axes are equal."""
+    """Has the layer read a position for each axis, as a model that takes images needs.
+
+    For text alone all axes are equal.
+    """
     vars(layer)["_forward_method"] = MethodType(_multi_axis_rotary, layer)
 
 

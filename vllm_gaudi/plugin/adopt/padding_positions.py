@@ -1,4 +1,7 @@
-"""Embeddings that give the padding's id no position, as RoBERTa's do. A text may hold that id, and vLLM counts it."""
+"""Adopts embeddings that give the padding's id no position, as RoBERTa's do.
+
+A text may hold that id, and vLLM counts it.
+"""
 
 from typing import TYPE_CHECKING
 

@@ -57,7 +57,7 @@ def _take_over(
 
 
 def _state_dtypes(layer: MambaBase) -> tuple[torch.dtype, ...]:
-    """Of the convolution's last inputs, and of any recurrence.
+    """Gives the dtypes of the convolution's last inputs, and of any recurrence.
 
     vLLM keeps both in the model's dtype unless it is told otherwise. A recurrence would then be rounded at each token.
     """

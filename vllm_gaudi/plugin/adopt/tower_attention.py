@@ -1,4 +1,4 @@
-"""A tower's attention. vLLM's own would read the segments' lengths from a card, and run each at its own size."""
+"""Adopts a tower's attention. vLLM's own would read the segments' lengths from a card, and run each at its own size."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ def _attend(
     max_seqlen: Tensor | int | None = None,
     sequence_lengths: Tensor | None = None,
 ) -> Tensor:
-    """Each is [batch, tokens, ...]. A padded tower gives a bound on its segments' length as a plain number."""
+    """Each input is [batch, tokens, ...]. A padded tower gives a bound on its segments' length as a plain number."""
     shape = query.shape
     query, key, value = (part.reshape(*part.shape[:2], -1, layer.head_size) for part in (query, key, value))
     if cu_seqlens is None:

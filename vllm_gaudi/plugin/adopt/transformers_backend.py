@@ -1,4 +1,4 @@
-"""Models that vLLM runs through transformers' own code.
+"""Adopts the models that vLLM runs through transformers' own code.
 
 In some versions a dict beside the model holds their attention layers, and each is looked up by its index and told its
 scale at every call. That hides them from the runner, and would give each decoder layer a graph of its own.
@@ -33,7 +33,7 @@ def _adopt(model: Any, device: Device) -> None:
 
 
 def _attach_attention(model: Any) -> None:
-    """Make each attention layer a child of the module that calls it."""
+    """Makes each attention layer a child of the module that calls it."""
     from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
     layers = model.attention_instances

@@ -1,4 +1,7 @@
-"""What a model in transformers' own code does to its logits, such as a soft cap. vLLM 0.26.0 runs only its stack."""
+"""Keeps what a model in transformers' own code does to its logits, such as a soft cap.
+
+vLLM 0.26.0 runs only its stack.
+"""
 
 import copy
 import gc
@@ -15,7 +18,7 @@ _HUGE = 2.0**30  # where only the cap is left
 
 
 def keep_what_follows_the_head(model: Any) -> None:
-    """Find it by passing known logits through the whole class, and refuse anything but a scale and a soft cap."""
+    """Finds it by passing known logits through the whole class, and refuses anything but a scale and a soft cap."""
     if not hasattr(model, "logits_processor"):  # an earlier stage of a pipeline
         return
     given = torch.tensor([_TINY, _HUGE, *range(-200, 200, 3)], dtype=torch.float64, device="cpu")
@@ -39,7 +42,7 @@ def keep_what_follows_the_head(model: Any) -> None:
 
 
 def _final_logits(model: Any, logits: Tensor) -> Tensor | None:
-    """None if the checkpoint names no class with a head."""
+    """Gives None if the checkpoint names no class with a head."""
     with torch.device("meta"):
         whole = _build_with_head(copy.deepcopy(model.config), model.model_config.trust_remote_code)
     if whole is None or whole.get_output_embeddings() is None:
@@ -62,7 +65,7 @@ def _build_with_head(config: PreTrainedConfig, trust_remote_code: bool) -> PreTr
 
 
 class _StatesAlone:
-    """A stack's output, in which every other field is None."""
+    """It is a stack's output, in which every other field is None."""
 
     def __init__(self, states: Tensor) -> None:
         self.last_hidden_state = states

@@ -1,4 +1,4 @@
-"""Every difference between the supported vLLM versions, as the questions that each version's module answers."""
+"""Defines every difference between the supported vLLM versions, as the questions that each version's module answers."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 
 class Arrival(NamedTuple):
-    """A request that starts or resumes."""
+    """It is a request that starts or resumes."""
 
     request_id: str
     token_ids: Sequence[int]
@@ -55,34 +55,34 @@ class Version(ABC):
 
     @abstractmethod
     def unsupported_features(self, config: VllmConfig) -> dict[str, object]:
-        """Those whose place in the config depends on the version, and whether each is asked for."""
+        """Gives the features whose place in the config depends on the version, and whether each is asked for."""
 
     @abstractmethod
     def asks_for_state_blocks(self, config: VllmConfig) -> bool:
-        """Whether `mamba_block_size` is the user's, and not one of vLLM's defaults."""
+        """Says whether `mamba_block_size` is the user's, and not one of vLLM's defaults."""
 
     @abstractmethod
     def head_sizes(self, model_config: ModelConfig) -> set[int]:
-        """Those of all layers."""
+        """Gives the head sizes of all layers."""
 
     @abstractmethod
     def memory_utilization(self, cache_config: CacheConfig) -> float: ...
 
     @abstractmethod
     def describe_latent_cache(self, block_size: int, size: int, dtype: torch.dtype) -> object:
-        """What the cache planner wants to know of a layer that stores one vector a token."""
+        """Gives what the cache planner wants to know of a layer that stores one vector a token."""
 
     @abstractmethod
     def natural_thinking_end(self, config: VllmConfig) -> list[int] | None:
-        """The tokens with which the model ends its reasoning. A budget may force others."""
+        """Gives the tokens with which the model ends its reasoning. A budget may force others."""
 
     @abstractmethod
     def hash_keys_with(self, keys: list[object], fingerprint: int) -> list[object]:
-        """A request's keys for its adapter, in a form that the cache's events can still publish."""
+        """Gives a request's keys for its adapter, in a form that the cache's events can still publish."""
 
     @abstractmethod
     def renaming_only(self, mapper: WeightsMapper) -> WeightsMapper:
-        """A model's mapper of checkpoint names, without its fusing of projections."""
+        """Gives a model's mapper of checkpoint names, without its fusing of projections."""
 
     @abstractmethod
     def made_up_prompt(self, processor: BaseMultiModalProcessor) -> Callable[..., ProcessorInputs]:
@@ -90,7 +90,10 @@ class Version(ABC):
 
     @abstractmethod
     def cache_groups(self, config: VllmConfig, layers: Mapping[str, Attention]) -> list[tuple[list[str], int]]:
-        """Those that the engine will plan: the layers' names, and the tokens in a page. Empty if we cannot follow."""
+        """Gives the groups that the engine will plan, as the layers' names and the tokens in a page.
+
+        There are none if our pool cannot hold them.
+        """
 
     @abstractmethod
     def new_output(self, request_ids: list[str], verified_drafts: list[int] | None) -> ModelRunnerOutput:

@@ -1,4 +1,4 @@
-"""What a feature is to the worker."""
+"""Defines what a feature is to the worker."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -26,7 +26,7 @@ STEP_FLAGS = "Lower --max-num-batched-tokens, --max-num-seqs or --max-model-len"
 
 
 class Setup(NamedTuple):
-    """What there is once the weights are loaded."""
+    """Holds what there is once the weights are loaded."""
 
     config: VllmConfig
     settings: Settings
@@ -37,7 +37,7 @@ class Setup(NamedTuple):
 
 
 class OtherStack(NamedTuple):
-    """Layers beside the model's own that want the zero-residual wrapper."""
+    """It is layers beside the model's own that want the zero-residual wrapper."""
 
     first_layers: list[nn.Module]
     run: Callable[[Hidden], Tensor]  # gives their final states for a step that the model has run
@@ -45,7 +45,7 @@ class OtherStack(NamedTuple):
 
 @dataclass
 class Assembly:
-    """The pieces of the runner. Each feature may add parts, or replace the model, the tokens or the head."""
+    """Holds the pieces of the runner. Each feature may add parts, or replace the model, the tokens or the head."""
 
     cache: Cache
     model: CompiledModel

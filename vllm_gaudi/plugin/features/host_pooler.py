@@ -95,7 +95,7 @@ class HostPooler:
 
 
 def parts_of(pooler: nn.Module) -> Iterator[nn.Module]:
-    """The pooler, and those that it holds outside its modules."""
+    """Gives the pooler, and those that it holds outside its modules."""
     yield pooler
     for inner in pooler.poolers_by_task.values() if isinstance(pooler, DispatchPooler) else ():
         yield from parts_of(inner)
@@ -115,7 +115,7 @@ def _keep_inner_activation(pooler: nn.Module) -> None:
 
 
 def _reduction_of(pooler: nn.Module, task: PoolingTask) -> Reduction | None:
-    """None unless the task starts with one of vLLM's own."""
+    """Gives None unless the task starts with one of vLLM's own reductions."""
     if isinstance(pooler, DispatchPooler) and type(pooler).forward is DispatchPooler.forward:
         return _reduction_of(pooler.poolers_by_task[task], task)
     if not (isinstance(pooler, SequencePooler) and type(pooler).forward is SequencePooler.forward):

@@ -1,4 +1,4 @@
-"""The one list of features."""
+"""Lists the one list of features."""
 
 from vllm_gaudi.plugin.features.feature import Feature
 from vllm_gaudi.plugin.features.images import Images

@@ -1,4 +1,7 @@
-"""LoRA, and the adapters that a worker has read. A request names one by its fingerprint; see `frontend.adapters`."""
+"""Builds LoRA, and keeps the adapters that a worker has read.
+
+A request names one by its fingerprint; see `frontend.adapters`.
+"""
 
 import threading
 from collections.abc import Iterable
@@ -63,7 +66,7 @@ class AdapterLibrary:
         threading.Thread(target=lambda: reading.set_result(self.read(path)), name="adapter", daemon=True).start()
 
     def collect(self, wait: bool) -> int | str | None:
-        """The fingerprint of what was read, or what is wrong with it. None while it is still being read."""
+        """Gives the fingerprint of what was read, what is wrong with it, or None while it is still being read."""
         if not (wait or self._reading.done()):
             return None
         adapter = self._reading.result()

@@ -1,4 +1,4 @@
-"""Embedding models and rerankers."""
+"""Implements embedding models and rerankers."""
 
 import inspect
 from typing import cast

@@ -1,4 +1,4 @@
-"""What every head that samples is told at start-up."""
+"""Defines what every head that samples is told at start-up."""
 
 from vllm.config import VllmConfig
 

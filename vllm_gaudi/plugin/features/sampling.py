@@ -1,4 +1,4 @@
-"""Generating text."""
+"""Implements generating text."""
 
 from dataclasses import replace
 

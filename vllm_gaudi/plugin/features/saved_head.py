@@ -46,19 +46,19 @@ def install_saved_head(pooler: Any, config: VllmConfig) -> None:
 
 
 def saved_width(model_config: ModelConfig, task: str) -> int | None:
-    """The width to which the library cuts this task's finished results, if it does."""
+    """Gives the width to which the library cuts this task's finished results, if it does."""
     saved = read_embedder(model_config.model, model_config.revision)
     return saved.settings.get("truncate_dim") if saved and task == "embed" else None
 
 
 def modes_on_the_host(model_config: ModelConfig) -> tuple[str, ...]:
-    """The saved ways of pooling, unless they are just one that vLLM has."""
+    """Gives the saved ways of pooling, unless they are just one that vLLM has."""
     saved = read_embedder(model_config.model, model_config.revision)
     return saved.modes if saved and pools_as_saved(model_config) and saved.modes not in VLLMS_MODES else ()
 
 
 def saved_projector(model_config: ModelConfig) -> nn.Module | None:
-    """The saved layers after pooling, in float32, if there are any."""
+    """Gives the saved layers after pooling, in float32, if there are any."""
     saved = read_embedder(model_config.model, model_config.revision)
     return _load_head(saved, model_config, with_weights=True) if saved and saved.head else None
 

@@ -1,4 +1,4 @@
-"""From `--speculative-config` to a drafter."""
+"""Builds a drafter from `--speculative-config`."""
 
 from dataclasses import replace
 

@@ -1,1 +1,1 @@
-"""What runs in vLLM's API server: the checks on a request, and the metrics."""
+"""Defines what runs in vLLM's API server: the checks on a request, and the metrics."""

@@ -29,20 +29,23 @@ class Loaded(LoRARequest, weakref=True):  # type: ignore[call-arg]
 
 
 class Bound(LoRARequest):
-    """What the server keeps for a name. Each step of a beam search thus finds the same weights."""
+    """Holds what the server keeps for a name. Each step of a beam search thus finds the same weights."""
 
     loaded: Loaded | None = None
 
 
 class Update(NamedTuple):
-    """The arguments of the worker's `update_adapters`."""
+    """Holds the arguments of the worker's `update_adapters`."""
 
     path: str | None
     unused: list[int]
 
 
 class Adapters:
-    """One engine's. An adapter stays while it is in use, bound, pinned, or among the `--max-cpu-loras` last used."""
+    """These are one engine's adapters.
+
+    An adapter stays while it is in use, bound, pinned, or among the `--max-cpu-loras` last used.
+    """
 
     def __init__(self, lora_config: LoRAConfig | None) -> None:
         self.lock = asyncio.Lock()  # from making an update until its replies are noted
@@ -53,7 +56,7 @@ class Adapters:
         self._given_out: list[tuple[int, weakref.ref[Loaded]]] = []
 
     def find(self, asked: LoRARequest) -> Loaded | None:
-        """None if it must be read."""
+        """Gives None if the adapter must be read."""
         if isinstance(asked, Loaded):
             return asked
         if isinstance(asked, Bound):
@@ -65,7 +68,7 @@ class Adapters:
         return self._use(asked.lora_int_id, known) if is_same else None
 
     def bind(self, asked: LoRARequest) -> Bound:
-        """To the weights that have just been read for it."""
+        """Binds a name to the weights that have just been read for it."""
         return Bound(**asdict(asked), loaded=self.by_id[asked.lora_int_id])
 
     def pin(self, lora_id: int) -> bool:
@@ -80,7 +83,7 @@ class Adapters:
         return was_known
 
     def update(self, asked: LoRARequest | None) -> Update:
-        """To read one, if any, and to drop those that no name and no request refers to any more."""
+        """Gives the update that reads an adapter, if any, and drops those that nothing refers to any more."""
         if asked and self._config is None:
             raise _refusal(asked, "the engine was started without --enable-lora")
         before = {fingerprint for fingerprint, _ in self._given_out}

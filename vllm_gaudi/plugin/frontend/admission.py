@@ -1,4 +1,4 @@
-"""The way from a caller's parameters to a request that the engine can be given."""
+"""Defines the way from a caller's parameters to a request that the engine can be given."""
 
 import copy
 from collections.abc import Callable

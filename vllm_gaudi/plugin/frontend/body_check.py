@@ -32,7 +32,7 @@ _READERS = {"request_body_to_args", "construct_input_messages", "parse_chat_mess
 
 
 class BodyCheck:
-    """ASGI middleware."""
+    """It is ASGI middleware."""
 
     def __init__(self, app: ASGIApp) -> None:
         self.app = app

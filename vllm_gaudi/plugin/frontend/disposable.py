@@ -43,7 +43,7 @@ def run_disposably(task: Callable[[], Result], seconds: float, memory: int) -> R
 
 
 def _run_in_child(task: Callable[[], object], seconds: float, memory: int) -> tuple[int, bytes, float]:
-    """Its exit code, its answer and its processor time."""
+    """Gives the child's exit code, its answer and its processor time."""
     reading, writing = os.pipe()
     with open(reading, "rb") as pipe:
         try:
@@ -74,7 +74,7 @@ def _live_as_child(task: Callable[[], object], writing: int, seconds: float, mem
 
 
 def _describe(error: BaseException) -> str:
-    """With the errors that led to it, the first one first."""
+    """Describes an error with those that led to it, the first one first."""
     earlier = error.__cause__ or error.__context__
     own = f"{type(error).__name__}: {str(error).strip()[:300]}"
     return own if earlier is None else f"{_describe(earlier)}; then {own}"

@@ -1,4 +1,4 @@
-"""The token ids that an xgrammar grammar names.
+"""Finds the token ids that an xgrammar grammar names.
 
 xgrammar indexes its tables with them unchecked. One past the vocabulary corrupts memory, often without a crash at
 first, so a trial cannot be relied on to show it.

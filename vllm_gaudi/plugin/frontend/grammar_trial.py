@@ -61,7 +61,7 @@ class GrammarTrials:
         self._passed: weakref.WeakValueDictionary[int, StructuredOutputsParams] = weakref.WeakValueDictionary()
 
     def check(self, grammar: StructuredOutputsParams) -> StructuredOutputsParams:
-        """The parameters to hand to the engine. Raises the error for a 400."""
+        """Gives the parameters to hand to the engine. Raises the error for a 400."""
         if id(grammar) in self._passed:
             return grammar
         return _outcome(self._start(_pack(grammar)).result())
@@ -79,7 +79,7 @@ class GrammarTrials:
             return trial
 
     def _judge(self, packed: bytes) -> StructuredOutputsParams | str:
-        """The validated parameters, or what is wrong with them."""
+        """Gives the validated parameters, or what is wrong with them."""
         with self._loading:
             _preload()
         attempt = functools.partial(self._try, packed)
@@ -94,7 +94,7 @@ class GrammarTrials:
         return grammar
 
     def _load_backend(self, name: str) -> None:
-        """In the parent, so that a library reads the vocabulary once and not in every trial."""
+        """Loads it in the parent, so that a library reads the vocabulary once and not in every trial."""
         module, class_name = _BACKENDS[name.partition(":")[0]]
         with self._loading:
             if name not in self._backends:
@@ -102,7 +102,7 @@ class GrammarTrials:
                 self._backends[name] = backend(self._config, tokenizer=self._tokenizer, vocab_size=self._vocabulary)
 
     def _try(self, packed: bytes) -> tuple[StructuredOutputsParams, bool]:
-        """In the child. Also says whether the chosen library was at hand to compile the grammar."""
+        """Tries the grammar, in the child, and also says whether the chosen library was at hand to compile it."""
         params = SamplingParams(structured_outputs=pickle.loads(packed))
         config = self._config
         params._validate_structured_outputs(config.model_config, config.structured_outputs_config, self._tokenizer)
@@ -137,13 +137,13 @@ class GrammarTrials:
 
 
 def trials_of(processor: InputProcessor) -> GrammarTrials:
-    """The trials that belong to one of vLLM's InputProcessors."""
+    """Gives the trials that belong to one of vLLM's InputProcessors."""
     return companion(processor, "trials", lambda: GrammarTrials(processor.vllm_config, processor.tokenizer))
 
 
 @functools.cache
 def _preload() -> None:
-    """Or each child would import these anew. Not every installation has all of them."""
+    """Imports the libraries, or each child would import them anew. Not every installation has all of them."""
     own = (f"vllm.v1.structured_output.{module}" for module, _ in _BACKENDS.values())
     for module in (*_PRELOADED, *own):
         with contextlib.suppress(ImportError):

@@ -1,4 +1,4 @@
-"""A compiled grammar whose faults end only its own request, with a reason that the front end turns into a 400."""
+"""Has a grammar's faults end only its own request, with a reason that the front end turns into a 400."""
 
 import contextlib
 import time
@@ -52,7 +52,10 @@ class GuardedGrammar:
 
     @contextlib.contextmanager
     def looking_ahead(self) -> Iterator[None]:
-        """While vLLM makes the masks after drafts. It takes none to fail, and a fault there may never be reached."""
+        """It is in force while vLLM makes the masks after drafts.
+
+        It takes none to fail, and a fault there may never be reached.
+        """
         self._ahead = 0
         self._fault_ahead = None
         try:
@@ -108,7 +111,7 @@ class GuardedGrammar:
         return self.grammar.accept_tokens(request_id, tokens)
 
     def allowed(self) -> np.ndarray:
-        """For each token, whether the last mask allowed it."""
+        """Says for each token whether the last mask allowed it."""
         return np.unpackbits(self._words().view(np.uint8), count=self._vocabulary, bitorder="little")
 
     def _words(self) -> np.ndarray:

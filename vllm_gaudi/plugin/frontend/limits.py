@@ -1,4 +1,4 @@
-"""How large a request may be, and the checks that need no more than its plain content."""
+"""Defines how large a request may be, and the checks that need no more than its plain content."""
 
 import json
 import re

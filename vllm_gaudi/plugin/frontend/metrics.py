@@ -1,4 +1,4 @@
-"""The runner's figures on vLLM's /metrics.
+"""Puts the runner's figures on vLLM's /metrics.
 
 They ride to the front end in a CUDAGraphStat, the one record of a runner that vLLM passes through unread, under any
 executor. Its token counts keep their meaning, and its mode string carries the rest as JSON.
@@ -31,7 +31,7 @@ class _Rest(msgspec.Struct):
 
 
 def to_stats(added: Totals, warmup_progress: float, state: WorkerState | None = None) -> CUDAGraphStat:
-    """In the worker."""
+    """Packs the figures, in the worker."""
     rest = msgspec.json.encode(_Rest(added.late_compiles, added.stage_seconds, warmup_progress, state)).decode()
     return CUDAGraphStat(added.real_tokens, added.real_tokens + added.padded_tokens, added.padded_tokens, rest)
 
@@ -47,7 +47,7 @@ def _gauge(name: str, meaning: str, *labels: str) -> Gauge:
 
 
 class EngineCounters:
-    """In the front end: one engine's metrics. The counters exist, at zero, from the start."""
+    """Holds one engine's metrics, in the front end. The counters exist, at zero, from the start."""
 
     def __init__(self, model: str, engine: int) -> None:
         labels = (model, engine)

@@ -1,4 +1,4 @@
-"""Checks on vLLM's PoolingParams. The pooler runs in the engine, where a bad value would end every request."""
+"""Checks vLLM's PoolingParams. The pooler runs in the engine, where a bad value would end every request."""
 
 from vllm.config import ModelConfig
 from vllm.pooling_params import PoolingParams

@@ -1,4 +1,4 @@
-"""Checks on a processed prompt and its images."""
+"""Checks a processed prompt and its images."""
 
 from itertools import pairwise
 

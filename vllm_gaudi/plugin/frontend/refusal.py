@@ -1,4 +1,4 @@
-"""The error that vLLM answers with a 400."""
+"""Defines the error that vLLM answers with a 400."""
 
 from vllm.exceptions import VLLMValidationError
 

@@ -1,4 +1,4 @@
-"""What becomes of each field of vLLM's SamplingParams: the runner or vLLM applies it, or it is ignored or refused."""
+"""Says what becomes of each field of SamplingParams: the runner or vLLM applies it, or it is ignored or refused."""
 
 import math
 from dataclasses import astuple
@@ -54,7 +54,7 @@ def to_options(params: SamplingParams, vocabulary: int) -> Options:
 
 
 def validate_text(params: SamplingParams) -> None:
-    """What must be caught before vLLM copies or tokenizes it."""
+    """Refuses what must be caught before vLLM copies or tokenizes it."""
     lists = {name: getattr(params, name) for name in limits.MAX_ENTRIES}
     limits.check_lists(lists)
     for name, entries in lists.items():
@@ -67,7 +67,7 @@ def validate_text(params: SamplingParams) -> None:
 
 
 def validate(params: SamplingParams, vocabulary: int) -> None:
-    """Raise, in the front end, for whatever the runner cannot honour. vLLM turns the error into a 400."""
+    """Raise,s in the front end, for whatever the runner cannot honour. vLLM turns the error into a 400."""
     for name in REFUSED_FIELDS:
         if _is_set(name, getattr(params, name)):
             raise refusal(name, "is not supported by vllm_gaudi")

@@ -1,4 +1,7 @@
-"""How a server stops. A signal closes its port and lets open requests finish; a second one, or the time, ends them."""
+"""Defines how a server stops.
+
+A signal closes its port and lets open requests finish; a second one, or the time, ends them.
+"""
 
 import asyncio
 import contextlib
@@ -82,7 +85,7 @@ stop_of_server: dict[AsyncLLM, Stop] = {}
 
 @contextlib.asynccontextmanager
 async def stop_on_signals(app: FastAPI) -> AsyncIterator[None]:
-    """As a lifespan of the app. It takes the signals from vLLM, which would stop the engine first."""
+    """This is a lifespan of the app. It takes the signals from vLLM, which would stop the engine first."""
     server = getattr(app.state, "server", None)
     engine = getattr(app.state, "engine_client", None)
     if not (server and engine):  # a server that only renders prompts has no engine

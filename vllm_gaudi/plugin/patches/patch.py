@@ -1,4 +1,4 @@
-"""The one way in which the plugin changes a function of vLLM's."""
+"""Defines the one way in which the plugin changes a function of vLLM's."""
 
 import functools
 import importlib
@@ -17,7 +17,10 @@ Original = Callable[..., Any]
 
 @dataclass
 class Patch:
-    """A replacement for one function. It gets the function that it replaces, and then that function's arguments."""
+    """It is a replacement for one function.
+
+    It gets the function that it replaces, and then that function's arguments.
+    """
 
     target: str
     versions: Collection[str] | None
@@ -57,7 +60,7 @@ class Patch:
 def patch(
     target: str, versions: Collection[str] | None = None, if_imported: bool = False
 ) -> Callable[[Original], Patch]:
-    """Declare a patch of `module:function` or `module:Class.method`, for these vLLM versions or else for all.
+    """Declares a patch of `module:function` or `module:Class.method`, for these vLLM versions or else for all.
 
     With `if_imported`, a process that has not imported the module is left without it.
     """
@@ -65,7 +68,7 @@ def patch(
 
 
 def install(module: ModuleType) -> None:
-    """Install a module's patches from the top down, or those of each module that a package lists in `MODULES`."""
+    """Installs a module's patches from the top down, or those of each module that a package lists in `MODULES`."""
     for name in getattr(module, "MODULES", ()):
         install(importlib.import_module(f"{module.__name__}.{name}"))
     for member in vars(module).values():

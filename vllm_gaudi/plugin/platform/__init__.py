@@ -1,1 +1,1 @@
-"""What is settled before any worker starts: the device, the environment, and what is refused."""
+"""Defines what is settled before any worker starts: the device, the environment, and what is refused."""

@@ -1,4 +1,4 @@
-"""Whether this plugin takes the machine. vLLM swallows errors raised here, so nothing is validated yet."""
+"""Says whether this plugin takes the machine. vLLM swallows errors raised here, so nothing is validated yet."""
 
 import importlib.metadata
 import importlib.util

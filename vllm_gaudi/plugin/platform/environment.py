@@ -1,4 +1,4 @@
-"""The variables that the plugin sets for vLLM and for the bridge. A value set by the user wins where it can."""
+"""Lists the variables that the plugin sets for vLLM and for the bridge. A value set by the user wins where it can."""
 
 import os
 from functools import partial
@@ -32,14 +32,17 @@ VLLM_DEFAULTS = {
 
 
 def prepare_bridge() -> None:
-    """Must come before the bridge is imported."""
+    """It must be called before the bridge is imported."""
     if bridge_installed():
         for name, value in BRIDGE_DEFAULTS.items():
             os.environ.setdefault(name, value)
 
 
 def prepare_vllm(device: str) -> None:
-    """Must come before vLLM's config is built. A bad bucket file fails here, in the process the user watches."""
+    """It must be called before vLLM's config is built.
+
+    A bad bucket file fails here, in the process the user watches.
+    """
     from vllm_gaudi.plugin.compat import vllm_version
 
     os.environ.update(vllm_version.required_environment)
@@ -74,13 +77,19 @@ def allow_for_late_compiles(config: "VllmConfig") -> None:
 
 
 def keep_ranks_on_loopback(parallel: "ParallelConfig") -> None:
-    """Where they are all on this machine. Gloo would listen on the address of the host's name, and asks for no key."""
+    """Does so where the ranks are all on this machine.
+
+    Gloo would listen on the address of the host's name, and asks for no key.
+    """
     if parallel.nnodes_within_dp == 1 and parallel.distributed_executor_backend in ("uni", "mp"):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 
 
 def assign_card(config: "VllmConfig", local_rank: int) -> None:
-    """Tell the bridge which card this worker takes. A lone worker is left to take any free one of the visible cards."""
+    """Tells the bridge which card this worker takes.
+
+    A lone worker is left to take any free one of the visible cards.
+    """
     parallel = config.parallel_config
     modules = parallel.assigned_physical_gpu_ids or current_settings().modules
     if not parallel.assigned_physical_gpu_ids and parallel.data_parallel_backend != "ray":

@@ -1,4 +1,4 @@
-"""What a multimodal model may be asked for. Of all media, only images are served."""
+"""Defines what a multimodal model may be asked for. Of all media, only images are served."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ def takes_media(model_config: ModelConfig) -> bool:
 
 
 def runs_in_transformers_code(model_config: ModelConfig) -> bool:
-    """By the class that vLLM has chosen, which it also does for some architectures that it lists as its own."""
+    """Goes by the class that vLLM has chosen, which it also does for some architectures that it lists as its own."""
     return model_config._model_info.architecture.startswith("Transformers")
 
 

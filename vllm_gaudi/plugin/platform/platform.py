@@ -1,4 +1,4 @@
-"""The platform that vLLM finds through the entry point."""
+"""Defines the platform that vLLM finds through the entry point."""
 
 import argparse
 import contextlib
@@ -53,7 +53,7 @@ class GaudiPlatform(Platform):
 
     @classmethod
     def pre_register_and_update(cls, parser: argparse.ArgumentParser | None = None) -> None:
-        """Called with a parser while flags are declared, and without one just before the config is built."""
+        """It is called with a parser while flags are declared, and without one just before the config is built."""
         if parser is not None:
             add_device_flag(parser)
             parser.set_defaults(shutdown_timeout=SHUTDOWN_SECONDS)
@@ -94,7 +94,7 @@ class GaudiPlatform(Platform):
 
     @classmethod
     def update_block_size_for_backend(cls, vllm_config: "VllmConfig") -> None:
-        """Already settled: the buckets need it before the model loads."""
+        """The size is settled already, since the buckets need it before the model loads."""
 
     @classmethod
     def support_hybrid_kv_cache(cls) -> bool:
@@ -116,7 +116,7 @@ class GaudiPlatform(Platform):
 
     @property
     def supported_dtypes(self) -> list[torch.dtype]:
-        """What --dtype auto may pick, best first. Any dtype can still be asked for by name."""
+        """Gives what --dtype auto may pick, best first. Any dtype can still be asked for by name."""
         return [torch.bfloat16, torch.float32] if self.device_type != "cpu" or has_bfloat16() else [torch.float32]
 
     @classmethod

@@ -19,7 +19,7 @@ RECIPE_CACHE_MB = 8192
 
 
 def enable_recipe_cache(config: "VllmConfig") -> None:
-    """Keep compiled recipes between runs, in a folder named after all that invalidates them."""
+    """Keeps compiled recipes between runs, in a folder named after all that invalidates them."""
     root = Path(vllm.envs.VLLM_CACHE_ROOT) / "gaudi_recipes"
     ours = f"{root}{os.sep}"  # an earlier engine of this process may have set it, for another model
     if not os.environ.get(RECIPE_CACHE, ours).startswith(ours):

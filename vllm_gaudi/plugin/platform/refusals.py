@@ -1,4 +1,4 @@
-"""Features that the runner does not have, refused by name before any weight loads."""
+"""Lists features that the runner does not have, refused by name before any weight loads."""
 
 from importlib.metadata import entry_points
 from typing import TYPE_CHECKING

@@ -44,7 +44,7 @@ class SavedEmbedder(NamedTuple):
 
     @property
     def modes(self) -> tuple[str, ...]:
-        """The ways of pooling whose results are joined. There are none if the model does not pool."""
+        """Gives the ways of pooling whose results are joined. There are none if the model does not pool."""
         if self.pooling is None:
             return ()
         config = self.pooling.config
@@ -58,7 +58,7 @@ class SavedEmbedder(NamedTuple):
 
     @property
     def head(self) -> list[SavedModule]:
-        """The modules after pooling, but for a last Normalize, which a request may turn off."""
+        """Gives the modules after pooling, but for a last Normalize, which a request may turn off."""
         if self.pooling is None:
             return []
         return self.modules[self.modules.index(self.pooling) + 1 : -1 if self.is_normalized else None]
@@ -66,7 +66,7 @@ class SavedEmbedder(NamedTuple):
 
 @functools.cache
 def read_embedder(model: str, revision: str | None) -> SavedEmbedder | None:
-    """None for a model that the library did not save."""
+    """Gives None for a model that the library did not save."""
 
     def read(name: str) -> Any:
         return get_hf_file_to_dict(name, model, revision) or {}
@@ -96,7 +96,7 @@ def pools_as_saved(model_config: ModelConfig) -> bool:
 
 
 def refuse_unserved(saved: SavedEmbedder, model_config: ModelConfig) -> None:
-    """Refuse a model whose results would not be those of the library."""
+    """Refuses a model whose results would not be those of the library."""
     if saved.pooling is None:  # --hf-overrides makes vLLM's own classifiers and sparse embedders of some such models
         others = () if model_config.hf_overrides else saved.modules[1:]
         refuse_any({f"sentence-transformers' module {module.kind} without --hf-overrides": True for module in others})

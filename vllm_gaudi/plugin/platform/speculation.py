@@ -1,4 +1,4 @@
-"""What `--speculative-config` may ask for."""
+"""Defines what `--speculative-config` may ask for."""
 
 from __future__ import annotations
 

@@ -21,7 +21,7 @@ _PLANNER_ADVICE = "On the CPU, or if --kv-cache-memory-bytes is set, raise that 
 
 
 def refusal_in(error: BaseException) -> str | None:
-    """Its message, if that is all that an operator needs: ours, or vLLM's for bad flags or too small a cache."""
+    """Gives its message, if that is all that an operator needs: ours, or vLLM's for bad flags or too small a cache."""
     error = getattr(error, "cause", None) or error  # Ray's wrapper has the worker's traceback in its text
     if isinstance(error, ValidationError):  # its text would quote the whole of vLLM's config
         return "; ".join(_describe(problem) for problem in error.errors())
@@ -31,7 +31,7 @@ def refusal_in(error: BaseException) -> str | None:
 
 
 def mistake_in(error: BaseException, args: Namespace) -> str | None:
-    """The same for a port or a name among the arguments of `vllm serve` that cannot be had."""
+    """Gives a message for a port or a name among the arguments of `vllm serve` that cannot be had."""
     if isinstance(error, OSError) and error.errno == errno.EADDRINUSE:
         return f"{args.uds or f'Port {args.port}'} is in use. Stop what listens there, or pass another --port or --uds."
     causes = (error, error.__cause__)  # transformers wraps the hub's errors
@@ -54,7 +54,7 @@ def _describe(problem: ErrorDetails) -> str:
 
 
 def expect_failure(owner: object) -> None:
-    """Before the engine is started. The file lasts as long as `owner`."""
+    """Makes the file for a cause, before the engine is started. The file lasts as long as `owner`."""
     descriptor, name = tempfile.mkstemp(prefix="vllm-gaudi-start-")
     os.close(descriptor)
     os.environ[_FILE] = name
@@ -62,13 +62,13 @@ def expect_failure(owner: object) -> None:
 
 
 def _file() -> Path | None:
-    """None on another machine."""
+    """Gives the file for a cause, or None on another machine."""
     path = Path(os.environ.get(_FILE, ""))
     return path if path.is_file() else None
 
 
 def report(error: BaseException) -> bool:
-    """Only the first is kept, since the others follow from it. Says whether the first was a refusal."""
+    """Keeps only the first error, since the others follow from it, and says whether that was a refusal."""
     if not (file := _file()):
         return False
     if not file.read_text():

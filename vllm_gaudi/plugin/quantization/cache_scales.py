@@ -35,7 +35,10 @@ class CacheScales(BaseKVCacheMethod):
         remove_load_targets(layer, _NAMES)
 
     def take(self, layer: Attention) -> tuple[Tensor, Tensor] | None:
-        """For keys and for values, each [this rank's key heads]. Older checkpoints have one scale for both."""
+        """Gives the scales of keys and of values, each [this rank's key heads].
+
+        Older checkpoints have one scale for both.
+        """
         if not (self.promised or self.received.keys() & {"k_scale", "v_scale"}):
             return None
         has_own_for_values = self.promised or "v_scale" in self.received

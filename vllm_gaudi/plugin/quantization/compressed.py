@@ -1,4 +1,4 @@
-"""The config class for compressed-tensors, whose checkpoints give each group of layers a scheme of its own."""
+"""Defines the config class for compressed-tensors, whose checkpoints give each group of layers a scheme of its own."""
 
 import copy
 from typing import Any

@@ -1,4 +1,4 @@
-"""A config class for each method. It says in which format a layer is stored."""
+"""Defines a config class for each method. It says in which format a layer is stored."""
 
 from collections.abc import Mapping
 from itertools import product
@@ -44,7 +44,7 @@ class Fp8(Served, Fp8Config):
 
 
 class Fp8AtLoad(Served, Fp8Config):
-    """`--quantization fp8` on a 16-bit checkpoint."""
+    """It serves `--quantization fp8` on a 16-bit checkpoint."""
 
     def format_of(self, layer: nn.Module, name: str) -> Format | None:
         """Replicated layers are small. Most are routers, where rounding would send tokens to other experts."""
@@ -129,7 +129,7 @@ class Gptq(Served, AutoGPTQConfig):
         return [name.removesuffix(own_name) + each for each in self.packed_modules_mapping.get(own_name, [own_name])]
 
     def _rule_for(self, module: str) -> Any:
-        """Changes to the scheme, False for a module that is not quantized, or None."""
+        """Gives the changes to the scheme, False for a module that is not quantized, or None."""
         renamed = self.renamed_prefixes.items()
         former_names = (old + module.removeprefix(new) for old, new in renamed if new and module.startswith(new))
         rules = (get_dynamic_override(self, name) for name in (module, *former_names))
@@ -154,7 +154,7 @@ class Mxfp4(Served, GptOssMxfp4Config):
         return super().get_quant_method(layer, prefix)
 
     def is_mxfp4_quant(self, prefix: str, layer: nn.Module) -> bool:
-        """Or vLLM would pad the layer's sizes for its own kernels."""
+        """It says no, or vLLM would pad the layer's sizes for its own kernels."""
         return False
 
 

@@ -147,5 +147,5 @@ class QuantizedExperts(FusedMoEMethodBase):
 
 
 def first_expert(layer: RoutedExperts) -> int:
-    """The global id of this rank's first."""
+    """Gives the global id of this rank's first expert."""
     return 0 if layer.expert_map is None else layer.expert_map.tolist().index(0)

@@ -52,7 +52,7 @@ class QuantizedLinear(LinearMethodBase):
             add_load_target(layer, name, partial(self._receive, name), output_dim=axes.get(name))
 
     def load_unpacked(self) -> None:
-        """For a layer of which only the weight is wanted."""
+        """Has the layer keep a plain weight, where only that is wanted."""
         self.incoming.packing = replace(self.packing, stays_packed=False)
 
     def _receive(
@@ -84,7 +84,7 @@ class QuantizedLinear(LinearMethodBase):
 
 
 def whole_sizes(layer: LinearBase) -> list[int]:
-    """The rows of each projection in the checkpoint."""
+    """Gives the rows of each projection in the checkpoint."""
     if isinstance(layer, QKVParallelLinear):  # whose sizes count a key head once for each rank that keeps it
         queries, *others = layer.output_sizes
         return [queries, *(size // layer.num_kv_head_replicas for size in others)]
@@ -92,7 +92,7 @@ def whole_sizes(layer: LinearBase) -> list[int]:
 
 
 def _stacked_in(shard_id: ShardId, count: int) -> Sequence[int]:
-    """The projections that one of the checkpoint's tensors holds."""
+    """Gives the projections that one of the checkpoint's tensors holds."""
     if shard_id is None:
         return range(count)
     if isinstance(shard_id, str):

@@ -1,4 +1,7 @@
-"""Parameters that hold nothing. A model's loader finds them by the checkpoint's names, and hands them its tensors."""
+"""Defines parameters that hold nothing.
+
+A model's loader finds them by the checkpoint's names, and hands them its tensors.
+"""
 
 from collections.abc import Callable, Iterable
 
@@ -15,7 +18,7 @@ def add_load_target(layer: nn.Module, name: str, receive: Callable[..., object],
 
 
 def add_fillable_load_target(layer: nn.Module, name: str, receive: Callable[..., object]) -> None:
-    """For a scale that a loader may fill with one number for all experts, if it has room for several."""
+    """Adds the target of a scale that a loader may fill with one number for all experts, if it has room for several."""
     add_load_target(layer, name, receive)
     getattr(layer, name).data = torch.full((2,), torch.nan, dtype=torch.float32)
 
@@ -31,5 +34,5 @@ def remove_load_targets(layer: nn.Module, names: Iterable[str]) -> None:
 
 
 def tensor_names(layout: Format) -> list[str]:
-    """All that a checkpoint may hold for a matrix."""
+    """Gives all that a checkpoint may hold for a matrix."""
     return list(dict.fromkeys((PLAIN.name, *(stored.name for stored in layout.needed), *layout.unused)))

@@ -1,4 +1,4 @@
-"""MXFP4 experts as GPT-OSS has them. The model's loader cuts this rank's share, of all its experts at once."""
+"""Defines MXFP4 experts as GPT-OSS has them. The model's loader cuts this rank's share, of all its experts at once."""
 
 from functools import partial
 

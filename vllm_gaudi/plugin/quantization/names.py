@@ -1,4 +1,4 @@
-"""The names of the methods that are served. This module is light, since every process imports it."""
+"""Lists the names of the methods that are served. This module is light, since every process imports it."""
 
 from typing import Any
 
@@ -34,7 +34,7 @@ def require_served(method: str) -> None:
 
 
 class _IntelNames(QuantizationConfig):
-    """Never built. It only renames the method, before vLLM compares the flag with the checkpoint."""
+    """This config is never built. It only renames the method, before vLLM compares the flag with the checkpoint."""
 
     @classmethod
     def override_quantization_method(  # type: ignore[override]

@@ -1,4 +1,4 @@
-"""What our configs add to vLLM's. Those still parse the checkpoint's config, and match layers by name."""
+"""Defines what our configs add to vLLM's. Those still parse the checkpoint's config, and match layers by name."""
 
 from dataclasses import dataclass
 from typing import Any, cast
@@ -55,13 +55,13 @@ class Served(QuantizationConfig):
         return config
 
     def read_further(self, config: StoredConfig) -> None:
-        """Refuse what is not served, before any worker starts, and keep what vLLM's class drops."""
+        """Refuses what is not served, before any worker starts, and keeps what vLLM's class drops."""
 
     def maybe_update_config(self, *args: object, **kwargs: object) -> None:
         """vLLM would read ahead for which layers are quantized. We see that as they load."""
 
     def format_of(self, layer: nn.Module, name: str) -> Format | None:
-        """Of a linear layer or of experts. None if the config says that they are not quantized."""
+        """Gives the format of a linear layer or of experts, or None if the config says that they are not quantized."""
         raise NotImplementedError
 
     def get_quant_method(self, layer: nn.Module, prefix: str) -> QuantizeMethodBase | None:

@@ -1,4 +1,4 @@
-"""The one list of rules."""
+"""Lists the one list of rules."""
 
 from vllm.config import VllmConfig
 from vllm.v1.core.sched.scheduler import Scheduler

@@ -1,4 +1,4 @@
-"""What a rule is, and the class on which the rules rest."""
+"""Defines what a rule is, and the class on which the rules rest."""
 
 from typing import Any
 
@@ -16,7 +16,7 @@ class GaudiScheduler(Scheduler):
     finished_steps = 0
 
     def most_running(self) -> int:
-        """How many requests may be running once the next step is planned. Each rule can only lower it."""
+        """Says how many requests may be running once the next step is planned. Each rule can only lower it."""
         return self.scheduler_config.max_num_seqs
 
     @override
@@ -34,7 +34,7 @@ class Rule(GaudiScheduler):
 
 
 class AdmissionRule(Rule):
-    """A rule that overrides `most_running`."""
+    """It is a rule that overrides `most_running`."""
 
     def __init__(self, **arguments: Any) -> None:
         super().__init__(**arguments)

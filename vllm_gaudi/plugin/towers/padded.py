@@ -1,4 +1,6 @@
-"""A tower of native resolution on a card. Each image is padded to a budget, through vLLM's interface for CUDA graphs.
+"""Defines a tower of native resolution on a card.
+
+Each image is padded to a budget, through vLLM's interface for CUDA graphs.
 
 What that interface works out for an image, such as rotary angles, has the image's own size. So it is worked out on the
 host, by a twin of the model, and uploaded once padded.
@@ -87,7 +89,7 @@ class PaddedTower(WholeTower):
         return self._run(inputs.values, budget)
 
     def _embed_made_up(self, budget: int) -> Tensor:
-        """Padding alone."""
+        """Runs the tower on padding alone."""
         forms = self._forms[budget].items()
         zeros = {name: torch.zeros_like(form[:1], device="cpu") for name, form in forms if isinstance(form, Tensor)}
         return self._run(zeros, budget)

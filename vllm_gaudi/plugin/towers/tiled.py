@@ -1,4 +1,4 @@
-"""A tower whose images are a number of equal tiles. It takes one at a time, so it has one size."""
+"""Defines a tower whose images are a number of equal tiles. It takes one at a time, so it has one size."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -39,7 +39,7 @@ def _is_by_tile(element: MultiModalFieldElem) -> bool:
 
 
 def _count_tiles(data: MultiModalKwargsItem) -> int:
-    """0 unless all inputs that have rows have equally many."""
+    """Gives 0 unless all inputs that have rows have equally many."""
     lengths = {len(element.data) for element in data.values() if _is_by_tile(element)}
     return lengths.pop() if len(lengths) == 1 else 0
 

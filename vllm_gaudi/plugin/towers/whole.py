@@ -1,4 +1,4 @@
-"""A tower that takes each image whole, at the size that the processor gave it."""
+"""Defines a tower that takes each image whole, at the size that the processor gave it."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -19,7 +19,7 @@ from vllm_gaudi.step.shapes import Recipe
 
 
 class Sample(NamedTuple):
-    """A made-up image, as the processor leaves it."""
+    """It is a made-up image, as the processor leaves it."""
 
     data: MultiModalKwargsItem  # vLLM's MultiModalKwargsItem
     tokens: int
@@ -34,7 +34,7 @@ class WholeTower:
 
     @property
     def has_known_sizes(self) -> bool:
-        """A tower of fixed size has."""
+        """A tower has known sizes if all its samples run at the same one."""
         return len({launch.recipe for sample in self._samples for launch in self.cut(*sample)}) == 1
 
     def cut(self, data: MultiModalKwargsItem, tokens: int) -> Iterator[TowerLaunch]:
@@ -45,7 +45,7 @@ class WholeTower:
         return list({launch.recipe: launch for launch in firsts}.values())
 
     def embed_sample(self) -> Tensor:
-        """The smallest."""
+        """Gives the embeddings of the smallest sample."""
         launch = self.samples()[0]
         embeddings = launch.run()
         refuse_any({f"a tower whose embeddings are not one a token {TEXT_ALONE}": len(embeddings) != launch.tokens})

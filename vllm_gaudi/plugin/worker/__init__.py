@@ -1,1 +1,1 @@
-"""The worker that vLLM's executors drive, and how it builds its runner."""
+"""Defines the worker that vLLM's executors drive, and how it builds its runner."""

@@ -1,4 +1,4 @@
-"""From vLLM's config to a runner. A model is loaded, adopted, compiled by regions, and wrapped, in that order."""
+"""Builds a runner from vLLM's config. A model is loaded, adopted, compiled by regions, and wrapped, in that order."""
 
 import copy
 import gc
@@ -61,7 +61,7 @@ class Models(NamedTuple):
     drafter: nn.Module | None
 
     def cached_layers(self) -> dict[str, CachedLayer]:
-        """By the names under which vLLM's planner gets them."""
+        """Gives them by the names under which vLLM's planner gets them."""
         of_drafter = adopted_attention(self.drafter) if self.drafter else {}
         return adopted_attention(self.target) | {f"drafter.{name}": layer for name, layer in of_drafter.items()}
 

@@ -34,7 +34,7 @@ def config_for_drafter(config: VllmConfig) -> VllmConfig:
 
 
 def connect_head(head: Any, target: Any, config: VllmConfig) -> None:
-    """Lend it the embeddings and the output layer that it lacks, and have the target keep the states that it reads."""
+    """Lends a head the embeddings and output layer that it lacks, and has the target keep the states that it reads."""
     if not {"input_ids", "positions", "hidden_states"} <= set(inspect.signature(head.forward).parameters):
         raise unsupported(f"the drafter {type(head).__name__}")
     tables = [layer for layer in target.modules() if isinstance(layer, VocabParallelEmbedding)]

@@ -1,4 +1,4 @@
-"""What an encoder needs beyond a decoder's regions."""
+"""Defines what an encoder needs beyond a decoder's regions."""
 
 from collections.abc import Callable, Iterator
 

@@ -15,7 +15,7 @@ _SECONDS_TO_BE_HEARD = 10
 
 
 def ending_on_error(call: Callable[..., Result]) -> Callable[..., Result]:
-    """For a step of one of several ranks. vLLM hears only one rank's errors, and lets the others go on."""
+    """Wraps a step of one of several ranks. vLLM hears only one rank's errors, and lets the others go on."""
 
     @functools.wraps(call)
     def run(*args: object) -> Result:
@@ -30,7 +30,10 @@ def ending_on_error(call: Callable[..., Result]) -> Callable[..., Result]:
 
 @contextlib.contextmanager
 def ending_soon_on_error(rank: int) -> Iterator[None]:
-    """For start-up. The engine reads the first rank's answer first, and that rank may be waiting for this one."""
+    """Wraps a part of start-up.
+
+    The engine reads the first rank's answer first, and that rank may be waiting for this one.
+    """
     try:
         yield
     except Exception:

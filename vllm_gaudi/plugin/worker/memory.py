@@ -1,4 +1,4 @@
-"""How much memory the KV cache gets."""
+"""Says how much memory the KV cache gets."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -70,7 +70,7 @@ def local_workers(config: VllmConfig) -> int:
 
 
 def free_host_share(cpu: Device, config: VllmConfig) -> int:
-    """The free bytes that fall to each of this machine's workers."""
+    """Gives the free bytes that fall to each of this machine's workers."""
     return cpu.memory()[0] // local_workers(config)
 
 
@@ -95,7 +95,7 @@ def largest_step_bytes(card: Card, runner: Runner) -> int:
 
 
 def _on_card(card: Card, runner: Runner, utilization: float, reserved: float) -> int:
-    """All of the allowed share that the weights, the state and the largest step or image leave, less the reserve."""
+    """Gives the allowed share, less the weights, the state, the largest step or image, and the reserve."""
     step = largest_step_bytes(card, runner)
     free, total = card.memory()
     size = int((total * utilization - (total - free) - step) * (1 - reserved))
@@ -110,7 +110,7 @@ def _on_card(card: Card, runner: Runner, utilization: float, reserved: float) ->
 
 
 def _on_cpu(free: int, limits: Limits, groups: Sequence[CacheGroup]) -> int:
-    """The host is shared with other programs, so take a modest part and never more than half of what is free."""
+    """The host is shared with other programs, so this takes a modest part, and never over half of what is free."""
     pages = 1 + sum(cdiv(limits.blocks_per_request, group.blocks_per_page) + 1 for group in groups)
     one_request = pages * max(group.page_bytes(limits.block_size) for group in groups)
     return min(free // 2, max(one_request, min(CPU_CACHE_BYTES, 2 * limits.max_rows * one_request)))

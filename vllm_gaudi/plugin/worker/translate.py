@@ -1,4 +1,4 @@
-"""vLLM's scheduler output to a StepPlan, and a StepResult to vLLM's runner output."""
+"""Turns vLLM's scheduler output into a StepPlan, and a StepResult into vLLM's runner output."""
 
 from collections.abc import Callable, Sequence
 

@@ -1,4 +1,4 @@
-"""Weights that vLLM builds and never uses, and that a checkpoint may therefore lack."""
+"""Lists weights that vLLM builds and never uses, and that a checkpoint may therefore lack."""
 
 from collections.abc import Callable
 

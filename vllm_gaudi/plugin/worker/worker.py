@@ -1,4 +1,4 @@
-"""The worker that vLLM's executors drive: one per card."""
+"""Defines the worker that vLLM's executors drive: one per card."""
 
 import time
 from collections.abc import Mapping
@@ -141,7 +141,7 @@ class GaudiWorker(WorkerMethods, WorkerBase):
         return self.feature(Pooling).on_host.tasks if Pooling in self.features else ("generate",)
 
     def may_take_long_steps(self) -> bool:
-        """Whether a sound step can take minutes, as one does that compiles or runs on the CPU."""
+        """Says whether a sound step can take minutes, as one does that compiles or runs on the CPU."""
         return self.settings.skip_warmup or not self.runner.has_known_sizes or self.hardware.type == "cpu"
 
     def execute_model(self, scheduler_output: SchedulerOutput) -> ModelRunnerOutput | DelayedOutput | None:
@@ -174,7 +174,7 @@ class GaudiWorker(WorkerMethods, WorkerBase):
         return DraftTokenIds(list(drafts), list(drafts.values()))
 
     def update_adapters(self, path: str | None, unused: list[int]) -> None:
-        """See `frontend.adapters`."""
+        """Drops the unused adapters, and starts to read a new one; see `frontend.adapters`."""
         library = self.feature(Lora).library
         library.drop(unused)
         if path:
@@ -184,7 +184,7 @@ class GaudiWorker(WorkerMethods, WorkerBase):
         return self.feature(Lora).library.collect(wait)
 
     def continue_warm_up(self) -> tuple[bool, CUDAGraphStat]:
-        """Compile one shape that a quick warm-up has left. Says whether that was all; see the patch `idle_warmup`."""
+        """Compiles one shape that a quick warm-up has left, and says whether that was all; see `idle_warmup`."""
         if self.quick_warmup:
             with memory.out_of_memory(self.hardware, "warming up", memory.CACHE_FLAGS):
                 self.quick_warmup.compile_next()

@@ -1,3 +1,3 @@
-"""Patches to the engine's process, which schedules the steps."""
+"""These patch the engine's process, which schedules the steps."""
 
 MODULES = ("adapter_hashes", "grammar_guard", "heartbeat", "idle_warmup", "scheduler_rules")

@@ -65,7 +65,7 @@ def _beat(engine: EngineCoreProc, patience: Callable[[], float], has_ended: thre
 
 
 def seconds_without_a_step(engine: EngineCoreProc) -> Iterator[float]:
-    """For how long work has waited, as far as can be told from looking each time that the next value is asked for."""
+    """Says for how long work has waited, as far as can be told from looking each time that it is asked."""
     scheduler = cast(GaudiScheduler, engine.scheduler)
     steps = None
     while True:

@@ -1,4 +1,4 @@
-"""Patches to how a server starts and stops."""
+"""These patch how a server starts and stops."""
 
 MODULES = (
     "device_flag",

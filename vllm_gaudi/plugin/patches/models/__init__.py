@@ -1,4 +1,4 @@
-"""Patches to how vLLM reads a model's files, and to what it makes of the model's inputs and results."""
+"""These patch how vLLM reads a model's files, and what it makes of the model's inputs and results."""
 
 MODULES = (
     "attention_temperature",

@@ -1,4 +1,4 @@
-"""Patches to the front end, which takes requests and gives their answers."""
+"""These patch the front end, which takes requests and gives their answers."""
 
 MODULES = (
     "http_app",

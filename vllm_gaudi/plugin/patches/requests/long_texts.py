@@ -59,7 +59,7 @@ def join_pair(
 
 
 def enough_of(text: str, most_tokens: int | None, tokenizer: TokenizerLike, keeps_end: bool = False) -> str:
-    """The start or the end of the text, if that has well over `most_tokens`. Otherwise it is the whole text."""
+    """Gives the start or the end of the text, if that has well over `most_tokens`. Otherwise it is the whole text."""
     size = len(text) if most_tokens is None else _USUAL_CHARACTERS * (most_tokens + _SPARE_TOKENS)
     most = limits.MAX_CHARACTERS_OF_ANY_LENGTH if most_tokens is None else limits.MAX_TOKENIZED_CHARACTERS
     while True:

@@ -1,4 +1,4 @@
-"""Two rules that 0.36.0 has itself, and that 0.26.0 lacks in the format of scheduler output that we use."""
+"""Defines two rules that 0.36.0 has itself, and that 0.26.0 lacks in the format of scheduler output that we use."""
 
 from typing import Any
 
