@@ -54,10 +54,6 @@ class V0_26(Version):
     worker_methods = _WorkerMethods
     output_methods = _OutputMethods
 
-    def unsupported_features(self, config: Any) -> dict[str, Any]:
-        routed_experts = config.model_config.enable_return_routed_experts
-        return {"returning routed experts (--enable-return-routed-experts)": routed_experts}
-
     def asks_for_state_blocks(self, config: Any) -> bool:
         return config.cache_config.user_specified_mamba_block_size
 

@@ -35,18 +35,6 @@ class V0_36(Version):
     worker_methods = _WorkerMethods
     output_methods = _OutputMethods
 
-    def unsupported_features(self, config: Any) -> dict[str, Any]:
-        lora = config.lora_config
-        return {
-            "LoRA on embeddings or the head (--lora-enable-embedding-modules)": lora and lora.enable_embedding_modules,
-            "LoRA on experts (--max-expert-lora-rank)": lora and lora.max_expert_lora_rank,
-            "returning routed experts (--enable-return-routed-experts)": config.aux_output_config.enabled,
-            "watermarking (--watermark-config)": config.watermark_config,
-            "engram layers": config.engram_config,
-            "returning sampling masks (--return-sampling-mask)": config.model_config.return_sampling_mask,
-            "trace replay (--enable-trace-replay)": config.model_config.enable_trace_replay,
-        }
-
     def asks_for_state_blocks(self, config: Any) -> bool:
         cache = config.cache_config
         defaults = [None, config.model_config.max_model_len]

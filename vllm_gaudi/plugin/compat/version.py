@@ -44,10 +44,6 @@ class Version(ABC):
     output_methods: ClassVar[Any]
 
     @abstractmethod
-    def unsupported_features(self, config: Any) -> dict[str, Any]:
-        """Those whose place in the config depends on the version, and whether each is asked for."""
-
-    @abstractmethod
     def asks_for_state_blocks(self, config: Any) -> bool:
         """Whether `mamba_block_size` is the user's, and not one of vLLM's defaults."""
 

@@ -9,11 +9,6 @@ from vllm_gaudi.plugin.compat import vllm_version
 NGRAMS = ("ngram", "ngram_gpu")
 HEADS = ("eagle", "eagle3", "mtp")
 MODELS = ("draft_model", *HEADS)
-_UNSUPPORTED_FIELDS = (
-    *("parallel_drafting", "use_heterogeneous_vocab", "num_speculative_tokens_per_batch_size"),
-    *("disable_padded_drafter_batch", "use_local_argmax_reduction"),
-    *("attention_backend", "moe_backend", "kv_cache_dtype", "enforce_eager"),
-)
 _TO_KEEP_THE_DELAY = {
     "ngram": "name the method ngram_gpu, which drafts alike",
     "draft_model": "pass --async-scheduling",
@@ -30,7 +25,6 @@ def unsupported_speculation(config: Any) -> dict[str, object]:
     drafter = asked.draft_model_config  # the target's, for n-grams
     ranks = config.parallel_config.tensor_parallel_size
     return {
-        **{f"{name} in --speculative-config": getattr(asked, name) for name in _UNSUPPORTED_FIELDS},
         f"the rejection_sample_method {asked.rejection_sample_method}": asked.rejection_sample_method != "standard",
         "speculative decoding with state layers": config.model_config.is_hybrid or drafter.is_hybrid,
         "a drafter without attention": drafter.is_attention_free,
