@@ -1,18 +1,23 @@
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 ARGS ?=
-VLLM ?= 0.26.0
 PYTHON ?= python3
+# The vLLM that suits this machine lives in .venv. VLLM= asks for the other, which gets a folder of its own.
+SUITED := $(shell $(PYTHON) -E $(dir $(lastword $(MAKEFILE_LIST)))locks/choose.py)
+VLLM ?= $(SUITED)
 # Tests run on the CPU and on the stand-in. DEVICE=hpu runs them on a real card; cpu or standin picks one.
 DEVICE ?=
 
-VENV := $(if $(filter 0.26.0,$(VLLM)),.venv,.venv-$(VLLM))
+VENV := $(if $(filter $(SUITED),$(VLLM)),.venv,.venv-$(VLLM))
 BIN := $(VENV)/bin
-INSTALLED := $(VENV)/installed
+INSTALLED := $(VENV)/installed-$(VLLM)
 PYTEST := TEST_DEVICES=$(DEVICE) $(BIN)/python -m pytest
 # A card takes one process at a time.
 PARALLEL := $(if $(filter hpu,$(DEVICE)),,-n 2 --dist loadgroup)
 WITHOUT_VLLM := --ignore tests/cli --ignore tests/plugin --ignore tests/end_to_end --ignore tests/test_backport.py \
 	--ignore tests/test_deploy.py
+# mypy follows the installed vLLM, so it leaves out the code that is only for the other.
+MYPY_0.26.0 := --always-true ON_0_26 --exclude v0_36
+MYPY_0.36.0 := --always-false ON_0_26 --exclude 'v0_26|backports'
 
 .PHONY: install serve test test-quick test-slow lint bench backport
 
@@ -38,7 +43,7 @@ test-slow: $(INSTALLED)
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
+	$(BIN)/mypy --cache-dir .mypy_cache/$(VLLM) $(MYPY_$(VLLM))
 	$(BIN)/lint-imports --no-cache
 
 bench: $(INSTALLED)

@@ -6,6 +6,13 @@ from setuptools import find_packages, setup
 
 ROOT = Path(__file__).parent
 REQUIREMENTS = [line for line in (ROOT / "requirements.txt").read_text().splitlines() if line and line[0] != "#"]
+WITHOUT_A_CARD = [
+    "vllm==0.36.0; python_version >= '3.11'",
+    "transformers==5.25.1; python_version >= '3.11'",
+    "vllm==0.26.0; python_version < '3.11'",
+    "transformers==5.13.1; python_version < '3.11'",
+    "xgrammar==0.2.3; python_version < '3.11'",
+]
 
 setup(
     name="vllm-gaudi",
@@ -18,7 +25,7 @@ setup(
     packages=find_packages(include=["vllm_gaudi*"]),
     package_data={"vllm_gaudi": ["py.typed"]},
     install_requires=REQUIREMENTS,
-    extras_require={"vllm": ["vllm==0.26.0", "transformers==5.13.1", "xgrammar==0.2.3"]},  # for machines without a card
+    extras_require={"vllm": WITHOUT_A_CARD},
     entry_points={
         "vllm.platform_plugins": ["gaudi = vllm_gaudi:register_platform"],
         "vllm.general_plugins": ["gaudi = vllm_gaudi:register_layers"],

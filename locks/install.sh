@@ -8,8 +8,12 @@ if [ ! -f "$lock" ]; then
   echo "There is no lock for vLLM $version. Choose one of: $(ls locks | sed -n 's/^vllm-\(.*\)\.txt$/\1/p' | xargs)" >&2
   exit 2
 fi
+if [ "$version" != 0.26.0 ] && ! "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))'; then
+  echo "vLLM $version needs Python 3.11 or later. Name one with PYTHON=, or use an image that has one." >&2
+  exit 2
+fi
 
-locks/environment.sh "$venv" "$python"
+locks/environment.sh "$venv" "$python" "$version"
 install() { "$venv/bin/uv" pip install --quiet --python "$venv/bin/python" --no-deps "$@"; }
 site=$("$venv/bin/python" -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
 

@@ -31,7 +31,16 @@ _TABLE = (
     (("GAUDI2", "GAUDI3"), (1, 19), Kernels(sdpa=True, rms_norm=True, rotary=True, moe=True, experts_per_call=64)),
 )
 # The torch release that each Gaudi software release is built for.
-_TORCH = {(1, 19): "2.5", (1, 21): "2.6", (1, 22): "2.7", (1, 23): "2.9", (1, 24, 0): "2.10", (1, 24, 1): "2.11"}
+_TORCH = {
+    (1, 19): "2.5",
+    (1, 21): "2.6",
+    (1, 22): "2.7",
+    (1, 23): "2.9",
+    (1, 24, 0): "2.10",
+    (1, 24, 1): "2.11",
+    (1, 24, 2): "2.13",
+    (1, 24, 3): "2.14",
+}
 
 
 def version_numbers(version: str) -> tuple[int, ...]:
@@ -63,6 +72,7 @@ def survives_clamped_moe(generation: str) -> bool:
 
 def torch_for(software: str) -> str | None:
     """Gives the torch major.minor that a version of habana-torch-plugin needs, if known."""
-    return next(
-        (torch for release, torch in _TORCH.items() if version_numbers(software)[: len(release)] == release), None
-    )
+    for release, torch in _TORCH.items():
+        if version_numbers(software)[: len(release)] == release:
+            return torch
+    return None

@@ -1,7 +1,7 @@
 """Says which versions are installed, and whether they fit together."""
 
 import platform
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from importlib import metadata
 
 import torch
@@ -37,4 +37,12 @@ def check_versions() -> Iterator[Result]:
     except (ImportError, StartupError) as error:
         yield Result("vllm", "FAIL", str(error), "docs/getting-started.md shows how to install it.")
     else:
-        yield Result("vllm", "ok", f"{compat.VERSION}, with transformers {metadata.version('transformers')}")
+        yield _pair(compat.VERSION, compat.vllm_version.torch_releases)
+
+
+def _pair(vllm: str, torch_releases: Sequence[str]) -> Result:
+    detail = f"{vllm}, with transformers {metadata.version('transformers')}"
+    if any(torch.__version__.startswith(f"{release}.") for release in torch_releases):
+        return Result("vllm", "ok", detail)
+    advice = "`make install` takes the vLLM that suits the bridge's torch."
+    return Result("vllm", "warn", f"{detail}; it is tested on torch {' and '.join(torch_releases)} only", advice)

@@ -51,6 +51,7 @@ class _Arrivals:
 
 
 class ThisVersion(Version):
+    torch_releases = ("2.11",)
     # It has two formats for the scheduler's output and picks one by model. The newer one needs Triton.
     required_environment: ClassVar[Mapping[str, str]] = {"VLLM_USE_V2_MODEL_RUNNER": "0"}
     serve_flags_module = "vllm.entrypoints.openai.cli_args"
@@ -66,10 +67,6 @@ class ThisVersion(Version):
         "vllm.model_executor.models.transformers.TransformersMultiModalForCausalLM",
         "vllm.model_executor.models.transformers.TransformersMultiModalMoEForCausalLM",
     )
-
-    def unsupported_features(self, config: VllmConfig) -> dict[str, object]:
-        routed_experts = config.model_config.enable_return_routed_experts
-        return {"returning routed experts (--enable-return-routed-experts)": routed_experts}
 
     def asks_for_state_blocks(self, config: VllmConfig) -> bool:
         return config.cache_config.user_specified_mamba_block_size

@@ -50,6 +50,7 @@ def _arrivals(output: SchedulerOutput) -> Iterator[Arrival]:
 
 
 class ThisVersion(Version):
+    torch_releases = ("2.13", "2.14")
     serve_flags_module = "vllm.entrypoints.common.cli_args"
     image_cache_chooser = "vllm.multimodal.cache.factories:_get_cache_type"
     key_middleware = "vllm.entrypoints.serve.middleware.authenticate"
@@ -57,18 +58,6 @@ class ThisVersion(Version):
     gives_masks_for_all_drafts = True
     front_end_fields = ("stream_interval",)
     refused_fields = ("watermarking", "prompt_logprob_token_ids", "prompt_logprob_start", "trace_decode_token_ids")
-
-    def unsupported_features(self, config: VllmConfig) -> dict[str, object]:
-        lora = config.lora_config
-        return {
-            "LoRA on embeddings or the head (--lora-enable-embedding-modules)": lora and lora.enable_embedding_modules,
-            "LoRA on experts (--max-expert-lora-rank)": lora and lora.max_expert_lora_rank,
-            "returning routed experts (--enable-return-routed-experts)": config.aux_output_config.enabled,
-            "watermarking (--watermark-config)": config.watermark_config,
-            "engram layers": config.engram_config,
-            "returning sampling masks (--return-sampling-mask)": config.model_config.return_sampling_mask,
-            "trace replay (--enable-trace-replay)": config.model_config.enable_trace_replay,
-        }
 
     def asks_for_state_blocks(self, config: VllmConfig) -> bool:
         cache = config.cache_config

@@ -37,6 +37,7 @@ ArrivalReader = Callable[["SchedulerOutput"], Iterator[Arrival]]
 class Version(ABC):
     """A module for a version imports nothing of vLLM's at its top, since it is imported beside the other versions."""
 
+    torch_releases: ClassVar[tuple[str, ...]]  # those on which the tests have passed
     required_environment: ClassVar[Mapping[str, str]] = {}
     serve_flags_module: ClassVar[str]  # has `make_arg_parser` and `validate_parsed_serve_args`
     own_rotary_types: ClassVar[tuple[str, ...]] = ()  # see `adopt.norm_and_rotary`
@@ -52,10 +53,6 @@ class Version(ABC):
     # Fields of SamplingParams that not every version has; see `frontend.request_options`.
     front_end_fields: ClassVar[tuple[str, ...]] = ()
     refused_fields: ClassVar[tuple[str, ...]] = ()
-
-    @abstractmethod
-    def unsupported_features(self, config: VllmConfig) -> dict[str, object]:
-        """Gives the features whose place in the config depends on the version, and whether each is asked for."""
 
     @abstractmethod
     def asks_for_state_blocks(self, config: VllmConfig) -> bool:

@@ -15,11 +15,6 @@ NGRAMS: tuple[str, ...] = ("ngram", "ngram_gpu")
 HEADS: tuple[str, ...] = ("eagle", "eagle3", "mtp")
 MODELS = ("draft_model", *HEADS)
 _OTHER_MTP = ("gemma4_mtp", "step3p5_mtp")  # they read the target's cache, or have a layer for each draft
-_UNSUPPORTED_FIELDS = (
-    *("parallel_drafting", "use_heterogeneous_vocab", "num_speculative_tokens_per_batch_size"),
-    *("disable_padded_drafter_batch", "use_local_argmax_reduction"),
-    *("attention_backend", "moe_backend", "kv_cache_dtype", "enforce_eager"),
-)
 _TO_KEEP_THE_DELAY = {
     "ngram": "name the method ngram_gpu, which drafts alike",
     "draft_model": "pass --async-scheduling",
@@ -34,7 +29,6 @@ def unsupported_speculation(config: VllmConfig) -> dict[str, object]:
     drafter = asked.draft_model_config  # the target's, for n-grams
     ranks = config.parallel_config.tensor_parallel_size
     return {
-        **{f"{name} in --speculative-config": getattr(asked, name, None) for name in _UNSUPPORTED_FIELDS},
         f"the rejection_sample_method {asked.rejection_sample_method}": asked.rejection_sample_method != "standard",
         "speculative decoding with state layers": config.model_config.is_hybrid or drafter.is_hybrid,
         "a drafter without attention": drafter.is_attention_free,
