@@ -3,7 +3,7 @@ ARGS ?=
 PYTHON ?= python3
 # The vLLM that suits this machine lives in .venv. VLLM= asks for the other, which gets a folder of its own.
 SUITED := $(shell $(PYTHON) -E $(dir $(lastword $(MAKEFILE_LIST)))locks/choose.py)
-VLLM ?= $(SUITED)
+override VLLM := $(or $(VLLM),$(SUITED))
 # Tests run on the CPU and on the stand-in. DEVICE=hpu runs them on a real card; cpu or standin picks one.
 DEVICE ?=
 

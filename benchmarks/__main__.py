@@ -15,13 +15,14 @@ ON_STANDIN = {"PYTHONPATH": str(ROOT / "tests" / "standin"), "VLLM_ENABLE_V1_MUL
 UNWARMED = {**ON_STANDIN, "VLLM_SKIP_WARMUP": "1", "STANDIN_MEMORY_GIB": "8"}
 ON_CPU = {"VLLM_GAUDI_DEVICE": "cpu"}
 ROUNDED_AGAIN = {"VLLM_HPU_FORCE_CHANNEL_FP8": "1"}
+PLAIN_MODELS = ("llama", "qwen2", "phi3", "mixtral", "qwen3_moe")
 FAMILIES = (
     *("gpt-oss", "gpt-oss-mxfp4", "gemma4", "gemma4-e4b", "qwen3-vl", "qwen3.5", "qwen3-next"),
     *("granite4", "nemotron-h", "falcon-h1", "lfm2"),
 )
 WITH_IMAGES = ("smolvlm", "gemma3", "qwen2_5_vl", "qwen3_vl", "gemma4")
 BENCHMARKS = {
-    **{name: (f"counts.traffic({name!r}, {{seed}})", ON_STANDIN) for name in ("llama", "mixtral", "qwen3_moe")},
+    **{name: (f"counts.traffic({name!r}, {{seed}})", ON_STANDIN) for name in PLAIN_MODELS},
     "quick": ("counts.traffic('llama', {seed})", {**ON_STANDIN, "VLLM_GAUDI_QUICK_WARMUP": "1"}),
     "deep": ("counts.deep()", UNWARMED),
     "long-prompt": ("traffic.long_prompt()", UNWARMED),
@@ -31,7 +32,8 @@ BENCHMARKS = {
     "history": ("traffic.history()", UNWARMED),
     "window": ("traffic.history(window=256)", UNWARMED),
     "no-delay": ("counts.one_decode('llama')", {**ON_STANDIN, "VLLM_DELAYED_SAMPLING": "0"}),
-    "no-wrapper": ("counts.one_decode('llama')", {**ON_STANDIN, "VLLM_GAUDI_ZERO_RESIDUAL": "0"}),
+    "wrapper": ("counts.one_decode('mistral')", ON_STANDIN),  # it has a residual in every vLLM
+    "no-wrapper": ("counts.one_decode('mistral')", {**ON_STANDIN, "VLLM_GAUDI_ZERO_RESIDUAL": "0"}),
     "production": ("counts.production()", {**ON_STANDIN, "STANDIN_MEMORY_GIB": "0.75"}),
     "scaling": ("counts.scaling()", {**ON_STANDIN, "VLLM_SKIP_WARMUP": "1"}),
     **{

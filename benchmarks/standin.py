@@ -34,6 +34,8 @@ SHAPE = {
 _TOP_2 = {"num_experts_per_tok": 2, "intermediate_size": 1024}
 MODELS: dict[str, dict[str, Any]] = {
     "llama": {"architectures": ["LlamaForCausalLM"]},
+    "qwen2": {"architectures": ["Qwen2ForCausalLM"]},
+    "phi3": {"architectures": ["Phi3ForCausalLM"], "pad_token_id": None, "eos_token_id": None},
     "mistral": {"architectures": ["MistralForCausalLM"]},
     "gemma2": {"architectures": ["Gemma2ForCausalLM"], "layer_types": ["full_attention"], "sliding_window": None},
     "deepseek_v3": {"architectures": ["DeepseekV3ForCausalLM"], "first_k_dense_replace": 4},

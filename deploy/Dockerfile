@@ -5,6 +5,8 @@ FROM ${BASE}
 
 WORKDIR /opt/vllm-gaudi
 COPY . .
+# The vLLM version. By default it is the one that suits the base's torch.
+ARG VLLM=
 RUN deploy/install.sh
 
 ENV PATH=/opt/vllm-gaudi/.venv/bin:${PATH}

@@ -8,5 +8,5 @@ if ! "$python" -m pip show --quiet habana-torch-plugin; then
   echo "$python has no habana-torch-plugin. Build on Intel's Gaudi image for PyTorch." >&2
   exit 1
 fi
-UV_NO_CACHE=1 make install PYTHON="$python"
+UV_NO_CACHE=1 make install PYTHON="$python" VENV=.venv
 .venv/bin/vllm-gaudi --version

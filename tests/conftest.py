@@ -1,6 +1,7 @@
 import pytest
 
 from tests.support.devices import DEVICES, ROOT, isolate, open_device
+from tests.support.processes import STARTED
 
 isolate()
 
@@ -37,6 +38,21 @@ def pytest_collection_modifyitems(items):
         if "shared_server" in item.fixturenames:
             device = item.callspec.params["device_type"]
             item.add_marker(pytest.mark.xdist_group(f"served-{device}"))
+
+
+def pytest_sessionfinish(session):
+    if hasattr(session.config, "workeroutput"):
+        session.config.workeroutput["started"] = dict(STARTED)
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_testnodedown(node):
+    STARTED.update(getattr(node, "workeroutput", {}).get("started", {}))
+
+
+def pytest_terminal_summary(terminalreporter):
+    if STARTED:
+        terminalreporter.write_line("Started {engines} engines, in {processes} child processes.".format(**STARTED))
 
 
 def _repeats_an_engine_on_the_cpu(item):

@@ -14,9 +14,9 @@ BRANCH = "releases/v0.1"
 class Repository:
     def __init__(self, path):
         self.path = path
-        for folder in (".ci", ".venv/bin", "tests/step"):
+        for folder in (".ci", ".venv/bin", "locks", "tests/step"):
             (path / folder).mkdir(parents=True)
-        for name in ("Makefile", ".ci/backport.sh", ".gitignore"):
+        for name in ("Makefile", ".ci/backport.sh", ".gitignore", "locks/choose.py"):
             shutil.copy(ROOT / name, path / name)
         (path / ".venv/bin/python").write_text(
             f'#!/bin/sh\nPYTEST_DISABLE_PLUGIN_AUTOLOAD=1 exec {sys.executable} "$@"\n'

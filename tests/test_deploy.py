@@ -88,7 +88,7 @@ def test_an_environment_is_made_by_a_python_without_ensurepip_even_after_a_failu
 
     venv = tmp_path / "venv"
     assert subprocess.run([python, "-m", "venv", venv], capture_output=True).returncode == 1
-    subprocess.run([ROOT / "locks" / "environment.sh", venv, python], check=True)
+    subprocess.run([ROOT / "locks" / "environment.sh", venv, python, "0.36.0"], check=True)
     assert subprocess.run([venv / "bin" / "uv", "--version"]).returncode == 0
 
 

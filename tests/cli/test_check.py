@@ -1,11 +1,10 @@
 import json
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 import pytest
-import torch
 
 from tests.support.adapters import make_adapter
-from tests.support.devices import DEVICES, REAL_CARD, needs_standin, open_device
+from tests.support.devices import DEVICES, needs_standin, open_device
 from tests.support.models import tiny
 from tests.support.offline import PROMPTS, assert_answers, generate, open_llm
 from tests.support.pooling import tiny_pooler
@@ -14,6 +13,8 @@ from tests.support.quantized import mxfp4, quantized
 from tests.support.speculation import NGRAMS, as_flag
 from tests.support.vision import tiny_vision
 from vllm_gaudi.cli.check.packed_kernels import check_packed_kernels
+from vllm_gaudi.cli.check.versions import check_versions
+from vllm_gaudi.plugin.compat import ON_0_26
 
 
 def run_check(*arguments):
@@ -33,8 +34,7 @@ def report_in(log):
 
 
 def failures_in(report):
-    """Without that of torch, which the stand-in does not fit on every vLLM, once this process has loaded it."""
-    return [each for each in report["checks"] if each["status"] == "FAIL" and each["name"] != "torch"]
+    return [each for each in report["checks"] if each["status"] == "FAIL"]
 
 
 @pytest.mark.parametrize("mode", ["--enforce-eager", pytest.param("--no-enforce-eager", marks=pytest.mark.slow)])
@@ -42,10 +42,9 @@ def test_a_sound_device_passes(device_type, mode):
     code, log = check(device_type, "--json", mode, env={"VLLM_GAUDI_QUICK_WARMUP": "1", "STANDIN_BREAK": "log1p"})
     report = report_in(log)
     statuses = {each["name"]: each["status"] for each in report["checks"]}
-    # The stand-in poses as a bridge for torch 2.11, so beside another torch that one check must fail.
-    misfit = device_type == "hpu" and not REAL_CARD and not torch.__version__.startswith("2.11.")
-    assert [name for name, status in statuses.items() if status == "FAIL"] == ["torch"] * misfit, report
-    assert (code, report["ok"]) == (int(misfit), not misfit)
+    assert failures_in(report) == []
+    assert (code, report["ok"]) == (0, True)
+    assert statuses["torch"] == statuses["vllm"] == "ok"
     for name in ("prefix hits", "chunked prefill", "preemption", "sampling options", "compiles after warm-up"):
         assert statuses[name] == "ok"
     assert statuses["large scores"] == statuses["state layer"] == statuses["rotary angles"] == "ok"
@@ -233,8 +232,6 @@ def test_the_preemption_check_fails_for_its_own_reasons_in_16_bits(fault, detail
 
 
 def old_software(folder):
-    from vllm_gaudi.cli.check.versions import check_versions
-
     llm = open_llm(folder)
     return {result.name: result.status for result in check_versions()}, generate(llm, PROMPTS[-2:], logprobs=0)
 
@@ -247,6 +244,35 @@ def test_software_that_copies_the_cache_gets_a_warning_and_still_serves():
         assert "habana-torch-plugin 1.19.0.561 may copy a layer's whole KV cache" in child.log
     assert statuses["cache writes"] == "warn"
     assert_answers(judge, answers)
+
+
+@needs_standin
+@pytest.mark.parametrize(
+    ("software", "torch_version", "status"),
+    [
+        ("1.24.1.482", "2.11.0a0+git1", "ok"),
+        ("1.24.2.481", "2.13.0+hpu", "ok"),
+        ("1.24.3.1", "2.14.1", "ok"),
+        ("1.24.3.1", "2.13.0", "FAIL"),
+        ("1.25.0.1", "2.14.1", "warn"),
+    ],
+)
+def test_each_software_is_held_to_its_torch(card, monkeypatch, software, torch_version, status):
+    monkeypatch.setenv("STANDIN_SOFTWARE", software)
+    monkeypatch.setattr("torch.__version__", torch_version)
+    statuses = {result.name: result.status for result in check_versions()}
+    assert statuses["torch"] == status
+    is_tested_pair = torch_version.startswith("2.11") == ON_0_26
+    assert statuses["vllm"] == ("ok" if is_tested_pair else "warn")
+
+
+@needs_standin
+@pytest.mark.parametrize("software", ["1.24.1.482", "1.24.2.481", "1.24.3"])
+def test_each_current_software_gets_every_fused_kernel(monkeypatch, software):
+    monkeypatch.setenv("STANDIN_SOFTWARE", software)
+    kernels = asdict(open_device("hpu").kernels)
+    assert kernels.pop("experts_per_call") is None
+    assert [name for name, is_on in kernels.items() if not is_on] == []
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,8 @@ from tests.support.processes import isolated
 from vllm_gaudi.runner.warmup import every_shape
 from vllm_gaudi.step.buckets import Limits, round_up
 
+slow = pytest.mark.slow
+
 
 def traffic():
     from benchmarks import counts
@@ -27,6 +29,20 @@ def test_compiles_launches_and_copies():
     assert (step["launches"], step["uploads"], step["reads"], step["stalls"]) == (7, 1, 1, 0)
 
 
+def decode_step(model):
+    from benchmarks.standin import THIN, Engine
+
+    engine = Engine(model, THIN)
+    return engine.decode_cost([engine.tokens(140) for _ in range(4)], steps=3)
+
+
+@needs_standin
+@pytest.mark.parametrize("model", ["llama", *(pytest.param(name, marks=slow) for name in ("qwen2", "phi3"))])
+def test_models_that_may_run_in_transformers_code_take_as_few_launches(model):
+    step = isolated("hpu", decode_step, model, env={"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_SKIP_WARMUP": "1"})
+    assert (step["launches"], step["uploads"], step["reads"], step["stalls"]) == (7, 1, 1, 0)
+
+
 def with_feature(name, *arguments):
     from benchmarks import features
 
@@ -34,7 +50,7 @@ def with_feature(name, *arguments):
 
 
 @needs_standin
-@pytest.mark.slow
+@slow
 @pytest.mark.parametrize(("call", "launches"), [(["lora"], 7), (["speculation", "ngram_gpu"], 10)])
 def test_the_same_with_a_feature(call, launches):
     result = isolated("hpu", with_feature, *call, env={"VLLM_ENABLE_V1_MULTIPROCESSING": "0"})
@@ -65,7 +81,7 @@ def measure(name, *arguments):
     [
         (["long_prompt"], {"launches_per_layer": 16, "heavy_bytes_per_pair": 2.9, "bytes_per_pair": 10}),
         (["sampling"], {"greedy_step": 17, "top_p_extra": 30, "penalty_extra": 40}),
-        pytest.param(["history", 256], {"whole_step": 2.3}, marks=pytest.mark.slow),
+        pytest.param(["history", 256], {"whole_step": 2.3}, marks=slow),
     ],
     ids=["long prompt", "sampling", "window"],
 )

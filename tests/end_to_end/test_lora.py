@@ -58,12 +58,11 @@ def cached_tokens(server, name, judge, tokens):
 def test_more_adapters_than_slots_beside_base_requests_under_preemption(server, adapters):
     judges = {None: server.judge} | {f"a{number}": judge for number, (_, judge) in enumerate(adapters)}
     jobs = [(prompt(length), name) for length in (3, 70, 100, 130) for name in judges]
-    answers = together(lambda job: server.complete(job[0], 40, model=job[1], echo=True, logprobs=0), jobs)
-    for (tokens, name), answer in zip(jobs, answers, strict=True):
-        judges[name].assert_greedy(tokens, answer["token_ids"], 40)
-        expected = judges[name].logprobs(tokens, answer["token_ids"])
-        assert answer["logprobs"]["token_logprobs"][1:] == pytest.approx(expected, abs=1e-3)
-    assert len({tuple(answer["token_ids"]) for answer in answers}) == len(jobs)
+    answers = together(lambda job: server.echoed(job[0], 40, model=job[1], logprobs=0), jobs)
+    for (tokens, name), (output, logprobs) in zip(jobs, answers, strict=True):
+        judges[name].assert_greedy(tokens, output, 40)
+        assert logprobs == pytest.approx(judges[name].logprobs(tokens, output), abs=1e-3)
+    assert len({tuple(output) for output, _ in answers}) == len(jobs)
     assert server.metric("vllm:num_preemptions_total") > 0
 
 

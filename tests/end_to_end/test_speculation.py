@@ -29,7 +29,7 @@ OPTIONS = [
     {"temperature": 1, "seed": 1},
     {"temperature": 0.7, "top_p": 0.8, "top_k": 20, "seed": 2, "logprobs": 2},
     {"frequency_penalty": 0.3, "presence_penalty": 0.5, "allowed_token_ids": [1, 2, 3, 4], "logprobs": 0},
-    {"repetition_penalty": 1.3, "echo": True, "logprobs": 1},
+    {"repetition_penalty": 1.3, "echo": True, "logprobs": 1, "return_token_ids": False},
     {**LETTERS, "seed": 3, "bad_words": ["ab", "ccc"]},
     {**LETTERS, "seed": 4, "stop": ["abc"]},
     {**LETTERS, "seed": 5, "stop_token_ids": [65], "min_tokens": 9},

@@ -8,12 +8,13 @@ import torch
 
 from tests.standin_rules.tensors import ramp
 from tests.support.devices import load_bridge, needs_standin
+from vllm_gaudi.ops.kernels import torch_for
 
 pytestmark = needs_standin
 
 
-def test_the_version_is_the_variable_s(standin, monkeypatch):
-    assert importlib.metadata.version("habana-torch-plugin") == "1.24.1.482"
+def test_the_version_suits_torch_or_is_the_variable_s(standin, monkeypatch):
+    assert torch.__version__.startswith(torch_for(importlib.metadata.version("habana-torch-plugin")) + ".")
     monkeypatch.setenv("STANDIN_SOFTWARE", "1.19.0.561")
     assert importlib.metadata.version("habana-torch-plugin") == "1.19.0.561"
     assert importlib.metadata.version("pytest") == pytest.__version__

@@ -29,6 +29,7 @@ needs_standin = pytest.mark.skipif(_CHOICE in ("cpu", "hpu"), reason="needs the 
 def isolate():
     os.environ.update(LOOPBACK)
     os.environ.setdefault("OMP_NUM_THREADS", "1")  # two tests run at once
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # or a look for a GPU has vLLM spawn what it could fork
 
 
 def load_bridge():

@@ -113,7 +113,8 @@ def tiny(name, **changes):
     if "layer_types" in changes:
         config["layer_types"] = list(changes["layer_types"])  # given as a tuple, for the same reason as below
     if "rope_parameters" in config:
-        config["rope_parameters"] = dict(config["rope_parameters"])  # given as pairs, which can be a key of the cache
+        # It is given as pairs, and its lists as tuples, which can be a key of the cache.
+        config["rope_parameters"] = json.loads(json.dumps(dict(config["rope_parameters"])))
     builder = AutoModelForCausalLM
     if name in TOWERS:
         builder = AutoModelForImageTextToText

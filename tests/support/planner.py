@@ -10,6 +10,7 @@ from vllm_gaudi.cache.spec import AttentionSpec
 from vllm_gaudi.compile.compiler import Compiler
 from vllm_gaudi.device.cpu import Cpu
 from vllm_gaudi.ops import AttentionRule
+from vllm_gaudi.ops.kernels import Kernels
 from vllm_gaudi.runner.prepare import Prepare
 from vllm_gaudi.runner.rows import Rows
 from vllm_gaudi.runner.tokens import PlainTokens
@@ -20,6 +21,10 @@ PLAIN = AttentionRule(1.0)
 
 class Planner(Cpu):
     """Offers slices, and keeps an upload at its used size."""
+
+    def __init__(self):
+        super().__init__()
+        self.kernels = Kernels(sdpa_slices=True)
 
     def upload_padded(self, array, rows):
         return array

@@ -1,5 +1,6 @@
 """Imported once by the fork server, so that each test's process starts with vLLM already loaded."""
 
+import gc
 import importlib
 import os
 
@@ -31,3 +32,5 @@ if not REAL_CARD:
     names += [f"{family}ForConditionalGeneration" for family in WITH_TOWERS]
     for name in (*names, "GPT2LMHeadModel", *DRAFTERS, *ENCODERS):
         registry.register_model(name, registry.models[name].load_model_cls())
+
+gc.freeze()  # or each child's collections would walk, and so copy, all of this

@@ -1,6 +1,7 @@
 """Runs a function in a fresh process that already has vLLM imported."""
 
 import atexit
+import collections
 import contextlib
 import multiprocessing
 import os
@@ -16,6 +17,8 @@ import psutil
 
 from tests.support.devices import REAL_CARD, ROOT, STANDIN
 
+STARTED = collections.Counter()  # for the summary of a run
+
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["tests.support.preload"])
 
@@ -24,6 +27,7 @@ def environment(device_type, scratch):
     paths = [ROOT] if REAL_CARD or device_type == "cpu" else [ROOT, STANDIN]
     return {
         "PYTHONPATH": os.pathsep.join(map(str, paths)),
+        "STANDIN_MEMORY_GIB": "0.25",  # the cache fills it, which takes a second for each GiB
         "VLLM_GAUDI_DEVICE": device_type,
         "VLLM_GAUDI_VERIFY_REPLAY": "1",
         "VLLM_CACHE_ROOT": str(scratch),
@@ -97,6 +101,8 @@ class Child:
     def __exit__(self, *error):
         end(self.family())
         self.process.join()
+        STARTED["processes"] += 1
+        STARTED["engines"] += "; fused kernels: " in self.log  # which each worker logs
 
 
 def session_members(leader):

@@ -80,6 +80,15 @@ class Client:
     def tokens(self, tokens, count, **options):
         return self.complete(tokens, count, **options)["token_ids"]
 
+    def echoed(self, tokens, count, **options):
+        """The output, and the logprobs of all tokens but the first. With `return_token_ids`, 0.36.0 echoes nothing."""
+        options |= {"echo": True, "return_token_ids": False, "return_tokens_as_token_ids": True}
+        reports = self.complete(tokens, count, **options)["logprobs"]
+        ids = [int(token.removeprefix("token_id:")) for token in reports["tokens"]]
+        first, *rest = reports["token_logprobs"]
+        assert (ids[: len(tokens)], first) == (tokens, None)
+        return ids[len(tokens) :], rest
+
     def stream(self, tokens, count, leave_after=None, **options):
         """The streamed tokens. Hangs up once `leave_after` have come."""
         output = []

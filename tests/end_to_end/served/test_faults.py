@@ -3,6 +3,7 @@
 import math
 import random
 import time
+from functools import partial
 
 import pytest
 
@@ -74,13 +75,12 @@ def test_each_request_keeps_its_own_bias_while_rows_are_reused(server):
 
 
 def test_prompt_and_output_logprobs_together(server):
-    jobs = [(prompt(n, "echo"), {"echo": True, "logprobs": 3}) for n in (1, 5, 17, 150)] + [(prompt(8), {})]
-    *answers, plain = together(lambda job: server.complete(job[0], 4, **job[1]), jobs)
+    prompts = [prompt(length, "echo") for length in (1, 5, 17, 150)]
+    calls = [partial(server.echoed, tokens, 4, logprobs=3) for tokens in prompts]
+    plain, *answers = together(lambda call: call(), [partial(server.complete, prompt(8), 4), *calls])
     assert plain["logprobs"] is None
-    for (tokens, _), answer in zip(jobs, answers, strict=False):
-        first, *rest = answer["logprobs"]["token_logprobs"]
-        assert first is None
-        assert rest == pytest.approx(server.judge.logprobs(tokens, answer["token_ids"]), abs=1e-3)
+    for tokens, (output, logprobs) in zip(prompts, answers, strict=True):
+        assert logprobs == pytest.approx(server.judge.logprobs(tokens, output), abs=1e-3)
 
 
 def test_the_longest_requests_were_warmed(server):

@@ -13,6 +13,7 @@ from tests.support.offline import (
     open_llm,
 )
 from tests.support.processes import Child, isolated
+from tests.support.server import prompt
 
 NO_WARMUP = {"VLLM_SKIP_WARMUP": "1"}
 # Tracing takes most of a test's time. So by default each device compiles a few models and runs the rest eagerly.
@@ -128,6 +129,21 @@ def test_the_graph_count_does_not_depend_on_depth():
         for depth in (2, 8)
     )
     assert shallow == deep
+
+
+def first_logprobs(folder, **options):
+    return generate(open_llm(folder, **options), [prompt(17)], logprobs=0)
+
+
+@needs_standin
+@pytest.mark.parametrize("name", ["llama", *(pytest.param(name, marks=pytest.mark.slow) for name in ("qwen2", "phi3"))])
+@pytest.mark.parametrize("kernel", ["rms_norm", "rotary"])
+def test_transformers_own_code_runs_on_the_fused_kernels(name, kernel):
+    """With the kernel broken, the answers are wrong."""
+    folder, judge = tiny(name)
+    options = {"model_impl": "transformers", "enforce_eager": True, "env": {**NO_WARMUP, "STANDIN_BREAK": kernel}}
+    ((tokens, output, logprobs),) = isolated("hpu", first_logprobs, folder, **options)
+    assert logprobs != pytest.approx(judge.logprobs(tokens, output)[len(tokens) - 1 :], abs=1e-2)
 
 
 @needs_standin

@@ -33,11 +33,9 @@ def cosines_of(worker):
     """[positions, pairs]"""
     positions = torch.tensor(POSITIONS).to("hpu")
     layer = next(layer for name, layer in worker.model.named_modules() if name.endswith("rotary_emb"))
-    if hasattr(layer, "long_short_cos_sin_cache"):
-        return layer.long_short_cos_sin_cache[4096:].index_select(0, positions)[:, :16].tolist()
-    if hasattr(layer, "cos_sin_cache"):
-        return layer.cos_sin_cache.index_select(0, positions)[:, :16].tolist()
-    return layer(positions.float(), positions[None])[0][0, :, :16].tolist()
+    if getattr(layer, "has_both_tables", False):
+        positions = positions + LONGROPE["original_max_position_embeddings"]
+    return layer.cos_sin_cache.index_select(0, positions)[:, :16].tolist()
 
 
 def cosines(folder, **options):
@@ -67,7 +65,7 @@ def test_every_rank_has_the_angles_of_transformers(name, rope, options):
 
 @slow
 def test_angles_that_only_the_card_could_compute_are_refused():
-    folder = long_model("phi3", LONGROPE)
+    folder = long_model("llama", {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0})
     with Child("hpu", cosines, folder, model_impl="transformers", **EAGER) as child:
         child.process.join(200)
         assert child.process.exitcode == 1

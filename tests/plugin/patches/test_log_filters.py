@@ -26,10 +26,10 @@ def test_the_log_does_not_blame_the_user():
     [
         (ModuleNotFoundError(name="torchcodec"), False),
         (ModuleNotFoundError(name="another_package"), True),
-        (RuntimeError("torchcodec is installed, but FFmpeg is not"), True),
+        (OSError("torchcodec is installed, but FFmpeg is not"), True),
     ],
 )
 def test_only_the_warning_about_an_absent_torchcodec_is_dropped(error, is_kept):
     drop_untrue_lines()
-    record = logging.makeLogRecord({"name": "vllm.utils.import_utils", "exc_info": (type(error), error, None)})
+    record = logging.makeLogRecord({"name": "vllm.utils.import_utils", "args": ("torchcodec.decoders", error)})
     assert bool(logging.getLogger("vllm.utils.import_utils").filter(record)) == is_kept

@@ -1,5 +1,6 @@
-"""The version of the Gaudi software that the stand-in poses as: STANDIN_SOFTWARE, or else that of its dist-info."""
+"""The Gaudi software that the stand-in poses as: STANDIN_SOFTWARE, or else the release for the installed torch."""
 
+import functools
 import importlib.metadata
 import os
 import re
@@ -7,18 +8,28 @@ import re
 PACKAGE = "habana-torch-plugin"
 # The oldest release known to have the newer passes. Anything older gets the rules of 1.19.
 NEW_RULES_SINCE = (1, 24)
+BY_TORCH = {"2.11": "1.24.1.482", "2.13": "1.24.2.481", "2.14": "1.24.3"}
+
+
+@functools.cache
+def _software_for_torch():
+    release = ".".join(importlib.metadata.version("torch").split(".")[:2])
+    return BY_TORCH[release]
+
+
+def software():
+    return os.environ.get("STANDIN_SOFTWARE") or _software_for_torch()
 
 
 def has_new_rules():
-    version = os.environ.get("STANDIN_SOFTWARE")
-    return not version or tuple(int(part) for part in re.findall(r"\d+", version)) >= NEW_RULES_SINCE
+    return tuple(int(part) for part in re.findall(r"\d+", software())) >= NEW_RULES_SINCE
 
 
 class PosedDistribution(importlib.metadata.Distribution):
     def read_text(self, filename):
         if filename != "METADATA":
             return None
-        return f"Metadata-Version: 2.1\nName: {PACKAGE}\nVersion: {os.environ['STANDIN_SOFTWARE']}\n"
+        return f"Metadata-Version: 2.1\nName: {PACKAGE}\nVersion: {software()}\n"
 
     def locate_file(self, path):
         return path
@@ -32,6 +43,6 @@ class PosedFinder(importlib.metadata.DistributionFinder):
 
     def find_distributions(self, context=None):
         asked = getattr(context, "name", None) or ""
-        if asked.replace("_", "-") == PACKAGE and os.environ.get("STANDIN_SOFTWARE"):
+        if asked.replace("_", "-") == PACKAGE:
             return [PosedDistribution()]
         return []

@@ -1,4 +1,4 @@
-"""Lists the one list of kernels."""
+"""Lists the kernels of a mixed step."""
 
 from vllm_gaudi.cache.kernels import slices
 from vllm_gaudi.cache.kernels.decode import DecodeGroups

@@ -1,4 +1,4 @@
-"""Says what a line of the report says about the variable that turns its kernel off."""
+"""Names, in a line of the report, the variable that turns the line's kernel off."""
 
 from vllm_gaudi.cli.check.results import Result
 from vllm_gaudi.config.fused_kernels import FUSED_KERNELS

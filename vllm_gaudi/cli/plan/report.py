@@ -1,4 +1,4 @@
-"""Says what a plan says, as text or JSON."""
+"""Writes a plan as text or JSON."""
 
 import json
 from dataclasses import asdict, dataclass, field

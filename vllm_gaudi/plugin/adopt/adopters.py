@@ -1,4 +1,4 @@
-"""Lists the one list of adopters, in the order in which they run."""
+"""Lists the adopters, in the order in which they run."""
 
 import contextlib
 import math

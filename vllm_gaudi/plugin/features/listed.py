@@ -1,4 +1,4 @@
-"""Lists the one list of features."""
+"""Lists the features."""
 
 from vllm_gaudi.plugin.features.feature import Feature
 from vllm_gaudi.plugin.features.images import Images

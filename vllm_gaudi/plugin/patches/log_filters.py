@@ -9,9 +9,8 @@ def _blames_the_user_for_inductor(record: logging.LogRecord) -> bool:
 
 
 def _misses_torchcodec(record: logging.LogRecord) -> bool:
-    """0.36.0 says that this optional package "was found but failed to import" where none is installed."""
-    error = record.exc_info[1] if record.exc_info else None
-    return isinstance(error, ModuleNotFoundError) and error.name == "torchcodec"
+    """0.36.0 says that this optional package "is installed but failed to import" where none is installed."""
+    return any(isinstance(each, ModuleNotFoundError) and each.name == "torchcodec" for each in record.args or ())
 
 
 _UNTRUE = {

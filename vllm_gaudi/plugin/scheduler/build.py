@@ -1,4 +1,4 @@
-"""Lists the one list of rules."""
+"""Lists the rules, and puts those that a server needs in front of its scheduler's class."""
 
 from vllm.config import VllmConfig
 from vllm.v1.core.sched.scheduler import Scheduler
