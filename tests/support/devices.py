@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from vllm_gaudi.plugin.compat import ON_0_26
+
 ROOT = Path(__file__).parents[2]
 STANDIN = ROOT / "tests" / "standin"
 _CHOICE = os.environ.get("TEST_DEVICES", "")
@@ -24,6 +26,7 @@ LOOPBACK = {
 }
 
 needs_standin = pytest.mark.skipif(_CHOICE in ("cpu", "hpu"), reason="needs the stand-in")
+needs_0_36 = pytest.mark.skipif(ON_0_26, reason="vLLM 0.26.0 lacks this model")
 
 
 def isolate():

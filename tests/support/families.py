@@ -136,6 +136,25 @@ RELATIVES = {
         },
     ),
 }
+# Only vLLM 0.36.0 has these.
+_GRANITE_WINDOWS = {"sliding_window": 24, "layer_types": [_WINDOW, _FULL], **RELATIVES["granite"][1]}
+NEWER = {
+    "qwen3_5_text": ("qwen3_5_text", _QWEN3_5),
+    "qwen3_5_moe_text": ("qwen3_5_moe_text", {**_QWEN3_5, **_QWEN_EXPERTS}),
+    "granite_swa": ("granite_swa", _GRANITE_WINDOWS),
+    "granitemoe_swa": ("granitemoe_swa", {**_GRANITE_WINDOWS, "num_local_experts": 4, "shared_intermediate_size": 64}),
+    "muse_glimmer": ("muse_glimmer", {"head_dim": 32, "sliding_window": 24, "num_hidden_layers": 4}),
+    "lfm3": (
+        "lfm3",
+        {
+            "head_dim": 32,
+            "sliding_window": 24,
+            "num_hidden_layers": 3,
+            "layer_types": ["conv", _WINDOW, _FULL],
+            "tie_word_embeddings": True,
+        },
+    ),
+}
 
 # The towers of those that are published only with one. Those that tests run are in vision.py.
 _TOWER = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 128}
@@ -150,6 +169,7 @@ TOWERS = {
         "head_dim": 8,
         "position_embedding_size": 16,
     },
+    "muse_glimmer": {"num_hidden_layers": 1, "hidden_size": 32, "intermediate_size": 16, "num_attention_heads": 2},
     "qwen3_5": _TOWER,
     "qwen3_5_moe": _TOWER,
 }

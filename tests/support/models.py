@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.support.families import FAMILIES, RELATIVES, TOWERS
+from tests.support.families import FAMILIES, NEWER, RELATIVES, TOWERS
 
 VOCABULARY, EOS = 288, 256
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -86,7 +86,7 @@ IN_TRANSFORMERS_CODE = {
     "phi": ("phi", {}),
     "youtu": ("youtu", {key: _DEEPSEEK[key] for key in _DEEPSEEK if key.endswith(("_rank", "_dim", "_heads"))}),
 }
-_WITHOUT_RESIDUAL = ("gpt2", "falcon_h1", "zamba2", "granite", "gpt_bigcode")
+_WITHOUT_RESIDUAL = ("gpt2", "falcon_h1", "zamba2", "granite", "granite_swa", "granitemoe_swa", "gpt_bigcode")
 _LATER_IN_TRANSFORMERS_CODE = ("llama", "phi3", "qwen2", "hunyuan")
 
 
@@ -108,7 +108,7 @@ def tiny(name, **changes):
     """The folder of a saved model, and its Judge."""
     from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
-    kind, config = {**DENSE, **MOE, **FAMILIES, **RELATIVES, **IN_TRANSFORMERS_CODE}[name]
+    kind, config = {**DENSE, **MOE, **FAMILIES, **RELATIVES, **NEWER, **IN_TRANSFORMERS_CODE}[name]
     config = {**BASE, **config, **changes}
     if "layer_types" in changes:
         config["layer_types"] = list(changes["layer_types"])  # given as a tuple, for the same reason as below

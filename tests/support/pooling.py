@@ -13,6 +13,15 @@ from tests.support.server import prompt
 _ENCODER = {**BASE, "max_position_embeddings": 130, "pad_token_id": 287, "num_key_value_heads": 4}
 _OFFSET = {**_ENCODER, "pad_token_id": 1, "type_vocab_size": 1}  # its positions start after the padding's id
 _SCORES = "AutoModelForSequenceClassification"
+_EMBEDDING_GEMMA2 = {
+    "head_dim": 16,
+    "global_head_dim": 32,
+    "sliding_window": 8,
+    "sliding_window_pattern": 2,
+    "hidden_size_per_layer_input": 16,
+    "embedding_dim": 48,
+    "pad_token_id": 287,
+}
 # name: (model type, builder, config, pooling)
 POOLING = {
     "bert": ("bert", "AutoModel", _ENCODER, "MEAN"),
@@ -26,6 +35,7 @@ POOLING = {
         {**_ENCODER, "local_attention": 16, "cls_token_id": 1, "sep_token_id": 2},
         "MEAN",
     ),
+    "embedding_gemma2": ("embedding_gemma2", "AutoModel", {"text_config": {**BASE, **_EMBEDDING_GEMMA2}}, "MEAN"),
     "qwen3": ("qwen3", "AutoModelForCausalLM", {**BASE, "head_dim": 16}, "LAST"),
     "qwen3_scores": ("qwen3", _SCORES, {**BASE, "head_dim": 16, "num_labels": 3, "pad_token_id": 287}, "LAST"),
 }

@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 
-from tests.support.devices import DEVICES
+from tests.support.devices import DEVICES, needs_0_36
 from tests.support.offline import EAGER, only_start
 from tests.support.pooling import TEXTS, PoolingJudge, open_pooler, options_of, pool, pool_in_batches, tiny_pooler
 from tests.support.processes import Child, isolated
@@ -33,6 +33,7 @@ def assert_pooled(device_type, name, task, tolerance=2e-4, **options):
         pytest.param("bert_tags", "token_classify", marks=slow),
         pytest.param("modernbert", "embed", marks=slow),
         pytest.param("roberta", "embed", marks=slow),
+        pytest.param("embedding_gemma2", "embed", marks=[slow, needs_0_36]),
         pytest.param("qwen3", "embed", marks=slow),
         pytest.param("qwen3", "token_embed", marks=slow),
     ],

@@ -17,7 +17,14 @@ from vllm_gaudi.plugin.adopt.adopter import type_name
 from vllm_gaudi.plugin.adopt.attention import ATTENTION
 from vllm_gaudi.plugin.adopt.latent import LATENT
 from vllm_gaudi.plugin.adopt.moe import EXPERTS
-from vllm_gaudi.plugin.adopt.norm_and_rotary import GEMMA_NORM, LONG_ROTARY, MULTI_AXIS_ROTARY, PLAIN_NORM, ROTARY
+from vllm_gaudi.plugin.adopt.norm_and_rotary import (
+    GEMMA_NORM,
+    GROUPED_NORM,
+    LONG_ROTARY,
+    MULTI_AXIS_ROTARY,
+    PLAIN_NORM,
+    ROTARY,
+)
 from vllm_gaudi.plugin.adopt.padding_positions import PADDING_POSITIONS
 from vllm_gaudi.plugin.adopt.state import DELTA_NET, MAMBA2, SHORT_CONVOLUTION
 from vllm_gaudi.plugin.adopt.tower_attention import TOWER_ATTENTION
@@ -29,6 +36,7 @@ ADOPTERS = (
     TRANSFORMERS_CODE,  # first, since it brings layers into the model for ATTENTION to find
     PLAIN_NORM,
     GEMMA_NORM,
+    GROUPED_NORM,
     ROTARY,
     LONG_ROTARY,
     MULTI_AXIS_ROTARY,
@@ -45,7 +53,10 @@ ADOPTERS = (
 
 # Any other layer that nobody claims runs as vLLM's plain torch. These cannot. vLLM's state layers are of the first.
 _MUST_BE_CLAIMED = (AttentionLayerBase, MoERunnerInterface)
-_FOR_GPUS = ("vllm.model_executor.models.bert_with_rope.NomicMoE",)  # plain modules that call a GPU's kernels
+_FOR_GPUS = (  # plain modules that call a GPU's kernels
+    "vllm.model_executor.models.bert_with_rope.NomicMoE",
+    "vllm.model_executor.models.k2_horizon.K2HorizonMoVAAttention",
+)
 _NO_COMPLEX_NUMBERS = "Complex datatype is not supported"  # in the bridge's words
 
 

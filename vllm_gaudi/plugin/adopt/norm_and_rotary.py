@@ -42,6 +42,10 @@ if TYPE_CHECKING:  # these declare what we add to vLLM's layers
     class _Norm(RMSNorm):
         fused: bool
 
+    class _GroupedNorm(_Norm):
+        group_size: int
+        ones: Tensor
+
     class _Rotary(RotaryEmbedding):
         fused: bool
 
@@ -62,6 +66,12 @@ def _adopt_plain_norm(layer: _Norm, device: Device) -> None:
 
 def _adopt_gemma_norm(layer: _Norm, device: Device) -> None:
     _redirect(layer, _gemma_norm, device.kernels.rms_norm)
+
+
+def _adopt_grouped_norm(layer: _GroupedNorm, device: Device) -> None:
+    layer.fused = device.kernels.rms_norm
+    layer.register_buffer("ones", layer.weight.new_ones(layer.group_size), persistent=False)
+    layer.forward = MethodType(_grouped_norm, layer)
 
 
 def _adopt_rotary(layer: _Rotary, device: Device) -> None:
@@ -103,6 +113,7 @@ def give_each_axis_its_position(layer: MRotaryEmbedding) -> None:
 
 PLAIN_NORM = Adopter((f"{_NORMS}.RMSNorm", f"{_TRANSFORMERS_NORMS}.TPAwareRMSNorm"), _adopt_plain_norm)
 GEMMA_NORM = Adopter((f"{_NORMS}.GemmaRMSNorm", f"{_TRANSFORMERS_NORMS}.TPAwareGemmaRMSNorm"), _adopt_gemma_norm)
+GROUPED_NORM = Adopter(("vllm.model_executor.models.k2_horizon.K2HorizonRMSNorm",), _adopt_grouped_norm)
 ROTARY = Adopter(_ROTARY_TYPES, _adopt_rotary)
 LONG_ROTARY = Adopter((f"{_ROTARY}.phi3_long_rope_scaled_rope.Phi3LongRoPEScaledRotaryEmbedding",), _adopt_long_rotary)
 MULTI_AXIS_ROTARY = Adopter((f"{_ROTARY}.mrope.MRotaryEmbedding",), _adopt_multi_axis_rotary)
@@ -126,6 +137,15 @@ def _plain_norm(layer: _Norm, x: Tensor, residual: Tensor | None = None) -> Tens
 
 def _gemma_norm(layer: _Norm, x: Tensor, residual: Tensor | None = None) -> Tensor | tuple[Tensor, Tensor]:
     return _norm(layer, 1 + layer.weight.float(), x, residual)
+
+
+def _grouped_norm(layer: _GroupedNorm, x: Tensor, residual: Tensor | None = None) -> Tensor | tuple[Tensor, Tensor]:
+    """Each group of features has a norm of its own. vLLM's layer calls a GPU's kernel for that."""
+    if residual is not None:
+        x = x + residual
+    groups = x.unflatten(-1, (-1, layer.group_size))
+    normed = rms_norm(groups, layer.ones, layer.variance_epsilon, fused=layer.fused).flatten(-2) * layer.weight
+    return normed if residual is None else (normed, x)
 
 
 def _rotary(
