@@ -85,6 +85,12 @@ def test_a_400_says_what_is_wrong(server, case):
     assert re.search(words, text), text
 
 
+@pytest.mark.parametrize(("field", "entry"), [("stop", "never"), ("stop_token_ids", 5), ("bad_words", "a")])
+def test_a_list_at_its_limit_is_served(server, field, entry):
+    status, text = complete(server, **{field: [entry] * limits.MAX_ENTRIES[field]})
+    assert status == 200, text
+
+
 def test_brackets_and_quotes_within_a_string_count_for_nothing(server):
     assert complete(server, unknown='[{"\\,' * limits.MAX_STRINGS * 2)[0] == 200
 

@@ -30,6 +30,21 @@ VLLM_DEFAULTS = {
     "VLLM_ENGINE_READY_TIMEOUT_S": str(24 * 3600),  # several front ends would give up on a warm-up of ten minutes
 }
 
+# vLLM 0.36.0 sizes these for its own samplers. Ours takes longer lists, so `frontend.limits` bounds them instead.
+_LIST_LIMITS = (
+    "VLLM_MAX_STOP_STRINGS",
+    "VLLM_MAX_STOP_TOKEN_IDS",
+    "VLLM_MAX_NUM_BAD_WORDS",
+    "VLLM_MAX_BAD_WORDS_TOTAL_TOKENS",
+)
+
+
+def lift_list_limits() -> None:
+    """It must be called before vLLM's request classes are imported, since they read these once."""
+    for name in _LIST_LIMITS:
+        if name in vllm.envs.environment_variables:
+            os.environ.setdefault(name, str(2**30))
+
 
 def prepare_bridge() -> None:
     """It must be called before the bridge is imported."""
