@@ -32,6 +32,8 @@ PY
 if [ -n "$gaudi" ]; then
   echo "Using the torch and habana-torch-plugin of $python."
   echo "$gaudi" >"$site/gaudi.pth"
+fi
+if [ -f "$site/gaudi.pth" ]; then
   grep -vE '^(torch|torchvision|triton|nvidia-[a-z0-9-]+|cuda-[a-z]+)==' "$lock" | install -r -
 else
   install -r "$lock"

@@ -50,6 +50,16 @@ def test_the_bridges_torch_chooses_the_line(tmp_path, torch, has_bridge, asked, 
     assert f"locks/install.sh {expected} " in done.stdout
 
 
+def test_an_environment_made_beside_a_bridge_keeps_its_line_without_being_told_its_python(tmp_path):
+    (tmp_path / ".venv" / "bin").mkdir(parents=True)
+    python_with(tmp_path / ".venv" / "bin", "2.11.0", has_bridge=True)
+    for name in ("Makefile", "locks", "setup.py"):
+        (tmp_path / name).symlink_to(ROOT / name)
+    command = ["make", "--dry-run", "install"]
+    done = subprocess.run(command, cwd=tmp_path, env={"PATH": os.environ["PATH"]}, capture_output=True, text=True)
+    assert "locks/install.sh .venv 0.26.0 " in done.stdout
+
+
 @pytest.mark.parametrize(("held", "is_kept"), [("0.36.0+empty", True), ("0.26.0+empty", False), ("0.35.0", False)])
 def test_an_environment_of_another_line_is_made_anew(tmp_path, held, is_kept):
     venv = tmp_path / "venv"

@@ -36,6 +36,9 @@ POOLING = {
         "MEAN",
     ),
     "embedding_gemma2": ("embedding_gemma2", "AutoModel", {"text_config": {**BASE, **_EMBEDDING_GEMMA2}}, "MEAN"),
+    "llama": ("llama", "AutoModel", BASE, "LAST"),
+    "qwen2": ("qwen2", "AutoModelForCausalLM", BASE, "LAST"),
+    "qwen2_both_ways": ("qwen2", "AutoModel", {**BASE, "is_causal": False}, "MEAN"),
     "qwen3": ("qwen3", "AutoModelForCausalLM", {**BASE, "head_dim": 16}, "LAST"),
     "qwen3_scores": ("qwen3", _SCORES, {**BASE, "head_dim": 16, "num_labels": 3, "pad_token_id": 287}, "LAST"),
 }

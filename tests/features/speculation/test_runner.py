@@ -123,7 +123,7 @@ class Scheduler:
             job.in_flight -= most
             job.computed -= (most - len(tokens)) * (job in self.running)
             if tokens:
-                self.verified += result.verified_drafts[place]
+                self.verified += result.verified_drafts[place] if result.verified_drafts else 0
                 self.accepted += len(tokens) - 1
             if tokens and "logprobs" in job.options:
                 job.logprobs += list(result.logprobs.values[place * result.decode_query_len :][: len(tokens), 0])

@@ -1,13 +1,18 @@
 """Rotary angles at positions where a card's own sine and cosine fail, against transformers on the CPU."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 
 from tests.support.devices import needs_standin
 from tests.support.models import tiny
-from tests.support.offline import EAGER, open_llm
+from tests.support.offline import EAGER, only_start, open_llm
 from tests.support.processes import Child, isolated
 from tests.support.quantized import rewritten
+from vllm_gaudi.device.card import Card
+from vllm_gaudi.errors import StartupError
+from vllm_gaudi.plugin.adopt.rotary_tables import tabulate_rotaries
 
 pytestmark = needs_standin
 slow = pytest.mark.slow
@@ -15,6 +20,7 @@ LENGTH = 210_000
 POSITIONS = [0, 5, 196_000, 200_000, LENGTH - 1]
 LONG = {"max_model_len": LENGTH, "max_num_seqs": 2, "block_size": 128, "num_gpu_blocks_override": 1700}
 YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": LENGTH // 4}
+DYNAMIC = {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}
 LONGROPE = {
     "rope_type": "longrope",
     "rope_theta": 1e4,
@@ -49,6 +55,7 @@ def cosines(folder, **options):
         ("llama", None, {"model_impl": "transformers"}),
         pytest.param("llama", YARN, {}, marks=slow),
         pytest.param("llama", YARN, {"model_impl": "transformers"}, marks=slow),
+        pytest.param("llama", DYNAMIC, {"model_impl": "transformers"}, marks=slow),
         pytest.param("phi3", LONGROPE, {}, marks=slow),
         pytest.param("llama", None, {"tensor_parallel_size": 2}, marks=slow),
     ],
@@ -63,10 +70,22 @@ def test_every_rank_has_the_angles_of_transformers(name, rope, options):
     assert others == [first] * (options.get("tensor_parallel_size", 1) - 1)
 
 
-@slow
 def test_angles_that_only_the_card_could_compute_are_refused():
-    folder = long_model("llama", {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0})
-    with Child("hpu", cosines, folder, model_impl="transformers", **EAGER) as child:
-        child.process.join(200)
-        assert child.process.exitcode == 1
-        assert "only up to 131072 positions. Lower --max-model-len" in child.failure
+    from transformers import LlamaConfig
+    from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
+
+    class Unscaled(LlamaRotaryEmbedding):
+        def __init__(self, config, scaled):
+            super().__init__(config)
+
+    config = LlamaConfig()
+    model = torch.nn.Sequential(Unscaled(config, scaled=False))
+    with pytest.raises(StartupError, match="only up to 131072 positions"):
+        tabulate_rotaries(model, config, SimpleNamespace(max_model_len=LENGTH), Card)
+
+
+@slow
+def test_angles_that_a_long_neighbour_would_change_are_refused(device_type):
+    folder = rewritten(tiny("llama")[0], max_position_embeddings=64, rope_parameters=DYNAMIC)
+    with Child(device_type, only_start, open_llm, folder, model_impl="transformers", max_model_len=128) as child:
+        child.assert_refused("rescales its angles past 64 positions")

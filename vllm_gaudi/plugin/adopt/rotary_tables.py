@@ -22,6 +22,7 @@ from vllm_gaudi.plugin.compat.settled import dtype_of
 
 LARGEST_ANGLE = 1 << 17  # up to here a card's sine and cosine are known to be right
 _FORMS = (["x", "position_ids"], ["x", "position_ids", "layer_type"])
+_BUILT_FROM = {"config", "device"}
 _ANGLES = "position_embeddings"  # the name under which a layer takes them
 
 Lookup = tuple[Tensor, Tensor, bool]  # positions, a table, and whether that holds both of LongRoPE's
@@ -49,12 +50,15 @@ class _Promise:
         return _look_up(*self.lookup)[index]
 
 
-def tabulate_rotaries(model: nn.Module, model_config: ModelConfig, device: Device) -> None:
+def tabulate_rotaries(
+    model: nn.Module, text_config: PreTrainedConfig, model_config: ModelConfig, device: Device
+) -> None:
     """Changes those of the text model. A tower's positions are small."""
     for owner in list(model.modules()):
         for layer in owner.children():
-            if not _is_rotary_of(layer, model_config.hf_text_config):
+            if not _is_rotary_of(layer, text_config):
                 continue
+            _refuse_rescaling(layer, text_config, model_config.max_model_len)
             if _can_tabulate(layer) and _fill_tables(layer, model_config, device):
                 _redirect(layer, _layers_that_take_angles(owner))
             elif device.compiles_per_shape and model_config.max_model_len > LARGEST_ANGLE:
@@ -69,11 +73,21 @@ def _is_rotary_of(layer: nn.Module, text_config: PreTrainedConfig) -> bool:
     return has_frequencies and type(getattr(layer, "config", text_config)) is type(text_config)
 
 
+def _refuse_rescaling(layer: nn.Module, text_config: PreTrainedConfig, max_model_len: int) -> None:
+    """Such a layer goes by the last position of the whole step, so one long request would change its neighbours."""
+    if "dynamic" in str(getattr(layer, "rope_type", "")) and max_model_len > text_config.max_position_embeddings:
+        raise StartupError(
+            f"{type(layer).__name__} rescales its angles past {text_config.max_position_embeddings} positions, "
+            "which vllm_gaudi cannot do for each request. Lower --max-model-len to that."
+        )
+
+
 def _can_tabulate(layer: nn.Module) -> TypeGuard[_Rotary]:
-    """Says whether it can be built again from its config, and has frequencies that do not grow with a step."""
+    """Says whether it can be built again from its config alone, and is called in a way that we know."""
     if not (hasattr(layer, "config") and hasattr(layer, "rope_type")):
         return False
-    return "dynamic" not in str(layer.rope_type) and list(inspect.signature(layer.forward).parameters) in _FORMS
+    is_built_from_config = set(inspect.signature(type(layer)).parameters) <= _BUILT_FROM
+    return is_built_from_config and list(inspect.signature(layer.forward).parameters) in _FORMS
 
 
 def _fill_tables(layer: _Rotary, model_config: ModelConfig, device: Device) -> bool:

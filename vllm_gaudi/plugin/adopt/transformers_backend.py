@@ -7,12 +7,14 @@ scale at every call. That hides them from the runner, and would give each decode
 from typing import Any
 
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
+from vllm.config import ModelConfig
 from vllm.model_executor.layers.attention import Attention
 
 from vllm_gaudi.device.base import Device
 from vllm_gaudi.errors import unsupported
 from vllm_gaudi.plugin.adopt.adopter import Adopter, type_name
+from vllm_gaudi.plugin.adopt.rotary_tables import tabulate_rotaries
 from vllm_gaudi.plugin.adopt.transformers_head import keep_what_follows_the_head
 from vllm_gaudi.plugin.adopt.transformers_rotary import fuse_rotations
 from vllm_gaudi.plugin.compat import vllm_version
@@ -21,6 +23,17 @@ _TYPES = tuple(
     f"vllm.model_executor.models.transformers.Transformers{kind}ForCausalLM"
     for kind in ("", "MoE", "MultiModal", "MultiModalMoE")
 )
+_BASE = "vllm.model_executor.models.transformers.base.Base"
+
+
+def adopt_rotations(model: nn.Module, model_config: ModelConfig, device: Device) -> None:
+    """Finds that code at any depth, since one of vLLM's own classes may hold its text model in it."""
+    for part in model.modules():
+        if _BASE not in map(type_name, type(part).__mro__):
+            continue
+        tabulate_rotaries(part, vars(part)["text_config"], model_config, device)
+        if device.kernels.rotary:
+            fuse_rotations(part)
 
 
 def _adopt(model: Any, device: Device) -> None:
@@ -28,8 +41,6 @@ def _adopt(model: Any, device: Device) -> None:
         keep_what_follows_the_head(model)
         _attach_attention(model)
     _size_for_whole_heads(model)
-    if device.kernels.rotary:
-        fuse_rotations(model)
 
 
 def _attach_attention(model: Any) -> None:

@@ -37,10 +37,10 @@ from vllm_gaudi.plugin.adopt.adopters import adopt_model
 from vllm_gaudi.plugin.adopt.attention import CachedLayer, adopted_attention
 from vllm_gaudi.plugin.adopt.large_scores import mark_large_scores
 from vllm_gaudi.plugin.adopt.moe import compile_kernels_without_eager_form
-from vllm_gaudi.plugin.adopt.rotary_tables import tabulate_rotaries
+from vllm_gaudi.plugin.adopt.transformers_backend import adopt_rotations
 from vllm_gaudi.plugin.features.feature import STEP_FLAGS, Assembly, Feature, Setup
 from vllm_gaudi.plugin.features.listed import FEATURES
-from vllm_gaudi.plugin.platform.images import runs_in_transformers_code, takes_media
+from vllm_gaudi.plugin.platform.images import takes_media
 from vllm_gaudi.plugin.platform.speculation import HEADS, MODELS
 from vllm_gaudi.plugin.worker import memory
 from vllm_gaudi.plugin.worker.cache_groups import plan_groups
@@ -86,8 +86,7 @@ def _build_model(config: VllmConfig, model_config: ModelConfig, device: Device, 
     with set_current_vllm_config(config), memory.out_of_memory(device, "loading the weights", memory.WEIGHT_FLAGS):
         model = load_weights(config, model_config, device, settings)
         adopt_model(model, config.compilation_config.static_forward_context.values(), device)
-        if runs_in_transformers_code(model_config):
-            tabulate_rotaries(model, model_config, device)
+        adopt_rotations(model, model_config, device)
         if isinstance(device, Card) and model_config.dtype == torch.bfloat16:
             mark_large_scores(model, settings.softmax == "fp32", _any_rank_says)
     return model

@@ -3,6 +3,7 @@
 MODULES = (
     "attention_temperature",
     "chunked_embeddings",
+    "drafter_length",
     "fp8_at_load",
     "head_bias",
     "host_rotary",
