@@ -4,7 +4,7 @@ import pytest
 
 from tests.support.devices import ROOT
 from vllm_gaudi.config.ignored import IGNORED, ignored_warning
-from vllm_gaudi.config.settings import AXES, BOUNDS, Settings
+from vllm_gaudi.config.settings import AXES, BOUNDS, KERNEL_VARIABLES, Settings
 from vllm_gaudi.errors import StartupError
 
 
@@ -65,6 +65,7 @@ def test_the_manual_lists_exactly_the_models_settings():
     page = (ROOT / "docs" / "settings.md").read_text()
     documented = dict(re.findall(r"^\| `([A-Z0-9_]+)` \| (\S+) \|", page, re.MULTILINE))
     defaults = {field.alias: field.default for field in Settings.model_fields.values() if field.alias}
+    defaults |= dict.fromkeys(KERNEL_VARIABLES, True)
     assert documented == {
         name: "unset" if default in (None, ()) else f"`{str(default).lower()}`" for name, default in defaults.items()
     }

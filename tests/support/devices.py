@@ -32,7 +32,8 @@ needs_0_36 = pytest.mark.skipif(ON_0_26, reason="vLLM 0.26.0 lacks this model")
 def isolate():
     os.environ.update(LOOPBACK)
     os.environ.setdefault("OMP_NUM_THREADS", "1")  # two tests run at once
-    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # or a look for a GPU has vLLM spawn what it could fork
+    # Without both, torch asks CUDA for its GPUs, after which vLLM spawns each worker that it could have forked.
+    os.environ.update(PYTORCH_NVML_BASED_CUDA_CHECK="1", CUDA_VISIBLE_DEVICES="")
 
 
 def load_bridge():

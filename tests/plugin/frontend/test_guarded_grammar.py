@@ -39,7 +39,9 @@ def look_ahead(grammar, drafts):
     return masks.flatten().tolist()
 
 
-@pytest.mark.parametrize(("drafts", "masks"), [([0, 1, 2], [1, 2, 4, -1]), ([0, 5, 1], [1, 2, -1, -1])])
+@pytest.mark.parametrize(
+    ("drafts", "masks"), [([0, 1, 2], [1, 2, 4, -1]), ([0, 5, 1], [1, 2, 2, 2]), ([5, 0, 1], [1, 1, 1, 1])]
+)
 def test_a_fault_past_a_draft_does_not_end_a_request_that_never_gets_there(drafts, masks):
     reports = []
     grammar = GuardedGrammar(Counting(), 8, reports.append)

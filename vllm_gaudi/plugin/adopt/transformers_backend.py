@@ -4,12 +4,14 @@ In some versions a dict beside the model holds their attention layers, and each 
 scale at every call. That hides them from the runner, and would give each decoder layer a graph of its own.
 """
 
+from types import MethodType
 from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor, nn
 from vllm.config import ModelConfig
 from vllm.model_executor.layers.attention import Attention
+from vllm.model_executor.layers.linear import RowParallelLinear
 
 from vllm_gaudi.device.base import Device
 from vllm_gaudi.errors import unsupported
@@ -18,6 +20,7 @@ from vllm_gaudi.plugin.adopt.rotary_tables import tabulate_rotaries
 from vllm_gaudi.plugin.adopt.transformers_head import keep_what_follows_the_head
 from vllm_gaudi.plugin.adopt.transformers_rotary import fuse_rotations
 from vllm_gaudi.plugin.compat import vllm_version
+from vllm_gaudi.plugin.compat.settled import of_type
 
 _TYPES = tuple(
     f"vllm.model_executor.models.transformers.Transformers{kind}ForCausalLM"
@@ -26,7 +29,7 @@ _TYPES = tuple(
 _BASE = "vllm.model_executor.models.transformers.base.Base"
 
 
-def adopt_rotations(model: nn.Module, model_config: ModelConfig, device: Device) -> None:
+def adopt_transformers_parts(model: nn.Module, model_config: ModelConfig, device: Device) -> None:
     """Finds that code at any depth, since one of vLLM's own classes may hold its text model in it."""
     for part in model.modules():
         if _BASE not in map(type_name, type(part).__mro__):
@@ -34,6 +37,15 @@ def adopt_rotations(model: nn.Module, model_config: ModelConfig, device: Device)
         tabulate_rotaries(part, vars(part)["text_config"], model_config, device)
         if device.kernels.rotary:
             fuse_rotations(part)
+        for layer in part.modules():
+            if isinstance(layer, RowParallelLinear) and layer.tp_size > 1:
+                layer.forward = MethodType(_reduce_flat, layer)
+
+
+def _reduce_flat(layer: RowParallelLinear, x: Tensor) -> Tensor:
+    """This code's tensors have a batch axis. A result viewed so before its all-reduce would cost further recipes."""
+    flat = type(layer).forward(layer, x.flatten(0, -2))
+    return of_type(flat, Tensor).unflatten(0, x.shape[:-1])
 
 
 def _adopt(model: Any, device: Device) -> None:

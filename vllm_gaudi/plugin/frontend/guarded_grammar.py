@@ -31,6 +31,7 @@ class GuardedGrammar:
         self._end_token = 0
         self._other_end_tokens: frozenset[int] = frozenset()
         self._ahead: int | None = None  # while it looks ahead: how many drafts the library has taken
+        self._takes_drafts = False  # until one is ruled out, since no later one can then be accepted
         self._fault_before_drafts: str | None = None
         self._fault_ahead: str | None = None
 
@@ -57,6 +58,7 @@ class GuardedGrammar:
         It takes none to fail, and a fault there may never be reached.
         """
         self._ahead = 0
+        self._takes_drafts = True
         self._fault_ahead = None
         try:
             yield
@@ -96,13 +98,19 @@ class GuardedGrammar:
         return False
 
     def _take_draft(self, request_id: str, tokens: list[int]) -> None:
+        """0.36.0 also gives drafts that the grammar rules out, which would leave some libraries in error for good."""
         assert self._ahead is not None
+        if not self._takes_drafts:
+            return
         if not self._ahead:  # one that comes before any draft is real
             self._fault_before_drafts = self.fault
-        if self._attempt(lambda: self._accept(request_id, tokens)):
+        if self._mask is not None and not self.allowed()[tokens].all():
+            self._takes_drafts = False
+        elif self._attempt(lambda: self._accept(request_id, tokens)):
             self._ahead += len(tokens)
-        elif self.fault is None:
-            self.fault = "it rejected a token that it had offered"
+        else:
+            self._takes_drafts = False
+            self.fault = self.fault or "it rejected a token that it had offered"
 
     def _accept(self, request_id: str, tokens: list[int]) -> bool:
         """Another end token stands for the library's own, unless the grammar takes it as text."""

@@ -28,6 +28,7 @@ def unsupported_speculation(config: VllmConfig) -> dict[str, object]:
         return {f"speculative decoding by {method}": True}
     drafter = asked.draft_model_config  # the target's, for n-grams
     ranks = config.parallel_config.tensor_parallel_size
+    is_built_as_mtp = method == "mtp" or drafter.hf_config.model_type.endswith("_mtp")
     return {
         f"the rejection_sample_method {asked.rejection_sample_method}": asked.rejection_sample_method != "standard",
         "speculative decoding with state layers": config.model_config.is_hybrid or drafter.is_hybrid,
@@ -35,8 +36,9 @@ def unsupported_speculation(config: VllmConfig) -> dict[str, object]:
         "a drafter with a tower": method == "draft_model" and drafter.is_multimodal_model,
         "a drafter on fewer ranks than its target": asked.draft_parallel_config.tensor_parallel_size != ranks,
         "a quantized EAGLE drafter": method in ("eagle", "eagle3") and drafter.quantization,
-        "MTP from a checkpoint without MTP layers (vLLM takes any DeepSeek-V3 drafter for MTP)": method == "mtp"
+        "MTP from a checkpoint without MTP layers (vLLM takes any DeepSeek-V3 drafter for MTP)": is_built_as_mtp
         and not getattr(drafter.hf_config, "n_predict", True),
+        'a draft_model that vLLM builds as MTP (name the method "mtp")': is_built_as_mtp and method == "draft_model",
         "MTP of another form than DeepSeek-V3's": drafter.hf_config.model_type in _OTHER_MTP,
     }
 

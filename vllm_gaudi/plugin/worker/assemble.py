@@ -37,7 +37,7 @@ from vllm_gaudi.plugin.adopt.adopters import adopt_model
 from vllm_gaudi.plugin.adopt.attention import CachedLayer, adopted_attention
 from vllm_gaudi.plugin.adopt.large_scores import mark_large_scores
 from vllm_gaudi.plugin.adopt.moe import compile_kernels_without_eager_form
-from vllm_gaudi.plugin.adopt.transformers_backend import adopt_rotations
+from vllm_gaudi.plugin.adopt.transformers_backend import adopt_transformers_parts
 from vllm_gaudi.plugin.features.feature import STEP_FLAGS, Assembly, Feature, Setup
 from vllm_gaudi.plugin.features.listed import FEATURES
 from vllm_gaudi.plugin.platform.images import takes_media
@@ -86,7 +86,7 @@ def _build_model(config: VllmConfig, model_config: ModelConfig, device: Device, 
     with set_current_vllm_config(config), memory.out_of_memory(device, "loading the weights", memory.WEIGHT_FLAGS):
         model = load_weights(config, model_config, device, settings)
         adopt_model(model, config.compilation_config.static_forward_context.values(), device)
-        adopt_rotations(model, model_config, device)
+        adopt_transformers_parts(model, model_config, device)
         if isinstance(device, Card) and model_config.dtype == torch.bfloat16:
             mark_large_scores(model, settings.softmax == "fp32", _any_rank_says)
     return model

@@ -11,6 +11,7 @@ from tests.support.quantized import rewritten
 from tests.support.server import Server, until
 
 TOO_LONG = {"VLLM_ALLOW_LONG_MAX_MODEL_LEN": "1"}
+SPAWNED = {**TOO_LONG, "VLLM_WORKER_MULTIPROC_METHOD": "spawn"}
 slow = pytest.mark.slow
 
 
@@ -34,9 +35,8 @@ def assert_short(log, cause):
         pytest.param("--enable-auto-tool-choice", {}, "--tool-call-parser", id="vLLM's, in the parser"),
         pytest.param("--kv-cache-memory-bytes 20000", {}, "raise that flag", id="vLLM's, in the engine"),
         pytest.param("--max-model-len 5000 -tp 2", TOO_LONG, "ends at 4096", id="ours, in two workers"),
-        pytest.param(
-            "--max-model-len 5000", {**TOO_LONG, "VLLM_WORKER_MULTIPROC_METHOD": "spawn"}, "ends at 4096", marks=slow
-        ),
+        pytest.param("--max-model-len 5000", SPAWNED, "ends at 4096", marks=slow, id="spawned"),
+        pytest.param("--max-model-len 5000 -tp 2", SPAWNED, "ends at 4096", marks=slow, id="two spawned workers"),
     ],
 )
 def test_a_refusal_is_the_last_line_and_has_no_traceback(flags, env, cause):

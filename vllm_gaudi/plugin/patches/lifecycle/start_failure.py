@@ -86,8 +86,9 @@ start_workers = patch("vllm.v1.executor:Executor.__init__")(_end_the_engine_on_r
 warm_up = patch("vllm.v1.engine.core:EngineCore._initialize_kv_caches")(_end_the_engine_on_refusal)
 
 
-@patch("vllm.v1.executor.multiproc_executor:WorkerProc.__init__")
+@patch("vllm.v1.worker.worker_base:WorkerWrapperBase.init_device")
 def start_worker(original: Original, *args: object, **kwargs: object) -> None:
+    """A spawned worker has loaded no plugin before this."""
     logging.getLogger("vllm.v1.executor.multiproc_executor").addFilter(_shorten_refusal)
     original(*args, **kwargs)
 

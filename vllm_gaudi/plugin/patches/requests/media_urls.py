@@ -21,6 +21,7 @@ from vllm_gaudi.plugin.frontend.refusal import refusal
 from vllm_gaudi.plugin.patches.patch import Original, patch
 
 _CONNECTOR = "vllm.multimodal.media.connector:MediaConnector"
+_UNREACHABLE = (aiohttp.ClientConnectionError, asyncio.TimeoutError, OSError)
 
 
 @patch(f"{_CONNECTOR}.__init__")
@@ -87,6 +88,12 @@ def _as_the_clients_error() -> Iterator[None]:
     except VLLMUnprocessableEntityError as error:
         if isinstance(error.__cause__, VLLMValidationError):  # 0.26.0 would call it an invalid URL
             raise error.__cause__ from None
+        if isinstance(error.__cause__, _UNREACHABLE):  # 0.36.0 would answer with a 422
+            raise _unreadable(error.__cause__) from error
         raise
-    except (aiohttp.ClientError, asyncio.TimeoutError, OSError, NotImplementedError) as error:
-        raise refusal("url", f"cannot be read ({type(error).__name__}: {str(error)[:300]})") from error
+    except (*_UNREACHABLE, aiohttp.ClientError, NotImplementedError) as error:
+        raise _unreadable(error) from error
+
+
+def _unreadable(error: BaseException) -> Exception:
+    return refusal("url", f"cannot be read ({type(error).__name__}: {str(error)[:300]})")
