@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vllm_gaudi.compile.compiler import Compiler
+from vllm_gaudi.compile.compiler import Compiler, share
 from vllm_gaudi.features.speculation.model_drafter import ModelDrafter
 from vllm_gaudi.features.speculation.progress import Progress
 from vllm_gaudi.sampling.sampler import logits_of
@@ -50,10 +50,10 @@ class DraftHead(ModelDrafter):
         self._spare_row = buckets.spare_row
         self._spare_token = buckets.most_tokens
         size, dtype = states
-        self._states = torch.zeros(
-            buckets.most_tokens + 1, size, dtype=dtype, device=compiler.device.type
-        )  # for logits
+        shape = (buckets.most_tokens + 1, size)
+        self._states = torch.zeros(shape, dtype=dtype, device=compiler.device.type)  # for logits
         self._carried = torch.zeros_like(self._states)  # for the next pass
+        share(self._states)
         self._follow = compiler.compile(self._run_on_step, current_step)
         self._find = compiler.compile(self._find_newest)
         self._pass = compiler.compile(self._run_on_newest, current_step)
