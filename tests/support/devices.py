@@ -33,7 +33,7 @@ def isolate():
     os.environ.update(LOOPBACK)
     os.environ.setdefault("OMP_NUM_THREADS", "1")  # two tests run at once
     # Without both, torch asks CUDA for its GPUs, after which vLLM spawns each worker that it could have forked.
-    os.environ.update(PYTORCH_NVML_BASED_CUDA_CHECK="1", CUDA_VISIBLE_DEVICES="-1")
+    os.environ.update(PYTORCH_NVML_BASED_CUDA_CHECK="1", CUDA_VISIBLE_DEVICES="")
 
 
 def load_bridge():

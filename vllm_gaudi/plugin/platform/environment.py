@@ -39,11 +39,14 @@ _LIST_LIMITS = (
 )
 
 
-def lift_list_limits() -> None:
-    """It must be called before vLLM's request classes are imported, since they read these once."""
+def prepare_imports() -> None:
+    """Sets what vLLM's modules read once, as they are imported."""
     for name in _LIST_LIMITS:
         if name in vllm.envs.environment_variables:
             os.environ.setdefault(name, str(2**30))
+    # Both hide every GPU. vLLM takes the first to mean that one will come, and gives some towers Triton's kernels.
+    if os.environ.get("CUDA_VISIBLE_DEVICES") == "":
+        os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
 
 
 def prepare_bridge() -> None:

@@ -40,7 +40,7 @@ class GaudiPlatform(Platform):
     planned_device: type[Device] | None = None  # what `vllm-gaudi plan` puts in place of this machine's
 
     def __init__(self) -> None:
-        environment.lift_list_limits()
+        environment.prepare_imports()
         with contextlib.suppress(StartupError):  # --help must work, and --device is yet to come; raised again later
             self.choose()
 
