@@ -23,9 +23,17 @@ def run_check(*arguments):
     return main(["check", *arguments])
 
 
-def check(device_type, *flags, env=None):
+def run_check_of_the_model(*arguments):
+    """The kernels take most of a check's time, and have tests of their own."""
+    from vllm_gaudi.cli.check import command
+
+    command._device_checks = list
+    return run_check(*arguments)
+
+
+def check(device_type, *flags, env=None, run=run_check):
     flags = (tiny("llama")[0], "--dtype=float32", "--port=1", "--max-model-len=400", "--block-size=64", *flags)
-    with Child(device_type, run_check, *flags, env=env) as child:
+    with Child(device_type, run, *flags, env=env) as child:
         return child.result(), child.log
 
 
@@ -57,7 +65,7 @@ def test_a_sound_device_passes(device_type, mode):
 def test_each_adapter_has_a_line_and_speculation_passes(tmp_path, speculates):
     modules = (f"good={make_adapter(tiny('llama')[1])[0]}", f"bad={tmp_path}")
     flags = ("--json", "--enforce-eager", "--enable-lora", *as_flag(NGRAMS).split() * speculates)
-    _, log = check(DEVICES[0], *flags, "--lora-modules", *modules)
+    _, log = check(DEVICES[0], *flags, "--lora-modules", *modules, run=run_check_of_the_model)
     statuses = {each["name"]: each["status"] for each in report_in(log)["checks"]}
     assert [each["name"] for each in failures_in(report_in(log))] == ["adapter bad"], log
     assert statuses["adapter good"] == statuses["preemption"] == statuses["sampling options"] == "ok"
@@ -130,7 +138,7 @@ def test_a_card_with_less_fp8_range_than_assumed_fails(card, monkeypatch):
 )
 def test_a_quantized_checkpoint_is_judged_by_its_dequantized_weights(scheme, broken):
     flags = (quantized("mixtral", scheme)[0], "--dtype=float32", "--max-model-len=400", "--enforce-eager", "--json")
-    with Child("hpu", run_check, *flags, env={"STANDIN_BREAK": broken}) as child:
+    with Child("hpu", run_check_of_the_model, *flags, env={"STANDIN_BREAK": broken}) as child:
         child.result()
         statuses = {each["name"]: each["status"] for each in report_in(child.log)["checks"]}
     assert statuses["mixed batch"] == ("FAIL" if broken else "ok")
@@ -140,7 +148,7 @@ def test_a_quantized_checkpoint_is_judged_by_its_dequantized_weights(scheme, bro
 def test_sound_models_of_other_families_pass(name):
     folder, _ = mxfp4() if name == "mxfp4" else tiny(name)
     flags = ("--dtype=float32", "--max-model-len=200", "--block-size=16", "--enforce-eager", "--language-model-only")
-    with Child(DEVICES[0], run_check, folder, *flags, "--json") as child:
+    with Child(DEVICES[0], run_check_of_the_model, folder, *flags, "--json") as child:
         child.result()
         statuses = {each["name"]: each["status"] for each in report_in(child.log)["checks"]}
     assert statuses["mixed batch"] == "ok"
@@ -162,7 +170,8 @@ def test_pooling_models_and_images_are_judged(name, line, broken):
     folder, _ = tiny_vision(name) if line == "images" else tiny_pooler(name)
     flags = (folder, "--dtype=float32", "--enforce-eager", "--max-num-seqs=4", "--json")
     flags += ("--max-model-len=128",) * (name == "roberta")  # its tokenizer does not state that, as published ones do
-    with Child(DEVICES[-1 if broken else 0], run_check, *flags, env={"STANDIN_BREAK": broken}) as child:
+    device_type = DEVICES[-1 if broken else 0]
+    with Child(device_type, run_check_of_the_model, *flags, env={"STANDIN_BREAK": broken}) as child:
         code = child.result()
         report = report_in(child.log)
     statuses = {each["name"]: each["status"] for each in report["checks"]}
@@ -215,7 +224,7 @@ def check_with_a_fault(fault, *arguments):
         Constraints.admit = lambda self, row, request: admit(
             self, row, replace(request, token_ids=request.token_ids[: request.prompt_length])
         )
-    return run_check(*arguments)
+    return run_check_of_the_model(*arguments)
 
 
 @pytest.mark.parametrize(
