@@ -61,7 +61,7 @@ def test_the_longest_context_that_fits_is_found_and_served(device_type):
         server.assert_nothing_compiled()
 
 
-ALWAYS = {(64, 1, True), (129, 3, False)}
+ALWAYS = {(64, 1, True), (129, 3, True)}
 
 
 @pytest.mark.parametrize(

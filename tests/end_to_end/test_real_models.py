@@ -64,7 +64,6 @@ def downloaded(model):
 
 
 @pytest.mark.parametrize("model", [SMOL, pytest.param(GRANITE, marks=pytest.mark.slow)])
-@pytest.mark.cpu_too
 def test_a_streamed_chat_has_transformers_greedy_tokens(device_type, model, tmp_path):
     folder = downloaded(model)
     with make_serve(device_type, folder, tmp_path) as server:

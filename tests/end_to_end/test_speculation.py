@@ -17,9 +17,11 @@ from tests.support.quantized import rewritten
 from tests.support.recording import record_decoding
 from tests.support.server import Server, prompt, together
 from tests.support.speculation import DRAFTS, NGRAMS, as_flag, by_model
+from vllm_gaudi.plugin.compat import ON_0_26
 
 slow = pytest.mark.slow
 LIMITS = f"--max-model-len 200 --max-num-batched-tokens 64 --num-gpu-blocks-override 20 {thinking.FLAG}"
+NO_DELAY = "" if ON_0_26 else "--no-async-scheduling"
 UNCOMPILED = {"VLLM_SKIP_WARMUP": "1"}
 LETTERS = {"allowed_token_ids": [64, 65, 66], "temperature": 2}  # a, b and c
 ROUNDED = {"logprobs": None, "prompt_logprobs": None}  # the former holds the latter too
@@ -37,6 +39,8 @@ OPTIONS = [
     {"structured_outputs": {"json": SCHEMA}, "temperature": 1, "seed": 6},
     {"structured_outputs": {"grammar": 'root ::= "(" [xy]{12} ")"'}},
     {"n": 2, "temperature": 1, "seed": 7},
+    {"min_p": 0.9, "temperature": 1, "seed": 8},
+    {"logit_bias": {"1": 8, "2": 8, "3": 7}, "temperature": 1, "seed": 9},
 ]
 JOBS = [
     *((prompt(3 + number) * 4, 40, options) for number, options in enumerate(OPTIONS)),
@@ -100,7 +104,9 @@ def drafter_with(change_head):
     [
         pytest.param(torch.clone, 1, 1, "--async-scheduling", id="always right"),
         pytest.param(torch.neg, 0, 0, "--async-scheduling", id="always wrong"),
-        pytest.param(lambda weight: weight + 0.02 * torch.randn_like(weight), 0.1, 0.9, "", id="random, no delay"),
+        pytest.param(
+            lambda weight: weight + 0.02 * torch.randn_like(weight), 0.1, 0.9, NO_DELAY, id="random, no delay"
+        ),
         pytest.param(
             lambda weight: weight + 0.02 * torch.randn_like(weight),
             0.1,
@@ -117,7 +123,7 @@ def test_no_draft_model_changes_an_answer(change_head, least, most, flags):
         assert_answers_as_without(server)
         _, drafts, accepted = counted(server, prompt(20), 60)
         assert least <= accepted / drafts <= most
-        assert server.child.log.count("To keep the delay, pass --async-scheduling") == ("async" not in flags)
+        assert server.child.log.count("To keep the delay, pass --async-scheduling") == ("--async" not in flags)
         if least == 1:  # so drafts are not just thrown away under a grammar
             assert counted(server, prompt(20), 60, structured_outputs={"regex": "[^a]*"})[2] > 3
 
@@ -146,8 +152,6 @@ def test_ngrams_compiled():
         assert_answers_as_without(server)
         assert_true_metrics(server)
         assert "To keep the delay" not in server.child.log
-        for option in ({"min_p": 0.1, "temperature": 1}, {"logit_bias": {"1": 1}}):  # vLLM's own refusals
-            assert server.post(prompt(5), 4, **option).status_code == 400
         server.assert_nothing_compiled()
 
 

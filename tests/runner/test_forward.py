@@ -60,7 +60,7 @@ def test_slices_in_bfloat16_are_as_precise_as_tiles_and_break_no_rule_of_the_bri
     bridge.clear_findings()
     expected = Toy(length=4500).bfloat16().float().plain_logits(LONG_PROMPT)
     sliced = Card(Settings(VLLM_GAUDI_SOFTMAX=softmax))
-    tiled = Card(Settings(VLLM_GAUDI_FUSED_SDPA_SLICES="0"))
+    tiled = Card(Settings.read({"VLLM_GAUDI_FUSED_SDPA_SLICES": "0"}))
     assert (sliced.kernels.sdpa_slices, tiled.kernels.sdpa_slices) == (True, False)
     slices_error = (long_prompts_logits(sliced, torch.bfloat16, compiled=softmax == "default") - expected).abs()
     tiles_error = (long_prompts_logits(tiled, torch.bfloat16, compiled=False) - expected).abs()

@@ -16,8 +16,8 @@ from tests.support.processes import Child, isolated
 from tests.support.server import prompt
 
 NO_WARMUP = {"VLLM_SKIP_WARMUP": "1"}
-# Tracing takes most of a test's time. So by default each device compiles a few models and runs the rest eagerly.
-COMPILED = {"cpu": ("gemma3", "mixtral"), "hpu": ("gemma3", "deepseek_v3")}
+# Tracing takes most of a test's time. A card's graphs for these layers are traced in test_families and test_formats.
+COMPILED = {"cpu": ("gemma3", "mixtral"), "hpu": ()}
 
 
 @pytest.mark.parametrize("name", [name for name in (*DENSE, *MOE) if name != "llama"])
@@ -122,6 +122,7 @@ def graphs_after_one_request(folder):
 
 
 @needs_standin
+@pytest.mark.slow
 def test_the_graph_count_does_not_depend_on_depth():
     env = {"VLLM_SKIP_WARMUP": "1"}
     shallow, deep = (

@@ -65,7 +65,8 @@ def test_every_rank_has_the_angles_of_transformers(name, rope, options):
 
     folder = long_model(name, rope)
     expected = AutoModel.from_pretrained(folder).rotary_emb(torch.zeros(0), torch.tensor([POSITIONS]))[0][0, :, :16]
-    first, *others = isolated("hpu", cosines, folder, env={"STANDIN_MEMORY_GIB": "1"}, **EAGER, **options)
+    env = {**EAGER["env"], "STANDIN_MEMORY_GIB": "1"}
+    first, *others = isolated("hpu", cosines, folder, env=env, enforce_eager=True, **options)
     torch.testing.assert_close(torch.tensor(first), expected, atol=0.02, rtol=0)  # an angle is rounded by up to 0.016
     assert others == [first] * (options.get("tensor_parallel_size", 1) - 1)
 

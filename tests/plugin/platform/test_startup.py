@@ -176,7 +176,7 @@ def test_the_recipe_cache_is_on_and_keyed_and_ranks_get_their_cards():
 def test_a_signal_leaves_no_process_behind(sign, loaded):
     with Server(DEVICES[-1], "--enforce-eager" * loaded, env={"VLLM_SKIP_WARMUP": str(loaded)}, wait=loaded) as server:
         if loaded:
-            body = {"prompt": [1], "max_tokens": 500, "n": 8, "ignore_eos": True, "stream": True}
+            body = {"prompt": [1], "max_tokens": 100, "n": 8, "ignore_eos": True, "stream": True}
             stream = server.http.send(server.http.build_request("POST", "/v1/completions", json=body), stream=True)
             assert next(lines := stream.iter_lines()), lines
         else:

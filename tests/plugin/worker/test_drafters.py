@@ -161,6 +161,10 @@ def test_a_drafter_of_shorter_reach_stops_drafting_there(device_type):
     assert_answers(judge, isolated(device_type, answer_under_pressure, folder, **options).answers)
 
 
+def deepseek_without_mtp():
+    return rewritten(tiny("deepseek_v3")[0], None, num_nextn_predict_layers=0)
+
+
 def eagle_with(method="eagle", change=None, **config):
     own = head(method)
     return own.folder, {**own.asked, "model": rewritten(own.own_folder, change, **config)}
@@ -172,7 +176,7 @@ def eagle_with(method="eagle", change=None, **config):
         (lambda: (tiny("lfm2")[0], NGRAMS), "speculative decoding with state layers"),
         (lambda: (tiny("llama")[0], by_model(tiny("lfm2")[0])), "speculative decoding with state layers"),
         (lambda: (tiny("llama")[0], by_model(tiny("llama", vocab_size=320)[0])), "the same vocabulary size"),
-        (lambda: (tiny("deepseek_v3")[0], by_model(tiny("deepseek_v3")[0])), "without MTP layers"),
+        (lambda: (tiny("deepseek_v3")[0], by_model(deepseek_without_mtp())), "without MTP layers"),
         (lambda: eagle_with(hidden_size=64), "hidden size of 64"),
         (lambda: eagle_with(vocab_size=320), "vocabulary of 320"),
         (lambda: eagle_with(change=lambda tensors: tensors.pop("fc.weight")), "fc.weight"),

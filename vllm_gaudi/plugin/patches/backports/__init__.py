@@ -8,6 +8,7 @@ _MODULES = (
     "local_store",
     "messages_errors",
     "messages_stop_reason",
+    "options_with_drafts",
     "rank_count",
     "steps_in_flight",
     "token_stream_choices",
