@@ -156,6 +156,7 @@ NEWER = {
     ),
 }
 
+PROJECTORS = {"muse_glimmer": {"out_hidden_size": 128, "projector_hidden_size": 16}}
 # The towers of those that are published only with one. Those that tests run are in vision.py.
 _TOWER = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 128}
 TOWERS = {

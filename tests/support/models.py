@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.support.families import FAMILIES, NEWER, RELATIVES, TOWERS
+from tests.support.families import FAMILIES, NEWER, PROJECTORS, RELATIVES, TOWERS
 
 VOCABULARY, EOS = 288, 256
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -118,7 +118,7 @@ def tiny(name, **changes):
     builder = AutoModelForCausalLM
     if name in TOWERS:
         builder = AutoModelForImageTextToText
-        config = {"text_config": config, "vision_config": TOWERS[name]}
+        config = {"text_config": config, "vision_config": TOWERS[name], **PROJECTORS.get(name, {})}
     torch.manual_seed(0)
     model = builder.from_config(AutoConfig.for_model(kind, **copy.deepcopy(config)), attn_implementation="eager").eval()
     vary_weights(model)

@@ -67,7 +67,8 @@ def tiny_pooler(name):
 def options_of(name):
     pooling = POOLING[name][3]
     whole = {} if pooling == "LAST" else {"max_num_batched_tokens": 192}
-    return {"runner": "pooling", "pooler_config": {"seq_pooling_type": pooling}, **whole}
+    text_alone = {"language_model_only": True} if "text_config" in POOLING[name][2] else {}
+    return {"runner": "pooling", "pooler_config": {"seq_pooling_type": pooling}, **whole, **text_alone}
 
 
 class PoolingJudge:

@@ -123,6 +123,7 @@ _INDEXER = {
     "indexer_budget": 64,
     "indexer_compress_ratio": 4,
 }
+_QWEN4 = {**BASE, **_EXPERTS, **_INDEXER, "num_hidden_layers": 4, "head_dim": 32, "output_gate_type": "silu"}
 _BAILING = {**BASE, **_EXPERTS, "num_key_value_heads": 4, "layer_group_size": 2, "num_shared_experts": 1}
 
 
@@ -133,7 +134,7 @@ _BAILING = {**BASE, **_EXPERTS, "num_key_value_heads": 4, "layer_group_size": 2,
         (
             "qwen4_exp",
             "Qwen4MoeForConditionalGeneration",
-            {"text_config": {**BASE, **_EXPERTS, **_INDEXER, "num_hidden_layers": 4}},
+            {"text_config": _QWEN4},
             "vllm_gaudi does not support",
         ),
     ],
