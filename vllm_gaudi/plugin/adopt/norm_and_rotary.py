@@ -113,7 +113,7 @@ def give_each_axis_its_position(layer: MRotaryEmbedding) -> None:
 
 PLAIN_NORM = Adopter((f"{_NORMS}.RMSNorm", f"{_TRANSFORMERS_NORMS}.TPAwareRMSNorm"), _adopt_plain_norm)
 GEMMA_NORM = Adopter((f"{_NORMS}.GemmaRMSNorm", f"{_TRANSFORMERS_NORMS}.TPAwareGemmaRMSNorm"), _adopt_gemma_norm)
-GROUPED_NORM = Adopter(("vllm.model_executor.models.k2_horizon.K2HorizonRMSNorm",), _adopt_grouped_norm)
+GROUPED_NORM = Adopter(vllm_version.grouped_norm_types, _adopt_grouped_norm)
 ROTARY = Adopter(_ROTARY_TYPES, _adopt_rotary)
 LONG_ROTARY = Adopter((f"{_ROTARY}.phi3_long_rope_scaled_rope.Phi3LongRoPEScaledRotaryEmbedding",), _adopt_long_rotary)
 MULTI_AXIS_ROTARY = Adopter((f"{_ROTARY}.mrope.MRotaryEmbedding",), _adopt_multi_axis_rotary)

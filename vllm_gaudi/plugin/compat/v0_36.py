@@ -52,6 +52,7 @@ def _arrivals(output: SchedulerOutput) -> Iterator[Arrival]:
 class ThisVersion(Version):
     torch_releases = ("2.13", "2.14")
     serve_flags_module = "vllm.entrypoints.common.cli_args"
+    grouped_norm_types = ("vllm.model_executor.models.k2_horizon.K2HorizonRMSNorm",)
     image_cache_chooser = "vllm.multimodal.cache.factories:_get_cache_type"
     key_middleware = "vllm.entrypoints.serve.middleware.authenticate"
     admission_limit = "max_num_active_reqs"

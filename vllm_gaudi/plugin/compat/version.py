@@ -41,6 +41,7 @@ class Version(ABC):
     required_environment: ClassVar[Mapping[str, str]] = {}
     serve_flags_module: ClassVar[str]  # has `make_arg_parser` and `validate_parsed_serve_args`
     own_rotary_types: ClassVar[tuple[str, ...]] = ()  # see `adopt.norm_and_rotary`
+    grouped_norm_types: ClassVar[tuple[str, ...]] = ()  # the same
     types_with_attention_apart: ClassVar[tuple[str, ...]] = ()  # see `adopt.transformers_backend`
 
     gives_masks_for_all_drafts: ClassVar[bool] = False  # in a grammar's bitmask, or only for those that are scheduled
