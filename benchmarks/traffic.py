@@ -48,7 +48,7 @@ def long_prompt(length: int = 16_000) -> dict[str, float]:
 
 def sampling() -> dict[str, float]:
     """In copies of the real rows' logits."""
-    engine = Engine("llama", SHAPE, **LIMITS)
+    engine = Engine("llama", SHAPE)
     greedy = _decode_step(engine, SHORT_HISTORY)["bytes"]
     top_p = _decode_step(engine, SHORT_HISTORY, temperature=0.8, top_p=0.9)["bytes"]
     penalty = _decode_step(engine, SHORT_HISTORY, frequency_penalty=0.5)["bytes"]

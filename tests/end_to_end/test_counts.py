@@ -79,7 +79,9 @@ def measure(name, *arguments):
 @pytest.mark.parametrize(
     ("call", "most"),
     [
-        (["long_prompt"], {"launches_per_layer": 16, "heavy_bytes_per_pair": 2.9, "bytes_per_pair": 10}),
+        pytest.param(
+            ["long_prompt"], {"launches_per_layer": 16, "heavy_bytes_per_pair": 2.9, "bytes_per_pair": 10}, marks=slow
+        ),
         (["sampling"], {"greedy_step": 17, "top_p_extra": 30, "penalty_extra": 40}),
         pytest.param(["history", 256], {"whole_step": 2.3}, marks=slow),
     ],
