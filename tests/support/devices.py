@@ -26,6 +26,7 @@ LOOPBACK = {
 }
 
 needs_standin = pytest.mark.skipif(_CHOICE in ("cpu", "hpu"), reason="needs the stand-in")
+needs_0_26 = pytest.mark.skipif(not ON_0_26, reason="vLLM 0.36.0 lacks this model")
 needs_0_36 = pytest.mark.skipif(ON_0_26, reason="vLLM 0.26.0 lacks this model")
 
 

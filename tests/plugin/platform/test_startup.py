@@ -9,7 +9,7 @@ from unittest import mock
 
 import pytest
 
-from tests.support.devices import DEVICES, REAL_CARD, needs_standin
+from tests.support.devices import DEVICES, REAL_CARD, needs_0_26, needs_standin
 from tests.support.models import BASE, tiny
 from tests.support.processes import Child, isolated
 from tests.support.server import Server, run_vllm, until
@@ -50,7 +50,7 @@ def test_unsupported_features_are_refused_by_name(flags, named):
 @pytest.mark.parametrize(
     ("kind", "architecture", "named"),
     [
-        ("mamba", "MambaForCausalLM", "Mamba"),
+        pytest.param("mamba", "MambaForCausalLM", "Mamba", marks=needs_0_26),
         ("bert", "HF_ColBERT", "late-interaction"),
         ("whisper", "WhisperForConditionalGeneration", "encoder-decoder"),
         ("bloom", "BloomForCausalLM", "ALiBi"),
@@ -68,7 +68,13 @@ def test_unsupported_models_are_refused_by_name(tmp_path, kind, architecture, na
 @pytest.mark.parametrize(
     ("kind", "architecture", "config", "named"),
     [
-        ("jamba", "JambaForCausalLM", {"attn_layer_period": 2, "attn_layer_offset": 1}, "MambaMixer layers"),
+        pytest.param(
+            "jamba",
+            "JambaForCausalLM",
+            {"attn_layer_period": 2, "attn_layer_offset": 1},
+            "MambaMixer layers",
+            marks=needs_0_26,
+        ),
         ("olmo_hybrid", "OlmoHybridForCausalLM", {"num_key_value_heads": 4}, "GatedDeltaNetAttention layers"),
         ("gemma3n_text", "Gemma3nForCausalLM", {"num_kv_shared_layers": 0}, "per-layer inputs"),
         (
