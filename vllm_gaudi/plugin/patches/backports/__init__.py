@@ -8,7 +8,6 @@ _MODULES = (
     "local_store",
     "messages_errors",
     "messages_stop_reason",
-    "no_mtp_layers",
     "options_with_drafts",
     "rank_count",
     "steps_in_flight",
