@@ -34,3 +34,4 @@ if not REAL_CARD:
         registry.register_model(name, registry.models[name].load_model_cls())
 
 gc.freeze()  # or each child's collections would walk, and so copy, all of this
+gc.unfreeze = lambda: None  # an engine that shuts down would spend a second on the same walk
