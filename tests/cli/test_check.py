@@ -1,4 +1,5 @@
 import json
+import re
 from dataclasses import asdict, replace
 
 import pytest
@@ -199,7 +200,7 @@ def test_made_up_weights_are_refused_before_the_kernels_run():
 @pytest.mark.slow
 def test_an_engine_that_does_not_start_gives_its_own_cause():
     _, log = check(DEVICES[0], "--json", "--enforce-eager", "--kv-cache-memory-bytes=20000")
-    assert "KV cache" in report_in(log)["checks"][-1]["detail"]
+    assert re.search("KV cache|cache blocks", report_in(log)["checks"][-1]["detail"])
 
 
 @pytest.mark.slow

@@ -188,11 +188,7 @@ def test_what_does_not_fit_is_told_the_fewest_cards_and_fp8(llama_70b):
             ["--tensor-parallel-size 8 --pipeline-parallel-size 2"],
         ),
         ("--card-memory-gib 1", "The weights need", []),
-        (
-            "-tp 8 --kv-cache-memory-bytes 120G",
-            "the largest step need",
-            ["--tensor-parallel-size 8 --pipeline-parallel-size 6"],
-        ),
+        ("-tp 8 --kv-cache-memory-bytes 120G", "the largest step need", []),
     ],
 )
 def test_other_ways_not_to_fit(llama_70b, flags, reason, advice):

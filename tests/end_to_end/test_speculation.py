@@ -156,11 +156,11 @@ def test_ngrams_compiled():
 
 
 @slow
-def test_ngrams_without_the_delay(device_type):
+def test_the_method_ngram_which_0_26_does_not_delay(device_type):
     with Server(device_type, f"{LIMITS} {as_flag({**NGRAMS, 'method': 'ngram'})}") as server:
         assert_answers_as_without(server)
         assert_true_metrics(server)
-        assert server.child.log.count("To keep the delay, name the method ngram_gpu") == 1
+        assert server.child.log.count("To keep the delay, name the method ngram_gpu") == ON_0_26
         server.assert_nothing_compiled()
 
 

@@ -12,11 +12,11 @@ import torch
 from torch import Tensor, nn
 from vllm.config import ModelConfig
 from vllm.model_executor.layers.fused_moe import UnquantizedFusedMoEMethod
-from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
+from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbeddingMethod
 
 from vllm_gaudi.errors import StartupError
-from vllm_gaudi.plugin.worker.unused_weights import reads_another_cache, unused_layers
+from vllm_gaudi.plugin.worker.unused_weights import linear_biases, reads_another_cache, unused_layers
 
 Load = Callable[[nn.Module, ModelConfig], None]
 
@@ -29,7 +29,8 @@ def requiring_every_matrix(load: Load, is_drafter: bool) -> Load:
     def load_or_refuse(model: nn.Module, model_config: ModelConfig) -> None:
         for _, first_values in _first_values(model, with_tables=not is_drafter):
             first_values.fill_(math.nan)
-        _zero_biases(model)
+        for bias in linear_biases(model).values():
+            bias.data.zero_()
         load(model, model_config)
 
         missing = _still_marked(list(_first_values(model, with_tables=not is_drafter)))
@@ -50,14 +51,6 @@ def _still_marked(values: list[tuple[str, Tensor]]) -> list[str]:
         is_marked = torch.cat([first_values.float() for _, first_values in own]).cpu().isnan()
         names += compress(owners, is_marked.tolist())
     return list(dict.fromkeys(names))
-
-
-def _zero_biases(model: nn.Module) -> None:
-    """transformers takes one that is missing for zeros, a router's correction bias too."""
-    for layer in (layer for layer in model.modules() if isinstance(layer, LinearBase)):
-        for name, parameter in layer.named_parameters(recurse=False):
-            if name.endswith("bias"):
-                parameter.data.zero_()
 
 
 def _first_values(model: nn.Module, with_tables: bool) -> Iterator[tuple[str, Tensor]]:

@@ -1,18 +1,31 @@
-"""Lists weights that vLLM builds and never uses, and that a checkpoint may therefore lack."""
+"""Lists the weights that a checkpoint may lack: those that vLLM builds and never uses, and biases."""
 
 from collections.abc import Callable
 
 from torch import nn
 from transformers import PreTrainedModel
+from vllm.model_executor.layers.linear import LinearBase
 
 
 def excusing_unused(require_all: Callable[..., None]) -> Callable[..., None]:
     """Wraps the loader's check that the checkpoint had every weight."""
 
     def require_used(model: nn.Module, loaded: set[str] | None, *args: object, **kwargs: object) -> None:
-        require_all(model, None if loaded is None else loaded | _unused(model), *args, **kwargs)
+        excused = _unused(model) | linear_biases(model).keys()
+        require_all(model, None if loaded is None else loaded | excused, *args, **kwargs)
 
     return require_used
+
+
+def linear_biases(model: nn.Module) -> dict[str, nn.Parameter]:
+    """transformers takes one that is missing for zeros, a router's correction bias too."""
+    return {
+        name: parameter
+        for prefix, layer in model.named_modules()
+        if isinstance(layer, LinearBase)
+        for name, parameter in layer.named_parameters(prefix, recurse=False)
+        if name.endswith("bias")
+    }
 
 
 def _unused(model: nn.Module) -> set[str]:
