@@ -89,6 +89,7 @@ OTHER_MODELS = {
     "qwen3_moe": ATTENTION,
     "gemma2": "all-linear",
     "gemma4": "all-linear",
+    "gemma4_e4b": ATTENTION,  # whose later layers have no keys of their own
     "gpt_oss": ATTENTION,
     "deepseek_v3": ("o_proj",),
     "qwen3_5": r".*language_model.*\.(q|k|v|o|gate|up|down)_proj",
@@ -98,7 +99,9 @@ OTHER_MODELS = {
 
 
 @pytest.mark.parametrize("ranks", [pytest.param(1, marks=slow), 2])
-@pytest.mark.parametrize("name", [name if name == "phi3" else pytest.param(name, marks=slow) for name in OTHER_MODELS])
+@pytest.mark.parametrize(
+    "name", [name if name in ("phi3", "gemma4") else pytest.param(name, marks=slow) for name in OTHER_MODELS]
+)
 def test_other_models(name, ranks):
     model = tiny(name, **(FEW_EXPERTS if name == "deepseek_v3" else {}))
     adapters = [make_adapter(model[1], targets=OTHER_MODELS[name])]

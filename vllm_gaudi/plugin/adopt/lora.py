@@ -96,7 +96,7 @@ def _modules_in(model: Any, owner: nn.Module, name: str, rows: list[Span]) -> di
     if len(names) != len(rows):
         return {}
     modules = {module: {index: rows[index]} for index, module in enumerate(names)}
-    if len(names) == 3 and getattr(owner, "use_k_eq_v", False):  # the keys' weights serve as the values' too
+    if len(names) == 3 and vllm_version.has_keys_for_values(owner, name):
         modules[names[1]] |= modules.pop(names[2])
     if len(names) == 3 and any(hasattr(module, "permute_qk_weight_for_rotary") for module in model.modules()):
         return {names[2]: modules[names[2]]}  # its loader has reordered the others

@@ -95,6 +95,9 @@ class ThisVersion(Version):
     def hash_keys_with(self, keys: list[object], fingerprint: int) -> list[object]:
         return [*keys, fingerprint]
 
+    def has_keys_for_values(self, attention: torch.nn.Module, projection: str) -> bool:
+        return bool(getattr(attention, "use_k_eq_v", False))
+
     def renaming_only(self, mapper: WeightsMapper) -> WeightsMapper:
         return mapper.get_unstacked_mapper()
 

@@ -89,6 +89,10 @@ class ThisVersion(Version):
     def hash_keys_with(self, keys: list[Any], fingerprint: int) -> list[object]:
         return [(*key, fingerprint) for key in keys]
 
+    def has_keys_for_values(self, attention: torch.nn.Module, projection: str) -> bool:
+        sources = getattr(attention.get_submodule(projection), "lora_packed_modules", None)
+        return sources is not None and sources[1] == sources[2]
+
     def renaming_only(self, mapper: WeightsMapper) -> WeightsMapper:
         return mapper.get_rename_mapper()
 

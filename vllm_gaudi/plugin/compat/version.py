@@ -79,6 +79,10 @@ class Version(ABC):
         """Gives a request's keys for its adapter, in a form that the cache's events can still publish."""
 
     @abstractmethod
+    def has_keys_for_values(self, attention: torch.nn.Module, projection: str) -> bool:
+        """Says whether the keys' weights serve as the values' too, in that fused projection of the module."""
+
+    @abstractmethod
     def renaming_only(self, mapper: WeightsMapper) -> WeightsMapper:
         """Gives a model's mapper of checkpoint names, without its fusing of projections."""
 
