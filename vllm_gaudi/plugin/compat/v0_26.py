@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, ClassVar, cast
 
 from vllm_gaudi.plugin.compat.settled import present
 from vllm_gaudi.plugin.compat.version import Arrival, ArrivalReader, Version
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from vllm.model_executor.models.utils import WeightsMapper
     from vllm.multimodal.processing import BaseMultiModalProcessor, ProcessorInputs
     from vllm.v1.core.sched.output import SchedulerOutput
+    from vllm.v1.kv_cache_interface import KVCacheSpec
     from vllm.v1.outputs import ModelRunnerOutput
 
 
@@ -22,8 +23,9 @@ class WorkerMethods:
     vllm_config: VllmConfig
     attention_layers: Mapping[str, Attention]
 
-    def get_kv_cache_spec(self) -> dict[str, object]:
-        return {name: layer.get_kv_cache_spec(self.vllm_config) for name, layer in self.attention_layers.items()}
+    def get_kv_cache_spec(self) -> dict[str, KVCacheSpec]:
+        layers = self.attention_layers
+        return {name: cast("KVCacheSpec", layer.get_kv_cache_spec(self.vllm_config)) for name, layer in layers.items()}
 
 
 class OutputMethods:
@@ -86,9 +88,10 @@ class ThisVersion(Version):
     def natural_thinking_end(self, config: VllmConfig) -> list[int] | None:
         from vllm.config import ReasoningConfig
 
-        if not config.reasoning_config.reasoning_parser:
+        parser = present(config.reasoning_config).reasoning_parser
+        if not parser:
             return None
-        of_parser = ReasoningConfig(reasoning_parser=config.reasoning_config.reasoning_parser)
+        of_parser = ReasoningConfig(reasoning_parser=parser)
         of_parser.initialize_token_ids(config.model_config)
         return of_parser.reasoning_end_token_ids
 
@@ -109,7 +112,7 @@ class ThisVersion(Version):
 
         try:
             groups = get_kv_cache_groups(
-                config, {name: layer.get_kv_cache_spec(config) for name, layer in layers.items()}
+                config, {name: cast("KVCacheSpec", layer.get_kv_cache_spec(config)) for name, layer in layers.items()}
             )
         except NotImplementedError:  # one layer's width does not divide another's
             return []

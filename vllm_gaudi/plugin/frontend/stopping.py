@@ -71,8 +71,9 @@ class Stop:
     def _speak_of_no_crash(self) -> None:
         """A signal to the whole group also reaches the engine, which obeys a second one and may then be gone first."""
         error = EngineDeadError()
-        error.CLIENT_MESSAGE = "The server is shutting down."  # 0.26.0 reads `args` instead
-        error.args = (error.CLIENT_MESSAGE,)
+        message = "The server is shutting down."
+        vars(error)["CLIENT_MESSAGE"] = message
+        error.args = (message,)  # which 0.26.0 reads instead
         outputs = self._engine.output_processor
         propagate = outputs.propagate_error
         outputs.propagate_error = lambda e: propagate(error)

@@ -23,8 +23,8 @@ def turn_off_other_media(model_config: ModelConfig) -> None:
     from vllm.config.multimodal import AudioDummyOptions, VideoDummyOptions
 
     if media := model_config.multimodal_config:
-        media.limit_per_prompt.setdefault("video", VideoDummyOptions(count=0))
-        media.limit_per_prompt.setdefault("audio", AudioDummyOptions(count=0))
+        media.limit_per_prompt.setdefault("video", VideoDummyOptions(count=0, num_frames=None, width=None, height=None))
+        media.limit_per_prompt.setdefault("audio", AudioDummyOptions(count=0, length=None))
 
 
 def takes_media(model_config: ModelConfig) -> bool:

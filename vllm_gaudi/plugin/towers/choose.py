@@ -33,7 +33,8 @@ def choose_tower(
 
 def _samples(processor: BaseMultiModalProcessor) -> list[Sample]:
     model_config = processor.info.ctx.model_config
-    options = type(model_config.multimodal_config.limit_per_prompt)(image=ImageDummyOptions(count=1))
+    one_image = ImageDummyOptions(count=1, width=None, height=None)
+    options = type(model_config.multimodal_config.limit_per_prompt)(image=one_image)
     largest = vllm_version.made_up_prompt(processor)(model_config.max_model_len, {"image": 1}, options)
     width = min(_SMALL, *largest.mm_data_items.get_items("image", ImageProcessorItems).get_image_size(0))
 

@@ -9,6 +9,7 @@ import copy
 from vllm.v1.request import Request
 from vllm.v1.structured_output import StructuredOutputManager
 
+from vllm_gaudi.plugin.compat.settled import present
 from vllm_gaudi.plugin.patches.patch import Original, patch
 
 
@@ -16,7 +17,7 @@ from vllm_gaudi.plugin.patches.patch import Original, patch
 def grammar_init(original: Original, manager: StructuredOutputManager, request: Request) -> None:
     if request.structured_output_request is None:
         return
-    library = request.sampling_params.structured_outputs._backend
+    library = present(present(request.sampling_params).structured_outputs)._backend
     managers = vars(manager).setdefault("gaudi_managers", {})
     if library not in managers:
         managers[library] = copy.copy(manager)  # it shares the threads that compile

@@ -9,6 +9,7 @@ from vllm.config import VllmConfig
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.request import Request, RequestStatus
 
+from vllm_gaudi.plugin.compat.settled import present
 from vllm_gaudi.plugin.scheduler.rule import Rule
 
 
@@ -29,7 +30,7 @@ class AdapterSlots(Rule):
         return plan
 
     @override
-    def _is_blocked_waiting_status(self, status: RequestStatus) -> bool:
+    def _is_blocked_waiting_status(self, status: RequestStatus) -> bool:  # type: ignore[override]
         return self._in_use is not None or super()._is_blocked_waiting_status(status)
 
     @override
@@ -40,6 +41,6 @@ class AdapterSlots(Rule):
         if request.lora_request is None:
             return True
         assert self._in_use is not None
-        if len(self._in_use) < self.lora_config.max_loras:
+        if len(self._in_use) < present(self.lora_config).max_loras:
             self._in_use.add(request.lora_request.lora_int_id)
         return request.lora_request.lora_int_id in self._in_use

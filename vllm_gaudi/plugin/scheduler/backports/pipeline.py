@@ -45,7 +45,7 @@ class Stagger(Rule):
 
     @staticmethod
     def is_needed(config: VllmConfig) -> bool:
-        return LateResume.is_needed(config) and config.scheduler_config.async_scheduling
+        return LateResume.is_needed(config) and bool(config.scheduler_config.async_scheduling)
 
     @override
     def _update_after_schedule(self, plan: SchedulerOutput) -> None:
@@ -53,7 +53,7 @@ class Stagger(Rule):
         for request_id in plan.num_scheduled_tokens:
             request = self.requests[request_id]
             if not request.is_prefill_chunk:
-                request.next_decode_eligible_step = self.current_step + self.pp_size
+                request.next_decode_eligible_step = self.current_step + self.parallel_config.pipeline_parallel_size
 
     @override
     def _make_cached_request_data(self, running: list[Request], *args: Any) -> CachedRequestData:
