@@ -19,13 +19,16 @@ if TYPE_CHECKING:
     from vllm.v1.outputs import ModelRunnerOutput
 
 
+def _layer_specs(config: VllmConfig, layers: Mapping[str, Attention]) -> dict[str, KVCacheSpec]:
+    return {name: cast("KVCacheSpec", layer.get_kv_cache_spec(config)) for name, layer in layers.items()}
+
+
 class WorkerMethods:
     vllm_config: VllmConfig
     attention_layers: Mapping[str, Attention]
 
     def get_kv_cache_spec(self) -> dict[str, KVCacheSpec]:
-        layers = self.attention_layers
-        return {name: cast("KVCacheSpec", layer.get_kv_cache_spec(self.vllm_config)) for name, layer in layers.items()}
+        return _layer_specs(self.vllm_config, self.attention_layers)
 
 
 class OutputMethods:
@@ -111,9 +114,7 @@ class ThisVersion(Version):
         from vllm.v1.core.kv_cache_utils import get_kv_cache_groups
 
         try:
-            groups = get_kv_cache_groups(
-                config, {name: cast("KVCacheSpec", layer.get_kv_cache_spec(config)) for name, layer in layers.items()}
-            )
+            groups = get_kv_cache_groups(config, _layer_specs(config, layers))
         except NotImplementedError:  # one layer's width does not divide another's
             return []
         return [(group.layer_names, group.kv_cache_spec.block_size) for group in groups]
