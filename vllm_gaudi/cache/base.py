@@ -28,6 +28,7 @@ class Cache:
     layout: Layout
     groups: Sequence[CacheGroup] = ()
     block_tables: Sequence[BlockTable] = ()
+    pages = 0  # in the pool
 
     def allocate(self, pages: int) -> None:
         raise NotImplementedError

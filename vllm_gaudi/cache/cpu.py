@@ -6,7 +6,6 @@ from torch import Tensor
 
 from vllm_gaudi.cache.block_table import BlockTable
 from vllm_gaudi.cache.layer import LayerAttention
-from vllm_gaudi.cache.opaque import Opaque, OpExtras, Stored
 from vllm_gaudi.cache.paged import AttentionPlan, DraftingPlan, PagedCache
 from vllm_gaudi.cache.pool import CacheGroup
 from vllm_gaudi.cache.rectangles import ImageRectangle, Rectangle, bounded_runs, loose_rectangles, rectangles, runs_of
@@ -16,6 +15,7 @@ from vllm_gaudi.device.base import Device
 from vllm_gaudi.ops import AttentionRule
 from vllm_gaudi.step.buckets import Buckets, Ladder, round_up
 from vllm_gaudi.step.context import current_step
+from vllm_gaudi.step.opaque import Opaque, OpExtras, Stored
 from vllm_gaudi.step.shapes import DecodeShape, MixedShape, Shape
 from vllm_gaudi.step.types import FlatBatch, Run, Spans
 

@@ -9,7 +9,6 @@ behind one opaque op. The CPU, where a launch costs nothing, takes the opaque op
 from torch import Tensor, nn
 
 from vllm_gaudi.cache.fp8_scales import Fp8Scales
-from vllm_gaudi.cache.opaque import Opaque
 from vllm_gaudi.cache.spec import AttentionSpec, Extras
 from vllm_gaudi.compile.compiler import share
 from vllm_gaudi.ops import KVCache, paged_attention
@@ -17,6 +16,7 @@ from vllm_gaudi.ops.bounds import BOUND
 from vllm_gaudi.ops.paged_attention import paged_attention_of_runs
 from vllm_gaudi.step.context import current_step
 from vllm_gaudi.step.layout import BLOCKS, TOKENS, Layout, offset_after
+from vllm_gaudi.step.opaque import Opaque
 
 
 class LayerAttention:

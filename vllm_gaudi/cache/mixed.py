@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from vllm_gaudi.cache.kernels.kernel import Kernel, LayerTensors, Workspace
-from vllm_gaudi.cache.opaque import Opaque, OpExtras, Stored
 from vllm_gaudi.cache.spec import AttentionSpec, Extras
 from vllm_gaudi.compile.compiler import Compiler
 from vllm_gaudi.step.context import current_step
 from vllm_gaudi.step.layout import Layout
+from vllm_gaudi.step.opaque import Opaque, OpExtras, Stored
 from vllm_gaudi.step.shapes import MixedShape
 
 

@@ -9,13 +9,13 @@ import numpy as np
 from vllm_gaudi.cache.base import Cache, CachePlan
 from vllm_gaudi.cache.block_table import BlockTable
 from vllm_gaudi.cache.layer import LayerAttention
-from vllm_gaudi.cache.opaque import Opaque
 from vllm_gaudi.cache.pool import CacheGroup, allocate_pool
 from vllm_gaudi.cache.state.rows import RowState
 from vllm_gaudi.device.base import Device
 from vllm_gaudi.step.buckets import Buckets
 from vllm_gaudi.step.context import HostAttention
 from vllm_gaudi.step.layout import Filled, GroupSize, Layout, Tokens
+from vllm_gaudi.step.opaque import Opaque
 from vllm_gaudi.step.shapes import MixedShape, Shape
 from vllm_gaudi.step.types import FlatBatch, Spans
 
@@ -82,6 +82,7 @@ class PagedCache(Cache):
                 layer.attention_group = self.device.upload(np.array([self.attention_groups.index(attention_group)]))
 
     def allocate(self, pages: int) -> None:
+        self.pages = pages
         allocate_pool(self.groups, pages, self.buckets.limits.block_size, self.device.type)
         for layer in self.layers:
             if layer.source:

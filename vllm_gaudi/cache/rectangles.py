@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from vllm_gaudi.cache.block_table import BlockTable
-from vllm_gaudi.cache.opaque import Stored
 from vllm_gaudi.ops import AttentionRule
 from vllm_gaudi.ops.prefill_attention import masked_attention
 from vllm_gaudi.step.context import current_step
+from vllm_gaudi.step.opaque import Stored
 from vllm_gaudi.step.types import Run, Spans
 
 MOST_QUERIES = 512  # of one run, so that little of the causal mask's upper half is computed

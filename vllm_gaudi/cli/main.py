@@ -4,9 +4,11 @@ import argparse
 import math
 import os
 import sys
+from dataclasses import asdict
 from importlib import metadata
 
 from vllm_gaudi.cli.check.command import DEFAULT_MODEL, check
+from vllm_gaudi.cli.load import Load
 from vllm_gaudi.cli.plan.command import CARD_GIB, plan
 
 _QUIET = {
@@ -18,7 +20,11 @@ _QUIET = {
 
 
 def main(argv: list[str] | None = None) -> int:
-    own, serve_flags = _parser().parse_known_args(argv)
+    parser = _parser()
+    own, serve_flags = parser.parse_known_args(argv)
+    given = {name: value for name in asdict(Load()) if (value := getattr(own, name))}
+    if own.command == "check" and given and not own.speed:
+        parser.error("--input, --output and --concurrency need --speed")
     for name, value in _QUIET.items():
         os.environ.setdefault(name, value)
     # Only the report goes to standard output; whatever vLLM and its workers print goes to standard error.
@@ -27,8 +33,10 @@ def main(argv: list[str] | None = None) -> int:
         os.dup2(2, 1)
         try:
             if own.command == "plan":
-                return plan(serve_flags, own.card, own.card_memory_gib, own.json, report)
-            return check(serve_flags, own.json, report)
+                return plan(
+                    serve_flags, own.card, own.card_memory_gib, Load(**given) if given else None, own.json, report
+                )
+            return check(serve_flags, Load(**given) if own.speed else None, own.json, report)
         except KeyboardInterrupt:
             return 130
 
@@ -40,8 +48,8 @@ def _parser() -> argparse.ArgumentParser:
 
     planning = commands.add_parser(
         "plan",
-        usage="vllm-gaudi plan MODEL --card gaudi2|gaudi3 [--card-memory-gib GIB] [--json] [flags of vllm serve]",
-        help="say whether a model is served and fits, without a card or its weights",
+        usage="vllm-gaudi plan MODEL --card gaudi2|gaudi3 [--card-memory-gib GIB] [LOAD] [--json] [flags of vllm serve]",
+        help="say whether a model is served and fits, and estimate its speed, without a card or its weights",
         description="Goes through the start of `vllm serve MODEL` on tensors without contents.",
         allow_abbrev=False,
     )
@@ -50,16 +58,32 @@ def _parser() -> argparse.ArgumentParser:
     planning.add_argument("--card-memory-gib", type=_size, metavar="GIB", help=f"in place of {sizes}")
     planning.add_argument("--device", type=str.lower, choices=("auto", "hpu"), help=argparse.SUPPRESS)
     planning.add_argument("--json", action="store_true", help="print one JSON document")
+    _add_load(planning, "Any of these asks for an estimate of the speed.")
 
     checking = commands.add_parser(
         "check",
-        usage="vllm-gaudi check [MODEL] [--json] [flags of vllm serve]",
+        usage="vllm-gaudi check [MODEL] [--speed [LOAD]] [--json] [flags of vllm serve]",
         help="test this machine's device against the CPU",
         description=f"Checks versions, fused kernels and MODEL (default {DEFAULT_MODEL}) against a CPU reference.",
         allow_abbrev=False,
     )
     checking.add_argument("--json", action="store_true", help="print one JSON document, for bug reports")
+    checking.add_argument("--speed", action="store_true", help="also time a load's steps, on each path")
+    _add_load(checking, "These say which steps --speed times.")
     return parser
+
+
+def _add_load(parser: argparse.ArgumentParser, description: str) -> None:
+    group = parser.add_argument_group("LOAD", description)
+    meanings = {"input": "tokens of each prompt", "output": "tokens of each answer", "concurrency": "requests at once"}
+    for name, default in asdict(Load()).items():
+        group.add_argument(f"--{name}", type=_count, metavar="N", help=f"{meanings[name]}; {default} by default")
+
+
+def _count(text: str) -> int:
+    if not (text.isascii() and text.isdigit() and len(text) < 10 and int(text)):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 to 999999999, in digits only")
+    return int(text)
 
 
 def _size(text: str) -> float:

@@ -44,7 +44,7 @@ class Compiler:
     def compile(self, function: Function, context: Callable[[], object] | None = None) -> Function:
         """`context` gives the frozen object from which the function reads tensors that change with each step."""
         if not self.enabled:
-            return function
+            return cast(Function, self.device.uncompiled(function))
         compiled = torch.compile(function, dynamic=False, backend=self._backend)
         return cast(Function, Region(function, compiled, context, self.verify_replay))
 

@@ -49,6 +49,10 @@ class Device:
         """This is the device's backend for torch.compile."""
         raise NotImplementedError
 
+    def uncompiled(self, function: Callable[..., object]) -> Callable[..., object]:
+        """Gives what runs in place of a function's graph while compiling is off."""
+        return function
+
     def upload(self, array: np.ndarray) -> Tensor:
         """The caller must not change `array` afterwards."""
         return torch.from_numpy(array).to(self.type, non_blocking=True)

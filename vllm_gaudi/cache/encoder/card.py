@@ -10,7 +10,6 @@ from vllm_gaudi.cache.base import CachePlan
 from vllm_gaudi.cache.encoder.layer import EncoderAttention, NoCache, texts_of
 from vllm_gaudi.cache.kernels.kernel import FilledCall
 from vllm_gaudi.cache.kernels.tiles import FEWEST_QUERIES, TILE_AREA
-from vllm_gaudi.cache.opaque import Opaque, OpExtras, Stored
 from vllm_gaudi.cache.spec import AttentionSpec
 from vllm_gaudi.cache.visible_blocks import spread
 from vllm_gaudi.compile.compiler import Compiler
@@ -19,6 +18,7 @@ from vllm_gaudi.ops.two_way_attention import attend_where, within_window
 from vllm_gaudi.step.buckets import Buckets, cdiv, make_ladder, round_up
 from vllm_gaudi.step.context import current_step
 from vllm_gaudi.step.layout import QUERIES, GroupSize, Layout, Queries, offset_after
+from vllm_gaudi.step.opaque import Opaque, OpExtras, Stored
 from vllm_gaudi.step.shapes import CallType, KernelCall, MixedShape, Shape
 from vllm_gaudi.step.types import FlatBatch, Run
 

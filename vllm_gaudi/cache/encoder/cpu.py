@@ -6,13 +6,13 @@ from torch import Tensor
 
 from vllm_gaudi.cache.base import CachePlan
 from vllm_gaudi.cache.encoder.layer import EncoderAttention, NoCache, texts_of
-from vllm_gaudi.cache.opaque import Opaque, OpExtras, Stored
 from vllm_gaudi.cache.spec import AttentionSpec
 from vllm_gaudi.device.base import Device
 from vllm_gaudi.ops.two_way_attention import attend_segment_by_segment
 from vllm_gaudi.step.buckets import Buckets, round_up
 from vllm_gaudi.step.context import current_step
 from vllm_gaudi.step.layout import Layout
+from vllm_gaudi.step.opaque import Opaque, OpExtras, Stored
 from vllm_gaudi.step.shapes import MixedShape, Shape
 from vllm_gaudi.step.types import FlatBatch
 

@@ -6,11 +6,11 @@ import numpy as np
 from torch import Tensor, nn
 
 from vllm_gaudi.cache.base import Cache
-from vllm_gaudi.cache.opaque import Opaque
 from vllm_gaudi.cache.rectangles import runs_of
 from vllm_gaudi.cache.spec import AttentionSpec
 from vllm_gaudi.device.base import Device
 from vllm_gaudi.step.buckets import Buckets
+from vllm_gaudi.step.opaque import Opaque
 from vllm_gaudi.step.types import FlatBatch, Run
 
 

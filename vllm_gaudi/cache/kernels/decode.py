@@ -12,12 +12,12 @@ import torch
 from torch import Tensor
 
 from vllm_gaudi.cache.kernels.kernel import FilledCall, OneGraphKernel, Workspace
-from vllm_gaudi.cache.opaque import Stored
 from vllm_gaudi.compile.compiler import Compiler
 from vllm_gaudi.ops import KVCache, paged_attention
 from vllm_gaudi.ops.paged_attention import paged_attention_of_runs
 from vllm_gaudi.step.buckets import cdiv, round_up, up_to
 from vllm_gaudi.step.layout import BLOCKS, QUERIES, Queries, count_records, offset_after
+from vllm_gaudi.step.opaque import Stored
 from vllm_gaudi.step.shapes import CallType, KernelCall
 from vllm_gaudi.step.types import FlatBatch, Spans
 

@@ -6,12 +6,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from vllm_gaudi.cache.opaque import Stored
 from vllm_gaudi.cache.spec import AttentionSpec, Extras
 from vllm_gaudi.cache.visible_blocks import VisibleBlocks
 from vllm_gaudi.compile.compiler import Compiler
 from vllm_gaudi.ops.prefill_attention import SoftmaxMode
 from vllm_gaudi.step.layout import TOKENS, Filled, Layout
+from vllm_gaudi.step.opaque import Stored
 from vllm_gaudi.step.shapes import CallType, KernelCall
 from vllm_gaudi.step.types import FlatBatch
 

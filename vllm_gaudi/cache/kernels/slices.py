@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 
 from vllm_gaudi.cache.kernels.kernel import FilledCall, Kernel, LayerTensors, Workspace
-from vllm_gaudi.cache.opaque import Stored
 from vllm_gaudi.cache.visible_blocks import VisibleBlocks
 from vllm_gaudi.compile.compiler import Compiler
 from vllm_gaudi.device.base import Device
@@ -21,6 +20,7 @@ from vllm_gaudi.ops import BlockList, KVCache
 from vllm_gaudi.ops.sliced_attention import Partial, attend_causally, attend_to_slice, merge, with_sinks
 from vllm_gaudi.step.buckets import SMALLEST, cdiv, round_up, up_to
 from vllm_gaudi.step.layout import BLOCKS, TOKENS, Column, Section, count_records, offset_after
+from vllm_gaudi.step.opaque import Stored
 from vllm_gaudi.step.shapes import CallType, KernelCall
 from vllm_gaudi.step.types import FlatBatch, Run
 

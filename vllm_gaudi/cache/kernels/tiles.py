@@ -11,13 +11,13 @@ import numpy as np
 from torch import Tensor
 
 from vllm_gaudi.cache.kernels.kernel import FilledCall, OneGraphKernel, Workspace
-from vllm_gaudi.cache.opaque import Stored
 from vllm_gaudi.cache.visible_blocks import VisibleBlocks, spread
 from vllm_gaudi.compile.compiler import Compiler
 from vllm_gaudi.ops import KVCache, prefill_attention
 from vllm_gaudi.ops.sliced_attention import attend_to_tile, with_sinks
 from vllm_gaudi.step.buckets import make_ladder, round_up, up_to, with_least_sizes
 from vllm_gaudi.step.layout import BLOCKS, QUERIES, Queries, count_records, offset_after
+from vllm_gaudi.step.opaque import Stored
 from vllm_gaudi.step.shapes import CallType, KernelCall
 from vllm_gaudi.step.types import FlatBatch, Run
 

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
-from vllm_gaudi.cache.opaque import Opaque, Stored
 from vllm_gaudi.cache.state.spec import StateSpec
 from vllm_gaudi.step.context import current_step
 from vllm_gaudi.step.layout import STATE_ROWS
+from vllm_gaudi.step.opaque import Opaque, Stored
 
 
 class LayerState:

@@ -5,11 +5,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from vllm_gaudi.cache.opaque import Opaque, OpExtras, Stored
 from vllm_gaudi.cache.state.spec import StateSpec
 from vllm_gaudi.compile.compiler import Compiler
 from vllm_gaudi.step.context import current_step
 from vllm_gaudi.step.layout import STATE_ROWS, Column, Section, offset_after
+from vllm_gaudi.step.opaque import Opaque, OpExtras, Stored
 from vllm_gaudi.step.shapes import CallType, KernelCall, MixedShape
 
 

@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from vllm_gaudi.cache.opaque import Stored
 from vllm_gaudi.ops.gather import gather_rows
 from vllm_gaudi.ops.recurrence import Recurrence, advance_one, advance_run
+from vllm_gaudi.step.opaque import Stored
 
 
 @dataclass(frozen=True)

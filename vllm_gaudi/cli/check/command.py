@@ -11,12 +11,13 @@ from concurrent.futures import ProcessPoolExecutor
 from typing import TextIO
 
 from vllm_gaudi.cli.check.results import HEADER, Result, failure
+from vllm_gaudi.cli.load import Load
 from vllm_gaudi.errors import NO_VLLM, StartupError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-def check(serve_flags: list[str], as_json: bool, report: TextIO) -> int:
+def check(serve_flags: list[str], load: Load | None, as_json: bool, report: TextIO) -> int:
     if importlib.util.find_spec("vllm") is None:
         print(json.dumps(_report([Result("vllm", "FAIL", NO_VLLM)])) if as_json else NO_VLLM, file=report)
         return 1

@@ -1,5 +1,6 @@
 """Defines a card that is not there."""
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -7,6 +8,7 @@ from torch import Tensor
 
 from vllm_gaudi.cli.plan.ledger import Ledger
 from vllm_gaudi.cli.plan.report import SOFTWARE
+from vllm_gaudi.cli.plan.speed.recorder import Recorder
 from vllm_gaudi.config.settings import Settings
 from vllm_gaudi.device.base import Download
 from vllm_gaudi.device.card import Card
@@ -28,6 +30,16 @@ class PlannedCard(Card):
         self.ledger = Ledger()
         self.step_bytes = 0  # the last answer of `peak_memory`
         self._choose_kernels(model.generation, SOFTWARE, settings)
+
+    def uncompiled(self, function: Callable[..., object]) -> Callable[..., object]:
+        """Tells a recorder which ops a card would launch together."""
+
+        @functools.wraps(function)
+        def launch(*args: object, **kwargs: object) -> object:
+            call = functools.partial(function, *args, **kwargs)
+            return Recorder.active.run_graph(launch.__qualname__, call) if Recorder.active else call()
+
+        return launch
 
     def download(self, tensor: Tensor) -> Download:
         return Download(tensor.cpu())

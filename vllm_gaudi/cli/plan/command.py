@@ -2,29 +2,39 @@
 
 import importlib.util
 import os
-from typing import TextIO
+from typing import TYPE_CHECKING, TextIO
 
+from vllm_gaudi.cli.load import Load
 from vllm_gaudi.cli.plan.report import Report
-from vllm_gaudi.errors import NO_VLLM
+from vllm_gaudi.cli.plan.speed_report import SpeedReport, StepReport
+from vllm_gaudi.errors import NO_VLLM, StartupError
+
+if TYPE_CHECKING:
+    from vllm_gaudi.cli.plan.start import Start
 
 CARD_GIB = {"gaudi2": 96, "gaudi3": 128}
-_NO_VERDICT = 3  # argparse exits with 2
+_BAD_REQUEST = 2  # as argparse has it
+_NO_VERDICT = 3
 
 
-def plan(serve_flags: list[str], card: str, memory_gib: float | None, as_json: bool, output: TextIO) -> int:
+def plan(
+    serve_flags: list[str], card: str, memory_gib: float | None, load: Load | None, as_json: bool, output: TextIO
+) -> int:
     os.environ["VLLM_GAUDI_DEVICE"] = "cpu"  # so that this plugin has the platform, and no card is looked for
     report = Report(card, int((memory_gib or CARD_GIB[card]) * 2**30))
     if importlib.util.find_spec("vllm") is None:
         report.reason = NO_VLLM
     else:
-        _fill(report, serve_flags)
+        _fill(report, serve_flags, load)
     print(report.as_json() if as_json else report.as_text(), file=output)
     if report.served is None:
         return _NO_VERDICT
+    if report.speed.why_no_estimate:
+        return _BAD_REQUEST
     return 0 if report.fits else 1
 
 
-def _fill(report: Report, serve_flags: list[str]) -> None:
+def _fill(report: Report, serve_flags: list[str], load: Load | None) -> None:
     from vllm_gaudi.cli.arguments import read_serve_flags
     from vllm_gaudi.cli.plan.alternatives import alternatives
     from vllm_gaudi.cli.plan.card import CardModel
@@ -37,6 +47,8 @@ def _fill(report: Report, serve_flags: list[str]) -> None:
         leave_this_machines_device()
         engine_args, _ = read_serve_flags(serve_flags)
         start = plan_start(engine_args, card)
+        if load and not start.lack:
+            report.speed = _speed(start, load, bool(engine_args.enforce_eager))
     except PlanError as error:
         report.served = report.fits = None
         report.reason = " ".join(str(error).split())
@@ -58,3 +70,35 @@ def _fill(report: Report, serve_flags: list[str]) -> None:
         report.shapes = start.shapes
     else:
         report.alternatives = alternatives(engine_args, start, card)
+
+
+def _speed(start: "Start", load: Load, is_eager: bool) -> SpeedReport:
+    from vllm_gaudi.cli.plan.speed.estimate import estimate, warmup_minutes
+    from vllm_gaudi.cli.plan.speed.rates import PUBLISHED_OVER_ESTIMATED
+
+    if is_eager:
+        return SpeedReport(why_no_estimate="It is made for compiled graphs, so leave --enforce-eager out.")
+    try:
+        estimated = estimate(start.workers, load)
+    except StartupError as refusal:
+        return SpeedReport(why_no_estimate=str(refusal))
+    speed = estimated.speed()
+    steps = [
+        StepReport(
+            step=str(each.step),
+            milliseconds=round(1e3 * each.seconds(), 2),
+            bound_by=each.slowest.bound,
+            launches=each.slowest.launches,
+            least_milliseconds=round(1e3 * each.least_seconds, 2),
+        )
+        for each in (estimated.decode, estimated.mixed)
+    ]
+    return SpeedReport(
+        load=str(load),
+        tokens_per_second=round(speed.tokens_per_second, 1),
+        time_to_first_token_ms=round(1e3 * speed.seconds_to_first_token, 2),
+        time_per_token_ms=round(1e3 * speed.seconds_per_token, 2),
+        warmup_minutes=round(warmup_minutes(start.workers), 1),
+        published_over_estimated=PUBLISHED_OVER_ESTIMATED,
+        steps=steps,
+    )

@@ -10,6 +10,9 @@ from torch import Tensor
 from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from vllm_gaudi.step.opaque import run_opaque
+
+OPAQUE = torch.ops.vllm_gaudi.opaque.default
 _aten = torch.ops.aten
 
 
@@ -39,6 +42,9 @@ class Ledger(TorchDispatchMode):
         kwargs = kwargs or {}
         if op in _READS and args[0].is_meta and (answer := _READS[op](*args, **kwargs)) is not None:
             return answer
+        if op is OPAQUE:  # which torch would only ask for the shape of its result
+            with self:
+                return run_opaque(*args)
         if is_composite(op):  # its parts take memory too
             with self:
                 return op.decompose(*args, **kwargs)
@@ -68,7 +74,7 @@ class Ledger(TorchDispatchMode):
 
 @cache
 def is_composite(op: OpOverload) -> bool:
-    """Says whether it is made of other ops. Ours may even take their time from the step, as the opaque op does."""
+    """Says whether it is made of other ops."""
     return op.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd)
 
 

@@ -3,6 +3,8 @@
 import json
 from dataclasses import asdict, dataclass, field
 
+from vllm_gaudi.cli.plan.speed_report import SpeedReport
+
 SOFTWARE = "1.24"
 ASSUMPTIONS = (
     f"Gaudi software {SOFTWARE} or later, with each fused kernel that no variable turns off.",
@@ -40,9 +42,15 @@ class Report:
     kv_cache_tokens: int = 0
     shapes: int = 0
     alternatives: list[Alternative] = field(default_factory=list)
+    speed: SpeedReport = field(default_factory=SpeedReport)
 
     def as_json(self) -> str:
-        return json.dumps({**asdict(self), "assumptions": ASSUMPTIONS}, indent=2)
+        fields = asdict(self)
+        of_speed = fields.pop("speed")
+        return json.dumps({**fields, **of_speed, "assumptions": self._assumptions()}, indent=2)
+
+    def _assumptions(self) -> tuple[str, ...]:
+        return (*ASSUMPTIONS, *self.speed.assumptions())
 
     def as_text(self) -> str:
         if self.served is None:
@@ -53,7 +61,8 @@ class Report:
         lines = self._of_fit(cards) if self.fits else self._of_misfit(cards)
         if self.replicas > 1:
             lines.append(f"That is for one replica. The {self.replicas} take {self.replicas} times the cards.")
-        return "\n".join((*lines, "", "Assumed:", *(f"- {assumption}" for assumption in ASSUMPTIONS)))
+        assumed = (f"- {assumption}" for assumption in self._assumptions())
+        return "\n".join((*lines, *self.speed.lines(), "", "Assumed:", *assumed))
 
     def _of_fit(self, cards: str) -> list[str]:
         requests = f"{self.kv_cache_tokens / self.max_model_len:.1f} requests of {self.max_model_len:,}"

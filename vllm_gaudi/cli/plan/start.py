@@ -13,7 +13,7 @@ from vllm.v1.engine.core import EngineCore
 
 from vllm_gaudi.cli.plan.card import CardModel, PlannedCard
 from vllm_gaudi.cli.plan.kernels import replace_the_bridges_kernels
-from vllm_gaudi.cli.plan.worker import PlannedExecutor
+from vllm_gaudi.cli.plan.worker import PlannedExecutor, PlannedWorker
 from vllm_gaudi.plugin.platform.platform import GaudiPlatform
 from vllm_gaudi.plugin.platform.start_failure import lacks_room
 
@@ -29,6 +29,7 @@ class Start:
     kv_cache_bytes: int
     kv_cache_tokens: int
     shapes: int
+    workers: list[PlannedWorker]
 
 
 def leave_this_machines_device() -> None:
@@ -61,6 +62,7 @@ def plan_start(engine_args: EngineArgs, card: CardModel) -> Start:
         kv_cache_bytes=max(worker.cache_bytes for worker in workers),
         kv_cache_tokens=0 if lack else config.cache_config.kv_cache_size_tokens or 0,
         shapes=max(worker.shapes for worker in workers),
+        workers=workers,
     )
 
 

@@ -31,7 +31,7 @@ class Opaque:
         raise NotImplementedError
 
 
-def _run(inputs: Tensor, stored: Sequence[Tensor], extras: OpExtras, tokens: Tensor, handle: int) -> Tensor:
+def run_opaque(inputs: Tensor, stored: Sequence[Tensor], extras: OpExtras, tokens: Tensor, handle: int) -> Tensor:
     return _live[handle].run(inputs, tuple(stored), extras)
 
 
@@ -42,5 +42,5 @@ def _result(inputs: Tensor, stored: Sequence[Tensor], extras: OpExtras, tokens: 
 # The namespace must never be `custom_op`, whose ops the bridge keeps inside a graph.
 _library = torch.library.Library("vllm_gaudi", "FRAGMENT")
 _library.define("opaque(Tensor inputs, Tensor[] stored, Tensor?[] extras, Tensor tokens, int handle) -> Tensor")
-_library.impl("opaque", _run, "CompositeExplicitAutograd")
+_library.impl("opaque", run_opaque, "CompositeExplicitAutograd")
 torch.library.register_fake("vllm_gaudi::opaque", _result, lib=_library)

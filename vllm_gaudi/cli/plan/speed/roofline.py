@@ -1,0 +1,127 @@
+"""Turns a step's launches into time."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from math import ceil
+from typing import NamedTuple
+
+import torch
+
+from vllm_gaudi.cli.plan.speed import rates
+from vllm_gaudi.cli.plan.speed.rates import CALIBRATION, Calibration, Rates
+from vllm_gaudi.cli.plan.speed.recorder import Launch, Op, Product
+
+MEMORY = "memory bandwidth"
+MATRIX = "the matrix engines"
+VECTOR = "the vector engines"
+LINKS = "the links between cards"
+KERNELS = "the number of kernels"
+EXPERTS = "the expert kernel's fixed cost"
+HOST = "the host"
+
+
+class Kernel(NamedTuple):
+    ops: list[Op]
+    moved: int  # bytes to and from the memory
+
+
+@dataclass(frozen=True)
+class StepCost:
+    """Holds a step's times, by what causes them. None is calibrated yet."""
+
+    reckoned: Counter[str]  # from the rates
+    fixed: Counter[str]  # from times that others have measured
+    launches: int
+    requests: int
+    delayed: bool  # whether the host works on the next step meanwhile
+
+    def on_card(self, calibration: Calibration = CALIBRATION) -> dict[str, float]:
+        causes = self.reckoned.keys() | self.fixed.keys()
+        return {cause: self.reckoned[cause] * calibration.slowdown + self.fixed[cause] for cause in causes}
+
+    def seconds(self, calibration: Calibration = CALIBRATION) -> float:
+        card = sum(self.on_card(calibration).values())
+        launching = self.launches * calibration.launch_seconds
+        scheduling = rates.STEP_SECONDS + self.requests * rates.REQUEST_SECONDS
+        return max(card, launching + scheduling) if self.delayed else max(card, launching) + scheduling
+
+    @property
+    def bound(self) -> str:
+        on_card = self.on_card()
+        return HOST if self.seconds() > sum(on_card.values()) else max(on_card, key=on_card.__getitem__)
+
+
+def cost_of(launches: Sequence[Launch], card: Rates, ranks: int, requests: int, delayed: bool) -> StepCost:
+    reckoned: Counter[str] = Counter()
+    fixed: Counter[str] = Counter()
+    for kernel in kernels_of(launches, card):
+        first = kernel.ops[0]
+        if first.sent:  # each rank sends a share to each other one, and then its sum
+            reckoned[LINKS] += 2 * first.sent / ranks / card.link
+            fixed[LINKS] += rates.COLLECTIVE_SECONDS
+            continue
+        times = engine_seconds(kernel, card)
+        slowest = max(times, key=times.__getitem__)
+        reckoned[slowest] += times[slowest] * first.slowdown
+        fixed[KERNELS] += rates.KERNEL_SECONDS
+        fixed[EXPERTS] += first.held_experts * rates.HELD_EXPERT_SECONDS * first.slowdown
+    return StepCost(reckoned, fixed, len(launches), requests, delayed)
+
+
+def engine_seconds(kernel: Kernel, card: Rates) -> dict[str, float]:
+    return {
+        MEMORY: kernel.moved / card.memory,
+        MATRIX: sum(_product_seconds(product, card) for op in kernel.ops for product in op.products),
+        VECTOR: sum(op.lanes for op in kernel.ops) / card.lanes,
+    }
+
+
+def kernels_of(launches: Sequence[Launch], card: Rates) -> Iterator[Kernel]:
+    """What passes between kernels goes through the memory, unless it is small and stays within its launch."""
+    fused = [ops for launch in launches for ops in _fuse(launch.ops)]
+    kernel_of = {op: number for number, ops in enumerate(fused) for op in ops}
+    launch_of = {op: launch for launch in launches for op in launch.ops}
+
+    def is_in_memory(maker: Op | None, reader: Op) -> bool:
+        if maker is None or launch_of[maker] is not launch_of[reader]:
+            return True
+        return kernel_of[maker] != kernel_of[reader] and maker.written > card.on_chip
+
+    stored = {read.maker for op in kernel_of for read in op.reads if is_in_memory(read.maker, op)}
+    for ops in fused:
+        loaded = {
+            (read.maker, read.storage, read.offset): read.size
+            for op in ops
+            for read in op.reads
+            if is_in_memory(read.maker, op)
+        }
+        yield Kernel(ops, sum(loaded.values()) + sum(op.written for op in ops if op.lasts or op in stored))
+
+
+def _fuse(ops: Sequence[Op]) -> list[list[Op]]:
+    """A vector op joins the last kernel that it depends on, if that is made of vector ops and has not been ended."""
+    kernels: list[list[Op]] = []
+    place_of: dict[Op | None, int] = {}
+    for op in ops:
+        place = max((place_of[read.maker] for read in op.reads if read.maker in place_of), default=None)
+        if place is None or not op.fuses or kernels[place][-1].ends_kernel:
+            place = len(kernels)
+            kernels.append([])
+        kernels[place].append(op)
+        place_of[op] = place
+    return kernels
+
+
+def _product_seconds(product: Product, card: Rates) -> float:
+    """A tile takes a cycle for each step along the inner axis, however few of its results are wanted."""
+    batch, rows, inner, columns, dtype = product
+    narrow, wide = sorted((rows, columns))
+    if wide <= 128:
+        rounds = batch / card.small_tiles
+    elif narrow <= 128 and card.joins_small_tiles:
+        rounds = batch * ceil(wide / 256) / card.small_tiles
+    else:
+        rounds = batch * ceil(narrow / 256) * ceil(wide / 256) / card.large_tiles
+    cycles = max(card.least_cycles, inner * card.flops[torch.bfloat16] / card.flops[dtype])
+    return max(rounds * cycles / card.clock, 2 * batch * rows * inner * columns / card.flops[dtype])
