@@ -5,7 +5,8 @@ from tests.support.devices import load_bridge, needs_standin
 from tests.support.toy import plain_attention
 from vllm_gaudi.compile.compiler import Compiler
 from vllm_gaudi.ops import AttentionRule, BlockList, KVCache
-from vllm_gaudi.ops.sliced_attention import attend_causally, attend_to_slice, merge
+from vllm_gaudi.ops.partial import merge
+from vllm_gaudi.ops.sliced_attention import attend_causally, attend_to_slice
 
 RULE = AttentionRule(0.7)
 EARLIER = 2000

@@ -24,7 +24,7 @@ class Planner(Cpu):
 
     def __init__(self):
         super().__init__()
-        self.kernels = Kernels(sdpa_slices=True)
+        self.kernels = Kernels(sdpa_slices=True, in_place_decode=True, shared_prefix=True)
 
     def upload_padded(self, array, rows):
         return array
@@ -33,7 +33,7 @@ class Planner(Cpu):
 def planner(limits, rules=(PLAIN,), chosen=None):
     layers = [LayerAttention(AttentionSpec(1, 1, 1, torch.float32, rule)) for rule in rules]
     cache = CardCache(layers, Buckets(limits, chosen), Compiler(Planner(), enabled=False))
-    prepare = Prepare(Rows(limits.max_rows, cache.block_tables), cache, PlainTokens(cache))
+    prepare = Prepare(Rows(limits.max_rows, cache.parts), cache, PlainTokens(cache), cache.parts)
     return SimpleNamespace(cache=cache, buckets=cache.buckets, prepare=prepare)
 
 

@@ -9,6 +9,6 @@ layers of all groups share their tensors. Each attention group then has its own 
 buffer. A layer that reads another's cache is in that layer's group, and writes nothing.
 
 An FP8 cache and a latent one add no kernel. FP8 scales are applied around attention: the keys' to the queries, and the
-values' to the result. A latent is one shared head whose key is also its value: the matrices that would expand it are
-applied to the queries and to the result.
+values' to the result. A latent is one shared head whose key is also its value; `ops.latent` has the two ways to
+attend to it.
 """

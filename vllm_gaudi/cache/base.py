@@ -11,6 +11,7 @@ from vllm_gaudi.device.base import Device
 from vllm_gaudi.step.buckets import Buckets
 from vllm_gaudi.step.context import HostAttention
 from vllm_gaudi.step.layout import Filled, Layout
+from vllm_gaudi.step.part import Part
 from vllm_gaudi.step.shapes import Shape
 from vllm_gaudi.step.types import FlatBatch
 
@@ -30,11 +31,15 @@ class Cache:
     block_tables: Sequence[BlockTable] = ()
     pages = 0  # in the pool
 
+    @property
+    def parts(self) -> Sequence[Part]:
+        return self.block_tables
+
     def allocate(self, pages: int) -> None:
         raise NotImplementedError
 
     def slot_mapping(self, rows: np.ndarray | int, positions: np.ndarray) -> np.ndarray:
-        """Says where the first cache group keeps these tokens."""
+        """Says where the first cache group keeps these tokens. Only padding has slot 0."""
         raise NotImplementedError
 
     def plan(self, batch: FlatBatch) -> CachePlan:

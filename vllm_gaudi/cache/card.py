@@ -2,17 +2,22 @@
 
 from collections.abc import Sequence
 
-from vllm_gaudi.cache.kernels.kernel import FilledCall, Kernel
+import numpy as np
+
+from vllm_gaudi.cache.kernels.kernel import FilledCall, Kernel, product_limit
 from vllm_gaudi.cache.kernels.listed import kernels_of
 from vllm_gaudi.cache.layer import LayerAttention
+from vllm_gaudi.cache.long_lists import LongLists, in_pool_order
 from vllm_gaudi.cache.mixed import MixedAttention
-from vllm_gaudi.cache.paged import AttentionPlan, DraftingPlan, PagedCache
+from vllm_gaudi.cache.page_mover import PageMover
+from vllm_gaudi.cache.paged import AttentionGroup, AttentionPlan, DraftingPlan, PagedCache
 from vllm_gaudi.cache.pool import CacheGroup
 from vllm_gaudi.cache.state.rows import RowState
 from vllm_gaudi.cache.visible_blocks import VisibleBlocks
 from vllm_gaudi.compile.compiler import Compiler
 from vllm_gaudi.ops import BlockList
 from vllm_gaudi.step.buckets import SMALLEST, Buckets, Limits, round_up, with_least_sizes
+from vllm_gaudi.step.part import Part
 from vllm_gaudi.step.shapes import DecodeShape, KernelCall, MixedShape, Shape
 from vllm_gaudi.step.types import FlatBatch, Spans
 
@@ -49,7 +54,20 @@ class CardCache(PagedCache):
             VisibleBlocks(self.specs[group.attention_type].rule, self.block_tables[group.cache_group], buckets)
             for group in self.attention_groups
         ]
-        self._kernels_by_group = [kernels_of(visible, self.device) for visible in self._visible_by_group]
+        self._long_groups = self._groups_with_long_lists()
+        block_size = buckets.limits.block_size
+        widest = max(
+            (self.specs[group.attention_type].block_bytes(block_size) for group in self._long_groups), default=1
+        )
+        self._long_lists = LongLists(buckets, widest, self.device.kernels.in_place_decode)
+        self._mover: PageMover | None = None
+        if self._long_groups and self._long_lists.can_occur and self._long_lists.reads_in_place:
+            packed = self.block_tables[self._long_groups[0].cache_group]
+            self._mover = PageMover(self.block_tables, packed, self._long_lists, compiler)
+        self._kernels_by_group = [
+            kernels_of(visible, self._long_lists if group in self._long_groups else None, self.device)
+            for group, visible in zip(self.attention_groups, self._visible_by_group, strict=True)
+        ]
         # The attention groups of one type differ only in their blocks' ids, so the first gives the sizes for all.
         types = [group.attention_type for group in self.attention_groups]
         self._first_groups = [types.index(attention_type) for attention_type in range(len(self.specs))]
@@ -64,23 +82,68 @@ class CardCache(PagedCache):
                 for attention_type, kernels in enumerate(self._kernels_by_type)
             ]
         )
+        for layer in layers:
+            layer.product_limit = product_limit(layer.spec, self.device)
+            layer.opaque_absorbs = True
+
+    def _groups_with_long_lists(self) -> list[AttentionGroup]:
+        """Gives those whose long lists are not just gathered.
+
+        Each sees all blocks of the same table, and is the only one of its type, so its calls can have any sizes.
+        """
+        kernels = self.device.kernels
+        if not (kernels.in_place_decode or (kernels.shared_prefix and self.buckets.limits.shares_blocks)):
+            return []
+        types = [group.attention_type for group in self.attention_groups]
+        groups = [
+            group
+            for group, visible in zip(self.attention_groups, self._visible_by_group, strict=True)
+            if types.count(group.attention_type) == 1 and not (visible.rule.window or visible.rule.chunk)
+        ]
+        return [group for group in groups if group.cache_group == groups[0].cache_group]
+
+    @property
+    def parts(self) -> Sequence[Part]:
+        return [*self.block_tables, self._mover] if self._mover else self.block_tables
+
+    def allocate(self, pages: int) -> None:
+        super().allocate(pages)
+        if self._long_groups:
+            self._long_lists.fit(pages * self.groups[self._long_groups[0].cache_group].blocks_per_page)
+        if self._mover:
+            self._mover.use(self.pool, pages)
 
     def _plan_attention(self, batch: FlatBatch) -> AttentionPlan:
         return self._plan_decode(batch) or self._plan_mixed(batch)
 
     def _plan_decode(self, batch: FlatBatch) -> AttentionPlan | None:
-        """Gives None if the step has a chunk, or lists more blocks than one launch may gather."""
+        """Gives None if the step has a chunk, or a list that is too long for the layer's own graph."""
         if batch.chunks:
             return None
         buckets = self.buckets
         block_lists = [visible.block_list(*batch.decodes) for visible in self._visible_by_group]
         longest = max(len(block_list.ids) for block_list in block_lists)
-        if longest > buckets.blocks[-1]:
-            return None
         rows = round_up(buckets.rows, len(batch.decodes.rows))
-        lengths = self._list_lengths(rows, round_up(buckets.blocks, longest))
-        shape = DecodeShape(rows * batch.decode_query_len, buckets.for_samples(batch.num_samples), lengths)
-        return AttentionPlan(shape, [[block_list] for block_list in block_lists], [])
+        tokens = rows * batch.decode_query_len
+        samples = buckets.for_samples(batch.num_samples)
+        if longest <= self._longest_gathered:
+            shape = DecodeShape(tokens, samples, self._list_lengths(rows, round_up(buckets.blocks, longest)))
+            return AttentionPlan(shape, [[block_list] for block_list in block_lists], [])
+        block_list = block_lists[0]  # all are alike, if the layer can read them in place
+        if self._layer_reads_in_place(longest) and self._long_lists.span_of(np.asarray(block_list.ids)):
+            return AttentionPlan(self._in_place(tokens, samples), [[in_pool_order(block_list)]] * len(block_lists), [])
+        return None
+
+    @property
+    def _longest_gathered(self) -> int:
+        return min(self._long_lists.longest_short, self.buckets.blocks[-1])
+
+    def _layer_reads_in_place(self, blocks: int) -> bool:
+        lists = self._long_lists
+        return self._long_groups == self.attention_groups and bool(lists.spans) and blocks >= lists.fewest_for_the_layer
+
+    def _in_place(self, tokens: int, samples: int) -> DecodeShape:
+        return DecodeShape(tokens, samples, (self._long_lists.spans[-1],) * len(self.specs), in_place=True)
 
     def _list_lengths(self, rows: int, longest: int) -> tuple[int, ...]:
         """A window's list follows from the row bucket, so it adds no axis."""
@@ -112,12 +175,21 @@ class CardCache(PagedCache):
         families: list[list[Shape]] = [[MixedShape(tokens, 0, no_calls) for tokens in self.buckets.tokens]]
         for attention_type, kernels in enumerate(self._kernels_by_type):
             for kernel in kernels:
-                families += [[self._only(attention_type, call) for call in calls] for calls in kernel.families()]
-        decode_query_len = self.buckets.limits.decode_query_len
-        return [
-            *families,
-            [DecodeShape(rows * decode_query_len, 0, tuple(lists)) for rows, *lists in self._decode_sizes()],
+                families += [
+                    [self._only(attention_type, call) for call in calls] for calls in kernel.families() if calls
+                ]
+        limits = self.buckets.limits
+        gathering: list[Shape] = [
+            DecodeShape(rows * limits.decode_query_len, 0, tuple(lists))
+            for rows, *lists in self._decode_sizes()
+            if max(lists) <= self._longest_gathered
         ]
+        in_place: list[Shape] = [
+            self._in_place(rows * limits.decode_query_len, 0)
+            for rows in self.buckets.rows
+            if self._layer_reads_in_place(rows * limits.blocks_per_request)
+        ]
+        return [*families, gathering, in_place] if in_place else [*families, gathering]
 
     def _only(self, attention_type: int, call: KernelCall) -> MixedShape:
         calls = tuple((call,) if other == attention_type else () for other in range(len(self.specs)))

@@ -9,7 +9,7 @@ from vllm_gaudi.cache.layer import LayerAttention
 from vllm_gaudi.cache.paged import AttentionPlan, DraftingPlan, PagedCache
 from vllm_gaudi.cache.pool import CacheGroup
 from vllm_gaudi.cache.rectangles import ImageRectangle, Rectangle, bounded_runs, loose_rectangles, rectangles, runs_of
-from vllm_gaudi.cache.spec import AttentionSpec, Extras
+from vllm_gaudi.cache.spec import AttentionSpec, split_extras
 from vllm_gaudi.cache.state.rows import RowState
 from vllm_gaudi.device.base import Device
 from vllm_gaudi.ops import AttentionRule
@@ -26,11 +26,11 @@ class CpuAttention(Opaque):
         self.attention_type = attention_type
 
     def run(self, inputs: Tensor, stored: Stored, extras: OpExtras) -> Tensor:
-        own = Extras(*extras)
+        weights, place = split_extras(extras)
         results = inputs.new_zeros(inputs.shape)
-        group = self.attention_type if own.attention_group is None else int(own.attention_group)
+        group = self.attention_type if place.attention_group is None else int(place.attention_group)
         for rectangle in current_step().host_attention[group]:
-            rectangle.attend(inputs, stored, results, own.sinks)
+            rectangle.attend(inputs, stored, results, weights.sinks)
         return results
 
 

@@ -2,18 +2,20 @@
 
 Nothing here depends on which layer calls, so like layers share a graph.
 
-In a decode step on a card, attention is traced into the layer's graph: one launch a layer. In a mixed step it hides
-behind one opaque op. The CPU, where a launch costs nothing, takes the opaque op in every step.
+In a decode step on a card, attention is traced into the layer's graph: one launch a layer. In a mixed step, or
+where the decodes' lists are long, it hides behind one opaque op. The CPU, where a launch costs nothing, takes the
+opaque op in every step.
 """
 
 from torch import Tensor, nn
 
 from vllm_gaudi.cache.fp8_scales import Fp8Scales
-from vllm_gaudi.cache.spec import AttentionSpec, Extras
+from vllm_gaudi.cache.spec import AttentionSpec, GroupPlace, LayerWeights
 from vllm_gaudi.compile.compiler import share
-from vllm_gaudi.ops import KVCache, paged_attention
+from vllm_gaudi.ops import KVCache
 from vllm_gaudi.ops.bounds import BOUND
-from vllm_gaudi.ops.paged_attention import paged_attention_of_runs
+from vllm_gaudi.ops.latent import Expansion
+from vllm_gaudi.ops.paged_attention import Reading, attend_decodes
 from vllm_gaudi.step.context import current_step
 from vllm_gaudi.step.layout import BLOCKS, TOKENS, Layout, offset_after
 from vllm_gaudi.step.opaque import Opaque
@@ -27,6 +29,8 @@ class LayerAttention:
     attention_type: int
     opaque: Opaque  # shared by all layers of this attention type
     layout: Layout
+    product_limit: float | None = None  # see `Reading.fp8_limit`
+    opaque_absorbs = False  # whether the opaque op takes a latent's queries as they are
     # With several cache groups, this is a tensor [1], so that the layers of all groups share a graph.
     attention_group: Tensor | None = None
 
@@ -36,14 +40,15 @@ class LayerAttention:
         scales: Fp8Scales | None = None,
         sinks: Tensor | None = None,
         source: "LayerAttention | None" = None,
+        expansion: Expansion | None = None,
     ) -> None:
         """With a `source`, it reads that earlier layer's cache and writes nothing."""
         assert spec.fp8 == (scales is not None) and spec.sinks == (sinks is not None)
+        assert (spec.expanded_sizes is None) == (expansion is None)
         self.spec = spec
         self.scales = scales
-        self.sinks = sinks
-        if sinks is not None:
-            share(sinks)
+        self.weights = LayerWeights(sinks, *expansion or ())
+        share(*(weight for weight in self.weights if weight is not None))
         self.source = source
         self.writes = source is None
 
@@ -54,7 +59,7 @@ class LayerAttention:
         """Takes [tokens, heads * head_size] or [tokens, heads, head_size], and gives the former."""
         spec = self.spec
         scales = self.scales
-        slot_mapping, extras = self._locate()
+        slot_mapping, place = self._locate()
         if self.writes:
             key = key.reshape(-1, spec.kv_heads, spec.head_size)
             value = value.reshape(-1, spec.kv_heads, spec.head_size)
@@ -63,30 +68,37 @@ class LayerAttention:
                 value = value / scales.values
             self.cache.write(slot_mapping, key, value)
 
-        query = query.reshape(-1, spec.heads, spec.head_size)
+        query = query.reshape(-1, spec.heads, spec.query_size)
         if scales is None:
-            return self._attend(query, extras).flatten(1)
-        return scales.for_results(self._attend(scales.for_queries(query), extras)).flatten(1)
+            return self._attend(query, place).flatten(1)
+        return scales.for_results(self._attend(scales.for_queries(query), place)).flatten(1)
 
-    def _locate(self) -> tuple[Tensor, Extras]:
+    def _locate(self) -> tuple[Tensor, GroupPlace]:
         step = current_step()
         if self.attention_group is None:
-            return step.slot_mapping, Extras(self.sinks)
+            return step.slot_mapping, GroupPlace()
         tokens_offset = self.layout.read_group_offset(step.buffer, self.attention_group)
         records = step.token_range + tokens_offset
         slot_mapping = TOKENS.read(step.buffer, records).slot_mapping.long()
-        return slot_mapping, Extras(self.sinks, self.attention_group, tokens_offset, offset_after(records))
+        return slot_mapping, GroupPlace(self.attention_group, tokens_offset, offset_after(records))
 
-    def _attend(self, query: Tensor, extras: Extras) -> Tensor:
+    def _attend(self, query: Tensor, place: GroupPlace) -> Tensor:
         step = current_step()
-        if not step.block_ranges:
-            return self.opaque.call(query, self.cache.tensors(), extras)
-        offset = step.record_offsets[self.attention_type] if extras.record_offset is None else extras.record_offset
-        block_list = BLOCKS.read(step.buffer, step.block_ranges[self.attention_type] + offset)
-        if step.decode_query_len > 1:
-            positions = step.positions.view(-1, step.decode_query_len)
-            return paged_attention_of_runs(query, positions, self.cache, block_list, self.spec.rule, self.sinks)
-        return paged_attention(query, step.positions, self.cache, block_list, self.spec.rule, sinks=self.sinks)
+        weights = self.weights
+        if step.block_ranges:
+            return weights.projected(self._attend_decodes(weights.absorbed(query), place))
+        stored = self.cache.tensors()
+        if self.opaque_absorbs:
+            return self.opaque.call(query, stored, (*weights, *place))
+        return weights.projected(self.opaque.call(weights.absorbed(query), stored, (*weights, *place)))
+
+    def _attend_decodes(self, query: Tensor, place: GroupPlace) -> Tensor:
+        step = current_step()
+        offset = step.record_offsets[self.attention_type] if place.record_offset is None else place.record_offset
+        blocks = BLOCKS.read(step.buffer, step.block_ranges[self.attention_type] + offset)
+        reading = Reading(step.lists_in_place, self.product_limit)
+        scene = (self.cache, blocks, self.spec.rule, self.weights.sinks)
+        return attend_decodes(query, step.positions, *scene, reading, step.decode_query_len).output
 
 
 def attention_layers(module: nn.Module) -> list[LayerAttention]:

@@ -83,7 +83,7 @@ class PagedCache(Cache):
 
     def allocate(self, pages: int) -> None:
         self.pages = pages
-        allocate_pool(self.groups, pages, self.buckets.limits.block_size, self.device.type)
+        self.pool = allocate_pool(self.groups, pages, self.buckets.limits.block_size, self.device.type)
         for layer in self.layers:
             if layer.source:
                 layer.cache = layer.source.cache

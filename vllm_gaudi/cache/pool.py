@@ -24,8 +24,9 @@ class CacheGroup(NamedTuple):
         return self.blocks_per_page * sum(layer.spec.block_bytes(block_size) for layer in self.layers)
 
 
-def allocate_pool(groups: Sequence[CacheGroup], pages: int, block_size: int, device: str) -> None:
-    """The first layers of all groups share their tensors, and so do the second ones, and so on."""
+def allocate_pool(groups: Sequence[CacheGroup], pages: int, block_size: int, device: str) -> list[Tensor]:
+    """The first layers of all groups share their tensors, and so do the second ones, and so on. Gives each once."""
+    pool: list[Tensor] = []
     for sharers in zip_longest(*(group.layers for group in groups)):
         tensors: list[Tensor] = []
         for group, layer in zip(groups, sharers, strict=True):
@@ -35,7 +36,9 @@ def allocate_pool(groups: Sequence[CacheGroup], pages: int, block_size: int, dev
             shape = (pages * group.blocks_per_page * block_size, spec.kv_heads, spec.head_size)
             if not tensors:
                 tensors = [torch.zeros(shape, dtype=spec.cache_dtype, device=device) for _ in range(spec.cache_tensors)]
+                pool += tensors
             elif tensors[0].shape != shape:
                 tensors = [tensor.view(shape).detach() for tensor in tensors]
             share(*tensors)  # so that the small cache of start-up shares the real one's traces
             layer.use(tensors, block_size)
+    return pool

@@ -8,6 +8,8 @@ from torch import Tensor
 
 from vllm_gaudi.ops import AttentionRule
 from vllm_gaudi.ops.fp8 import FP8
+from vllm_gaudi.ops.latent import Expansion
+from vllm_gaudi.step.opaque import OpExtras
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,15 @@ class AttentionSpec:
     latent: bool = False  # each key is also its value, and is stored once
     fp8: bool = False
     sinks: bool = False
+    expanded_sizes: tuple[int, int] | None = None  # of a head's query and result, if the layer expands its latent
+
+    @property
+    def query_size(self) -> int:
+        return self.expanded_sizes[0] if self.expanded_sizes else self.head_size
+
+    @property
+    def result_size(self) -> int:
+        return self.expanded_sizes[1] if self.expanded_sizes else self.head_size
 
     @property
     def cache_dtype(self) -> torch.dtype:
@@ -41,13 +52,34 @@ class AttentionSpec:
         return vectors * self.head_size * self.dtype.itemsize
 
 
-class Extras(NamedTuple):
-    """Holds one layer's own tensors, beside its cache.
-
-    The last three are None unless the model has several cache groups.
-    """
+class LayerWeights(NamedTuple):
+    """Holds the weights that one layer's attention itself needs."""
 
     sinks: Tensor | None = None  # [heads], float32: a score for each head that joins the softmax, and has no value
+    to_keys: Tensor | None = None  # see `Expansion`
+    to_values: Tensor | None = None
+
+    def expansion(self) -> Expansion | None:
+        return None if self.to_keys is None or self.to_values is None else Expansion(self.to_keys, self.to_values)
+
+    def absorbed(self, query: Tensor) -> Tensor:
+        expansion = self.expansion()
+        return query if expansion is None else expansion.absorb(query)
+
+    def projected(self, attended: Tensor) -> Tensor:
+        expansion = self.expansion()
+        return attended if expansion is None else expansion.project(attended)
+
+
+class GroupPlace(NamedTuple):
+    """Says where a layer finds its sections. All are None unless the model has several cache groups."""
+
     attention_group: Tensor | None = None  # each [1]
     tokens_offset: Tensor | None = None  # of the attention group's own tokens, with its cache group's slots
     record_offset: Tensor | None = None  # of its other sections
+
+
+def split_extras(extras: OpExtras) -> tuple[LayerWeights, GroupPlace]:
+    """The opaque op takes the two in one row."""
+    count = len(LayerWeights._fields)
+    return LayerWeights(*extras[:count]), GroupPlace(*extras[count:])

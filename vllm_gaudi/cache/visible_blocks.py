@@ -45,9 +45,12 @@ class VisibleBlocks:
     def most_blocks_of_decode(self) -> int:
         return self.most_blocks(self.buckets.limits.span)
 
-    def block_list(self, rows: np.ndarray, first_queries: np.ndarray, last_queries: np.ndarray) -> BlockList:
-        """Gives the visible blocks as arrays. Entry i of the arguments is owner i."""
-        owners, places = spread(self.count_blocks(first_queries, last_queries), self.first_block(first_queries))
+    def block_list(
+        self, rows: np.ndarray, first_queries: np.ndarray, last_queries: np.ndarray, skipped: Positions = 0
+    ) -> BlockList:
+        """Gives the visible blocks as arrays, but for the first `skipped`. Entry i of the arguments is owner i."""
+        counts = self.count_blocks(first_queries, last_queries) - skipped
+        owners, places = spread(counts, self.first_block(first_queries) + skipped)
         return BlockList(self.block_table.ids[rows[owners], places], owners, places * self.block_size)
 
 

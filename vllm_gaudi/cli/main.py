@@ -33,9 +33,8 @@ def main(argv: list[str] | None = None) -> int:
         os.dup2(2, 1)
         try:
             if own.command == "plan":
-                return plan(
-                    serve_flags, own.card, own.card_memory_gib, Load(**given) if given else None, own.json, report
-                )
+                load = Load(**given) if given else None
+                return plan(serve_flags, own.card, own.card_memory_gib, load, own.json, report)
             return check(serve_flags, Load(**given) if own.speed else None, own.json, report)
         except KeyboardInterrupt:
             return 130
@@ -48,7 +47,7 @@ def _parser() -> argparse.ArgumentParser:
 
     planning = commands.add_parser(
         "plan",
-        usage="vllm-gaudi plan MODEL --card gaudi2|gaudi3 [--card-memory-gib GIB] [LOAD] [--json] [flags of vllm serve]",
+        usage="vllm-gaudi plan MODEL --card CARD [--card-memory-gib GIB] [LOAD] [--json] [flags of vllm serve]",
         help="say whether a model is served and fits, and estimate its speed, without a card or its weights",
         description="Goes through the start of `vllm serve MODEL` on tensors without contents.",
         allow_abbrev=False,

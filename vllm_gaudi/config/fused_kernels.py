@@ -1,11 +1,15 @@
-"""Defines the one table of a card's fused kernels. The settings, the card, `plan` and `check` all read it."""
+"""Defines the one table of a card's fused kernels and other quick paths.
+
+The settings, the card, `plan` and `check` all read it.
+"""
 
 from collections.abc import Callable, Collection
 from dataclasses import replace
 from typing import NamedTuple
 
 from vllm_gaudi.ops.fp8 import bridge_offers
-from vllm_gaudi.ops.kernels import Kernels, kernels_for, survives_clamped_moe, takes_block_scales
+from vllm_gaudi.ops.kernels import Kernels, kernels_for, survives_clamped_moe, takes_block_scales, writes_in_place
+from vllm_gaudi.ops.moe import bridge_offers_tuning
 from vllm_gaudi.ops.prefill_attention import SoftmaxMode
 from vllm_gaudi.ops.sliced_attention import bridge_offers_slices
 
@@ -50,6 +54,18 @@ def _experts_with_biases(card: CardSetup) -> bool:
     return survives_clamped_moe(card.generation) and bridge_offers("mixture_of_experts", "bias_fused_weights")
 
 
+def _tuning(card: CardSetup) -> bool:
+    return bridge_offers_tuning()
+
+
+def _writes_in_place(card: CardSetup) -> bool:
+    return writes_in_place(card.software)
+
+
+def _always(card: CardSetup) -> bool:
+    return True
+
+
 # By their fields in `Kernels`.
 FUSED_KERNELS = {
     "sdpa": FusedKernel("VLLM_GAUDI_FUSED_SDPA", _known("sdpa")),
@@ -65,6 +81,16 @@ FUSED_KERNELS = {
     "fp8_moe": FusedKernel("VLLM_GAUDI_FUSED_FP8_MOE", _experts("fp8_fused_weights_dynamic"), "moe"),
     "fp8_block_moe": FusedKernel("VLLM_GAUDI_FUSED_FP8_BLOCK_MOE", _experts("fp8_fused_weights_blockwise"), "fp8_moe"),
     "int4": FusedKernel("VLLM_GAUDI_FUSED_INT4", _op("convert_from_uint4")),
+    "int4_moe": FusedKernel("VLLM_GAUDI_FUSED_INT4_MOE", _experts("int4_fused_weights"), "moe"),
+    "moe_tuning": FusedKernel("VLLM_GAUDI_MOE_TUNING", _tuning, "moe"),
+    "fp8_attention": FusedKernel("VLLM_GAUDI_FP8_ATTENTION", _always, "fp8_gemm"),
+    "gathered_experts": FusedKernel("VLLM_GAUDI_GATHER_EXPERTS", _always),
+    "in_place_decode": FusedKernel("VLLM_GAUDI_IN_PLACE_DECODE", _writes_in_place),
+    "shared_prefix": FusedKernel("VLLM_GAUDI_SHARED_PREFIX", _always),
+    "expanded_latent": FusedKernel("VLLM_GAUDI_EXPAND_LATENT", _always, "sdpa_slices"),
+    "gathered_adapters": FusedKernel("VLLM_GAUDI_GATHER_ADAPTERS", _always),
+    "sortless_filter": FusedKernel("VLLM_GAUDI_SORTLESS_FILTER", _always),
+    "in_place_state": FusedKernel("VLLM_GAUDI_IN_PLACE_STATE", _writes_in_place),
 }
 
 

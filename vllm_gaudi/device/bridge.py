@@ -3,7 +3,7 @@
 import importlib.metadata
 import importlib.util
 
-from vllm_gaudi.ops.kernels import version_numbers
+from vllm_gaudi.ops.kernels import writes_in_place
 
 
 def bridge_installed() -> bool:
@@ -42,5 +42,4 @@ def old_software_warning() -> str | None:
 
 
 def _has_generic_reinplacer() -> bool:
-    """Software 1.19 lacks that pass, and 1.24 has it. We have no source for the releases between."""
-    return version_numbers(bridge_version() or "") >= (1, 24)
+    return writes_in_place(bridge_version() or "")

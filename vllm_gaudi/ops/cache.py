@@ -74,11 +74,20 @@ class KVCache:
 
     def gather(self, ids: Tensor, dtype: torch.dtype | None = None) -> tuple[Tensor, Tensor]:
         """Keys and values of the listed blocks, each [blocks, block_size, kv_heads, head_size]."""
-        block = (self.block_size, *self.keys.shape[1:])
-        # Through two axes, so that a symbolic number of blocks does not leak into the other sizes.
-        flat = [gather_rows(stored.view(-1, block[0] * block[1] * block[2]), ids) for stored in self.tensors()]
-        gathered = [part.view(-1, *block).to(dtype or part.dtype) for part in flat]
-        return gathered[0], gathered[-1]
+        return self._as_blocks([gather_rows(by_block, ids) for by_block in self._by_block()], dtype)
+
+    def first_blocks(self, count: int, dtype: torch.dtype | None = None) -> tuple[Tensor, Tensor]:
+        """Gives what gathering the blocks 0, 1, ... would, without the copy."""
+        return self._as_blocks([by_block.narrow(0, 0, count) for by_block in self._by_block()], dtype)
+
+    def _by_block(self) -> list[Tensor]:
+        """Has two axes, so that a symbolic number of blocks does not leak into the other sizes."""
+        _, kv_heads, head_size = self.keys.shape
+        return [stored.view(-1, self.block_size * kv_heads * head_size) for stored in self.tensors()]
+
+    def _as_blocks(self, by_block: list[Tensor], dtype: torch.dtype | None) -> tuple[Tensor, Tensor]:
+        blocks = [part.view(-1, self.block_size, *self.keys.shape[1:]).to(dtype or part.dtype) for part in by_block]
+        return blocks[0], blocks[-1]
 
     def key_positions(self, blocks: BlockList) -> Tensor:
         """Gives each listed key's position, as [blocks, block_size]."""

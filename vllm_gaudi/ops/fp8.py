@@ -35,7 +35,7 @@ class Fp8Matrix:
 
     def round_input(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Gives [tokens, columns] in FP8, and the scale that restores it."""
-        return _rounded(x, self.input_scale, self.limit)
+        return rounded(x, self.input_scale, self.limit)
 
     def linear(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
         if x.dim() != 2:  # only then, since a view that enters a collective costs further recipes
@@ -57,11 +57,11 @@ class Fp8BlockMatrix:
     def linear(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
         if x.dim() != 2:
             return self.linear(x.reshape(-1, x.shape[-1]), bias).reshape(*x.shape[:-1], -1)
-        codes, scales = _rounded(x.unflatten(1, (self.scales.shape[0], -1)), None, self.limit)
+        codes, scales = rounded(x.unflatten(1, (self.scales.shape[0], -1)), None, self.limit)
         return _product(codes.flatten(1), scales.flatten(1), self.codes, self.scales, bias, x.dtype, transposed=False)
 
 
-def _rounded(x: Tensor, scale: Tensor | None, limit: float) -> tuple[Tensor, Tensor]:
+def rounded(x: Tensor, scale: Tensor | None, limit: float) -> tuple[Tensor, Tensor]:
     """Gives the codes and their scale. Without a given one, each vector on the last axis gets its own."""
     x = x.to(kernel_dtype(x.dtype))
     if scale is None:
@@ -70,11 +70,16 @@ def _rounded(x: Tensor, scale: Tensor | None, limit: float) -> tuple[Tensor, Ten
     return codes, scale
 
 
+def product_of_codes(left: Tensor, right: Tensor, dtype: torch.dtype, transposed: bool) -> Tensor:
+    """Multiplies FP8 tensors that have the same batch axes. Their scales are left to the caller."""
+    return _product(left, None, right, None, None, dtype, transposed)
+
+
 def _product(
     inputs: Tensor,
-    input_scales: Tensor,
+    input_scales: Tensor | None,
     weights: Tensor,
-    weight_scales: Tensor,
+    weight_scales: Tensor | None,
     bias: Tensor | None,
     dtype: torch.dtype,
     transposed: bool,

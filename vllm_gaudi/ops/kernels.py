@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Kernels:
-    """Holds the fused kernels to use. The default is none: plain torch."""
+    """Holds the fused kernels to use, and a card's other quick paths. The default is none: plain torch."""
 
     sdpa: bool = False
     rms_norm: bool = False
@@ -23,6 +23,17 @@ class Kernels:
     fp8_moe: bool = False
     fp8_block_moe: bool = False
     int4: bool = False
+    int4_moe: bool = False
+    moe_tuning: bool = False
+    fp8_attention: bool = False
+    # Only our own runner has these.
+    gathered_experts: bool = False
+    in_place_decode: bool = False
+    shared_prefix: bool = False
+    expanded_latent: bool = False
+    gathered_adapters: bool = False
+    sortless_filter: bool = False
+    in_place_state: bool = False
 
 
 # (generations, oldest software, kernels); the first row that fits wins. Sources are in docs/unproven.md.
@@ -62,6 +73,14 @@ def largest_fp8(generation: str) -> float:
 
 def takes_block_scales(software: str) -> bool:
     """Says whether `fp8_gemm_v2` takes a scale for each block. Its schema is the same either way."""
+    return version_numbers(software) >= (1, 24)
+
+
+def writes_in_place(software: str) -> bool:
+    """Says whether a graph can read a buffer and write to it without a copy of the whole.
+
+    Software 1.19 lacks the pass for that, and 1.24 has it. We have no source for the releases between.
+    """
     return version_numbers(software) >= (1, 24)
 
 

@@ -21,6 +21,7 @@ FUSED_ACTIVATIONS = {"silu": "silu", "gelu_tanh": "gelu", "relu": "relu"}  # the
 CLAMPED = "swigluoai"  # with biases; its gate is in the even rows
 CLAMP_LIMIT = 7.0
 CLAMP_SLOPE = 1.702
+_CHUNK_SIZE = 256  # the best that others have found on Gaudi 2, for few tokens and for many
 
 
 @dataclass(frozen=True)
@@ -44,8 +45,21 @@ class Experts:
         if not self.gate_up or len(self.gate_up) != len(self.down):
             raise ValueError("gate_up and down need one entry for each expert, and at least one")
 
-    def run(self, x: Tensor, weights: Tensor, ids: Tensor, kernels: Kernels) -> Tensor:
-        return mixture_of_experts(x, weights, ids, self, fused=kernels.moe, experts_per_call=kernels.experts_per_call)
+    def run(self, x: Tensor, weights: Tensor, ids: Tensor, kernels: Kernels, total: int = 0) -> Tensor:
+        """`total` is as in `mixture_of_experts`."""
+        per_call = kernels.experts_per_call
+        return mixture_of_experts(x, weights, ids, self, fused=kernels.moe, experts_per_call=per_call, total=total)
+
+
+def bridge_offers_tuning() -> bool:
+    return any(
+        each.name == "total_experts" for each in torch.ops.hpu.mixture_of_experts.fused_weights._schema.arguments
+    )
+
+
+def tuning(total: int) -> dict[str, int]:
+    """Gives the further arguments of any form of the fused kernel."""
+    return {"chunk_size": _CHUNK_SIZE, "total_experts": total} if total else {}
 
 
 def mixture_of_experts(
@@ -56,14 +70,20 @@ def mixture_of_experts(
     *,
     fused: bool = False,
     experts_per_call: int | None = None,
+    total: int = 0,
 ) -> Tensor:
-    """Sums the experts `ids` [tokens, top_k] over `x` [tokens, hidden]. Experts that live elsewhere add nothing."""
+    """Sums the experts `ids` [tokens, top_k] over `x` [tokens, hidden]. Experts that live elsewhere add nothing.
+
+    With the `total` number of experts, here and elsewhere, the fused kernel is given its tuning arguments.
+    """
 
     def run(x: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
         if fused and experts.activation in FUSED_ACTIVATIONS:
-            return in_calls(partial(_fused, x, weights, ids, experts), len(experts.down), experts_per_call)
+            return in_calls(partial(_fused, x, weights, ids, experts, total), len(experts.down), experts_per_call)
         if fused and experts.activation == CLAMPED:
-            return in_calls(partial(_fused_clamped, x, weights, ids, experts), len(experts.down), experts_per_call)
+            return in_calls(
+                partial(_fused_clamped, x, weights, ids, experts, total), len(experts.down), experts_per_call
+            )
         if x.device.type == "cpu":
             biases = [*experts.gate_up_bias, *experts.down_bias]
             local = ids - experts.first
@@ -96,7 +116,7 @@ def in_calls(call: Callable[[int, int], Tensor], experts: int, per_call: int | N
     return sum(parts[1:], parts[0])
 
 
-def _fused(x: Tensor, weights: Tensor, ids: Tensor, experts: Experts, start: int, stop: int) -> Tensor:
+def _fused(x: Tensor, weights: Tensor, ids: Tensor, experts: Experts, total: int, start: int, stop: int) -> Tensor:
     return torch.ops.hpu.mixture_of_experts.fused_weights(
         x,
         ids,
@@ -107,10 +127,13 @@ def _fused(x: Tensor, weights: Tensor, ids: Tensor, experts: Experts, start: int
         FUSED_ACTIVATIONS[experts.activation],
         experts.first + start,
         experts.first + stop - 1,  # the kernel's range is inclusive
+        **tuning(total),
     )
 
 
-def _fused_clamped(x: Tensor, weights: Tensor, ids: Tensor, experts: Experts, start: int, stop: int) -> Tensor:
+def _fused_clamped(
+    x: Tensor, weights: Tensor, ids: Tensor, experts: Experts, total: int, start: int, stop: int
+) -> Tensor:
     return torch.ops.hpu.mixture_of_experts.bias_fused_weights(
         x,
         ids,
@@ -122,16 +145,23 @@ def _fused_clamped(x: Tensor, weights: Tensor, ids: Tensor, experts: Experts, st
         permuted_weights=True,
         experts_min=experts.first + start,
         experts_max=experts.first + stop - 1,
+        **tuning(total),
     )
+
+
+def activate(gate_and_up: Tensor, activation: str) -> Tensor:
+    if activation != CLAMPED:
+        gate, up = gate_and_up.chunk(2, dim=-1)
+        return ACTIVATIONS[activation](gate) * up
+    gate, up = gate_and_up.unflatten(1, (-1, 2)).unbind(-1)
+    gate = gate.clamp(max=CLAMP_LIMIT)
+    return (up.clamp(-CLAMP_LIMIT, CLAMP_LIMIT) + 1) * gate * (CLAMP_SLOPE * gate).sigmoid()
 
 
 def _one_expert(x: Tensor, experts: Experts, index: int, linear: Callable[..., Tensor]) -> Tensor:
     if experts.activation != CLAMPED:
-        gate, up = linear(x, experts.gate_up[index]).chunk(2, dim=-1)
-        return linear(ACTIVATIONS[experts.activation](gate) * up, experts.down[index])
-    gate, up = linear(x, experts.gate_up[index], experts.gate_up_bias[index]).unflatten(1, (-1, 2)).unbind(-1)
-    gate = gate.clamp(max=CLAMP_LIMIT)
-    inner = (up.clamp(-CLAMP_LIMIT, CLAMP_LIMIT) + 1) * gate * (CLAMP_SLOPE * gate).sigmoid()
+        return linear(activate(linear(x, experts.gate_up[index]), experts.activation), experts.down[index])
+    inner = activate(linear(x, experts.gate_up[index], experts.gate_up_bias[index]), CLAMPED)
     return linear(inner, experts.down[index], experts.down_bias[index])
 
 

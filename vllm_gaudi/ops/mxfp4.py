@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from vllm_gaudi.ops.kernels import Kernels
-from vllm_gaudi.ops.moe import CLAMP_LIMIT, CLAMP_SLOPE, CLAMPED, Experts, in_calls
+from vllm_gaudi.ops.moe import CLAMP_LIMIT, CLAMP_SLOPE, CLAMPED, Experts, in_calls, tuning
 
 GROUP = 32
 KERNEL_DTYPE = torch.bfloat16  # the only one that the kernel is known to take, and the one that it gives
@@ -46,14 +46,14 @@ class Mxfp4Experts:
         down = [matrix.widened(dtype) for matrix in self.down]
         return Experts(gate_up, down, CLAMPED, self.first, False, self.gate_up_bias, self.down_bias)
 
-    def run(self, x: Tensor, weights: Tensor, ids: Tensor, kernels: Kernels) -> Tensor:
+    def run(self, x: Tensor, weights: Tensor, ids: Tensor, kernels: Kernels, total: int = 0) -> Tensor:
         if not self.fused:
-            return self.widened(x.dtype).run(x, weights, ids, kernels)
+            return self.widened(x.dtype).run(x, weights, ids, kernels, total)
 
-        call = partial(self._call, x.to(KERNEL_DTYPE), weights.to(KERNEL_DTYPE), ids.int())
+        call = partial(self._call, x.to(KERNEL_DTYPE), weights.to(KERNEL_DTYPE), ids.int(), total)
         return in_calls(call, len(self.down), kernels.experts_per_call).to(x.dtype)
 
-    def _call(self, x: Tensor, weights: Tensor, ids: Tensor, start: int, stop: int) -> Tensor:
+    def _call(self, x: Tensor, weights: Tensor, ids: Tensor, total: int, start: int, stop: int) -> Tensor:
         gate_up = self.gate_up[start:stop]
         down = self.down[start:stop]
         return torch.ops.hpu.mixture_of_experts.bias_mxfp4_fused_weights(
@@ -71,8 +71,7 @@ class Mxfp4Experts:
             experts_min=self.first + start,
             experts_max=self.first + stop - 1,
             is_fp4=True,
-            chunk_size=0,
-            total_experts=0,
+            **{"chunk_size": 0, "total_experts": 0, **tuning(total)},
             alpha=CLAMP_SLOPE,
             limit=CLAMP_LIMIT,
         )

@@ -1,6 +1,8 @@
 """Defines weights that stay packed in memory, and are widened for each product. Nothing else is rounded."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -79,6 +81,21 @@ class Int4Matrix:
         return F.linear(x, self.widened(x.dtype), bias)
 
 
+@dataclass(frozen=True)
+class Int4Rows:
+    """It has 4 bits a weight, as the kernel for such experts takes them: eight columns in an int32, lowest first."""
+
+    codes: Tensor  # [rows, columns / 8], without a sign
+    scales: Tensor  # [rows, groups], bfloat16
+    zeros: Tensor  # the same
+
+    def widened(self, dtype: torch.dtype) -> Tensor:
+        return ScaledMatrix(_nibbles(self.codes), self.scales, self.zeros).widened(dtype)
+
+    def linear(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        return F.linear(x, self.widened(x.dtype), bias)
+
+
 def _nibbles(words: Tensor) -> Tensor:
     shifts = torch.arange(0, 32, 4, dtype=torch.int32, device=words.device)
     return ((words[..., None] >> shifts) & 15).flatten(1)
@@ -90,5 +107,26 @@ def bridge_offers_group_index() -> bool:
     )
 
 
-Packed = ScaledMatrix | BlockMatrix | Int4Matrix | Fp8Matrix | Fp8BlockMatrix
+Packed = ScaledMatrix | BlockMatrix | Int4Matrix | Int4Rows | Fp8Matrix | Fp8BlockMatrix
 Matrix = Tensor | Packed
+AnyMatrix = TypeVar("AnyMatrix")
+
+
+def tensors_of(matrix: object) -> list[Tensor]:
+    if isinstance(matrix, Tensor):
+        return [matrix]
+    return [value for value in vars(matrix).values() if isinstance(value, Tensor)]
+
+
+def with_each_tensor(matrix: AnyMatrix, change: Callable[[Tensor], Tensor]) -> AnyMatrix:
+    """It may be traced."""
+    if isinstance(matrix, Tensor):
+        return change(matrix)  # type: ignore[return-value]
+    kind: Any = type(matrix)
+    values = [getattr(matrix, name) for name in kind.__match_args__]
+    return kind(*[change(value) if isinstance(value, Tensor) else value for value in values])
+
+
+def view_of(stack: AnyMatrix, index: int) -> AnyMatrix:
+    """Gives one of the matrices whose tensors are stacked along a first axis."""
+    return with_each_tensor(stack, lambda tensor: tensor[index].detach())

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from vllm_gaudi.ops.fp8 import Fp8Matrix
 from vllm_gaudi.ops.kernels import Kernels
-from vllm_gaudi.ops.moe import FUSED_ACTIVATIONS, Experts, in_calls, with_routing
-from vllm_gaudi.ops.packed import BlockMatrix, Int4Matrix, ScaledMatrix
+from vllm_gaudi.ops.moe import FUSED_ACTIVATIONS, Experts, in_calls, tuning, with_routing
+from vllm_gaudi.ops.packed import BlockMatrix, Int4Matrix, Int4Rows, ScaledMatrix
 
-Widenable = Tensor | ScaledMatrix | BlockMatrix | Int4Matrix
+Widenable = Tensor | ScaledMatrix | BlockMatrix | Int4Matrix | Int4Rows
 
 
 @dataclass(frozen=True)
@@ -24,10 +24,11 @@ class WidenedExperts:
     first: int
     weight_on_input: bool
 
-    def run(self, x: Tensor, weights: Tensor, ids: Tensor, kernels: Kernels) -> Tensor:
+    def run(self, x: Tensor, weights: Tensor, ids: Tensor, kernels: Kernels, total: int = 0) -> Tensor:
         gate_up = [_widened(matrix, x.dtype) for matrix in self.gate_up]
         down = [_widened(matrix, x.dtype) for matrix in self.down]
-        return Experts(gate_up, down, self.activation, self.first, self.weight_on_input).run(x, weights, ids, kernels)
+        experts = Experts(gate_up, down, self.activation, self.first, self.weight_on_input)
+        return experts.run(x, weights, ids, kernels, total)
 
 
 def _widened(matrix: Widenable, dtype: torch.dtype) -> Tensor:
@@ -47,13 +48,13 @@ class BlockExperts:
     first: int
     weight_on_input: bool
 
-    def run(self, x: Tensor, weights: Tensor, ids: Tensor, kernels: Kernels) -> Tensor:
+    def run(self, x: Tensor, weights: Tensor, ids: Tensor, kernels: Kernels, total: int = 0) -> Tensor:
         def run_rows(x: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
-            return in_calls(partial(self._call, x, weights, ids), len(self.down), kernels.experts_per_call)
+            return in_calls(partial(self._call, x, weights, ids, total), len(self.down), kernels.experts_per_call)
 
         return with_routing(run_rows, x, weights, ids, self.weight_on_input)
 
-    def _call(self, x: Tensor, weights: Tensor, ids: Tensor, start: int, stop: int) -> Tensor:
+    def _call(self, x: Tensor, weights: Tensor, ids: Tensor, total: int, start: int, stop: int) -> Tensor:
         gate_up = self.gate_up[start:stop]
         down = self.down[start:stop]
         return torch.ops.hpu.mixture_of_experts.fp8_fused_weights_blockwise(
@@ -69,6 +70,7 @@ class BlockExperts:
             FUSED_ACTIVATIONS[self.activation],
             self.first + start,
             self.first + stop - 1,  # the kernel's range is inclusive
+            **tuning(total),
         )
 
 
@@ -85,19 +87,21 @@ class Fp8Experts:
     first: int
     weight_on_input: bool
 
-    def run(self, x: Tensor, weights: Tensor, ids: Tensor, kernels: Kernels) -> Tensor:
+    def run(self, x: Tensor, weights: Tensor, ids: Tensor, kernels: Kernels, total: int = 0) -> Tensor:
         def run_rows(x: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
             codes, scale = self.gate_up[0].round_input(x)
             weights = weights.bfloat16()  # the kernel is only known to take, and to give, this dtype
 
             def call(start: int, stop: int) -> Tensor:
-                return self._call(codes, scale, weights, ids, start, stop)
+                return self._call(codes, scale, weights, ids, total, start, stop)
 
             return in_calls(call, len(self.down), kernels.experts_per_call).to(x.dtype)
 
         return with_routing(run_rows, x, weights, ids, self.weight_on_input)
 
-    def _call(self, codes: Tensor, scale: Tensor, weights: Tensor, ids: Tensor, start: int, stop: int) -> Tensor:
+    def _call(
+        self, codes: Tensor, scale: Tensor, weights: Tensor, ids: Tensor, total: int, start: int, stop: int
+    ) -> Tensor:
         gate_up = self.gate_up[start:stop]
         down = self.down[start:stop]
         overloads = torch.ops.hpu.mixture_of_experts
@@ -120,4 +124,46 @@ class Fp8Experts:
             FUSED_ACTIVATIONS[self.activation],
             self.first + start,
             self.first + stop - 1,  # the kernel's range is inclusive
+            **tuning(total),
+        )
+
+
+@dataclass(frozen=True)
+class Int4Experts:
+    """These work as `Experts` do, on the kernel that widens only those that are chosen.
+
+    It has no eager form, so `run` must be compiled.
+    """
+
+    gate_up: list[Int4Rows]
+    down: list[Int4Rows]
+    activation: str
+    first: int
+    weight_on_input: bool
+
+    def run(self, x: Tensor, weights: Tensor, ids: Tensor, kernels: Kernels, total: int = 0) -> Tensor:
+        def run_rows(x: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
+            return in_calls(partial(self._call, x, weights, ids, total), len(self.down), kernels.experts_per_call)
+
+        return with_routing(run_rows, x, weights, ids, self.weight_on_input)
+
+    def _call(self, x: Tensor, weights: Tensor, ids: Tensor, total: int, start: int, stop: int) -> Tensor:
+        gate_up = self.gate_up[start:stop]
+        down = self.down[start:stop]
+        return torch.ops.hpu.mixture_of_experts.int4_fused_weights(
+            x,
+            ids,
+            weights,
+            [matrix.codes for matrix in gate_up],
+            [matrix.codes for matrix in down],
+            [matrix.scales for matrix in gate_up],
+            [matrix.scales for matrix in down],
+            [matrix.zeros for matrix in gate_up],
+            [matrix.zeros for matrix in down],
+            permuted_weights=True,
+            activation=FUSED_ACTIVATIONS[self.activation],
+            experts_min=self.first + start,
+            experts_max=self.first + stop - 1,
+            is_signed=False,
+            **tuning(total),
         )

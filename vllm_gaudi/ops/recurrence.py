@@ -88,11 +88,18 @@ def advance_one(terms: Terms, states: Tensor) -> tuple[Tensor, Tensor]:
     Gives [tokens, heads, value size], and the new states.
     """
     states = states * terms.log_decay.exp()[..., None, None]
-    value = terms.value[..., None, :]
+    value = terms.value
     if terms.strength is not None:
-        value = (value - terms.key[..., None, :] @ states) * terms.strength[..., None, None]
-    states = states + terms.key[..., None] * value
-    return _with_bypass(terms, (terms.query[..., None, :] @ states).squeeze(-2)), states
+        value = (value - _read(states, terms.key)) * terms.strength[..., None]
+    states = states + terms.key[..., None] * value[..., None, :]
+    return _with_bypass(terms, _read(states, terms.query)), states
+
+
+def _read(states: Tensor, probes: Tensor) -> Tensor:
+    """On a card, a product of one row would idle the matrix engines, and part the passes over the states."""
+    if states.is_cpu:
+        return (probes[..., None, :] @ states).squeeze(-2)
+    return (states * probes[..., None]).sum(-2)
 
 
 def advance_run(terms: Terms, real: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:

@@ -32,5 +32,7 @@ class AttentionRule:
         if self.large_scores or query.is_cpu:
             query = query.float()
             keys = keys.float()
-        scores = (query @ keys).float() * self.scale
+        return self.capped((query @ keys).float() * self.scale)
+
+    def capped(self, scores: Tensor) -> Tensor:
         return self.soft_cap * torch.tanh(scores / self.soft_cap) if self.soft_cap else scores

@@ -3,25 +3,18 @@
 It calls the op under FusedSDPA, which also returns each query's greatest score and the inverse of its sum.
 """
 
-from typing import NamedTuple
-
 import torch
 from torch import Tensor
 
 from vllm_gaudi.ops.bounds import bounded, widened
 from vllm_gaudi.ops.cache import BlockList, KVCache
+from vllm_gaudi.ops.latent import Expansion
+from vllm_gaudi.ops.partial import Partial, joined, merge
 from vllm_gaudi.ops.prefill_attention import SoftmaxMode, additive_mask, mode_for, seen_in_tile
 from vllm_gaudi.ops.rule import AttentionRule
 
 MASKED_QUERIES = 2048  # in one call with a mask, which keeps 4 bytes for each head, query and key
 _OP_ARGUMENTS = 11
-
-
-class Partial(NamedTuple):
-    """Holds attention to some keys, in float32."""
-
-    output: Tensor  # [queries, heads, head_size]
-    log_sum: Tensor  # [queries, heads, 1]: of the exponentials of their scores, up to a constant of the softmax mode
 
 
 def bridge_offers_slices(softmax_mode: SoftmaxMode) -> bool:
@@ -36,7 +29,8 @@ def attend_causally(query: Tensor, keys: Tensor, values: Tensor, scale: float, s
     The op's own causal path gives peaks and sums that are too inexact to merge. So each part of the queries attends to
     its own keys under a mask, and to those of the earlier parts without one.
     """
-    queries, own_keys, own_values = (x.split(MASKED_QUERIES) for x in (bounded(query), keys, values))
+    size = MASKED_QUERIES if query.shape[0] > MASKED_QUERIES else MASKED_QUERIES // 2  # which masks fewer pairs
+    queries, own_keys, own_values = (x.split(size) for x in (bounded(query), keys, values))
     mask = _causal_mask(queries[0])
     results = []
     for index, part in enumerate(queries):
@@ -44,19 +38,29 @@ def attend_causally(query: Tensor, keys: Tensor, values: Tensor, scale: float, s
             mask = _causal_mask(part)
         result = _attend(part, *_by_key_heads(own_keys[index], own_values[index]), mask, scale, softmax_mode)
         if index:
-            earlier = _by_key_heads(keys[: index * MASKED_QUERIES], values[: index * MASKED_QUERIES])
+            earlier = _by_key_heads(keys[: index * size], values[: index * size])
             result = merge(result, _attend(part, *earlier, None, scale, softmax_mode))
         results.append(result)
-    return _joined(results)
+    return joined(results)
 
 
 def attend_to_slice(
-    query: Tensor, cache: KVCache, blocks: BlockList, start: Tensor, scale: float, softmax_mode: SoftmaxMode
+    query: Tensor,
+    cache: KVCache,
+    blocks: BlockList,
+    start: Tensor,
+    scale: float,
+    softmax_mode: SoftmaxMode,
+    expansion: Expansion | None = None,
 ) -> Partial:
-    """Attends every query to those listed keys that lie before the position `start` [1]. There must be at least one."""
-    listed = _by_key_heads(*(part.flatten(0, 1) for part in cache.gather(blocks.ids, query.dtype)))
+    """Attends every query to those listed keys that lie before the position `start` [1]. There must be at least one.
+
+    With an `expansion`, the cache holds latents, from which it makes each head's keys and values.
+    """
+    keys, values = (part.flatten(0, 1) for part in cache.gather(blocks.ids, query.dtype))
+    listed = _by_key_heads(*((keys, values) if expansion is None else expansion.expand(keys)))
     mask = _mask(cache.key_positions(blocks).view(1, -1) < start, query)
-    return _joined([_attend(part, *listed, mask, scale, softmax_mode) for part in bounded(query).split(MASKED_QUERIES)])
+    return joined([_attend(part, *listed, mask, scale, softmax_mode) for part in bounded(query).split(MASKED_QUERIES)])
 
 
 def attend_to_tile(
@@ -72,21 +76,6 @@ def attend_to_tile(
     listed = _by_key_heads(*(part.flatten(0, 1) for part in cache.gather(blocks.ids, query.dtype)))
     mask = _mask(seen_in_tile(positions, owners, cache, blocks, rule), query)
     return _attend(bounded(query), *listed, mask, rule.scale, softmax_mode)
-
-
-def with_sinks(attended: Partial, sinks: Tensor) -> Partial:
-    """`sinks` [heads] are scores without a value. The softmax mode must be "None"."""
-    return merge(attended, Partial(torch.zeros_like(attended.output), sinks[:, None]))
-
-
-def merge(first: Partial, second: Partial) -> Partial:
-    lead = second.log_sum - first.log_sum
-    output = first.output.lerp(second.output, lead.sigmoid())
-    return Partial(output, torch.maximum(first.log_sum, second.log_sum) + (1 + (-lead.abs()).exp()).log())
-
-
-def _joined(parts: list[Partial]) -> Partial:
-    return parts[0] if len(parts) == 1 else Partial(*(torch.cat(field) for field in zip(*parts, strict=True)))
 
 
 def _mask(seen: Tensor, query: Tensor) -> Tensor:

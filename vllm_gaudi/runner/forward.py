@@ -34,6 +34,7 @@ class Forward:
         self._parts_before_model = with_own(Part.before_model, parts)
         self._parts_with_inputs = tuple(with_own(Part.inputs, parts))
         self._input_names = tuple(name for part in parts for name in part.step_inputs)
+        self._size_names = tuple(name for part in parts for name in part.step_sizes)
         self._index_range = compiler.index_range
         self._embed = compiler.compile(self._read_and_embed)
 
@@ -63,9 +64,11 @@ class Forward:
             shape=shape,
             host_attention=batch.host_attention,
             unused_zeros=[] if zeros is None else [zeros],
+            real_counts=batch.real_counts(batch.num_tokens, shape.tokens),
             decode_query_len=self._decode_query_len,
+            lists_in_place=isinstance(shape, DecodeShape) and shape.in_place,
         )
-        step.add_inputs(self._input_names, part_inputs)
+        step.add_inputs(self._input_names + self._size_names, part_inputs + shape.part_sizes)
         with running(step), self._model_scope():
             states, inner_states = self._model.run(model_positions, embeddings, layer_inputs)
         return Hidden(batch, states, step, inner_states)

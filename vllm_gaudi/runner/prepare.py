@@ -1,6 +1,7 @@
 """Stage 1 makes a scheduler's plan one flat token batch, padded to a bucket, in one upload."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from vllm_gaudi.cache.base import Cache
 from vllm_gaudi.runner.rows import Rows
@@ -18,6 +19,8 @@ class Prepare:
         self.cache = cache
         self.enlarge: Callable[[Shape], Shape] | None = None  # while not every shape is compiled: gives one that is
         self._tokens = tokens
+        self.step_sizes = {name: ladder for part in parts for name, ladder in part.step_sizes.items()}
+        self._arrangers = with_own(Part.arrange, parts)
         self._writers = with_own(Part.write, parts)
         for part in parts:
             cache.layout.add_token_sections(part.sections)
@@ -28,12 +31,13 @@ class Prepare:
         if not plan.request_ids:
             return None
 
+        first_launches = [launch for part in self._arrangers for launch in part.arrange()]
         step = self._tokens.flatten(plan, self.rows)
         for part in self._writers:
             part.write(step)
 
         attention = self.cache.plan(step.batch)
-        shape = warm_up_shape or self._compiled(attention.shape)
+        shape = warm_up_shape or self._compiled(attention.shape, step.sizes)
         records = self.cache.layout.pack(shape, step.records, () if warm_up_shape else attention.records)
         requests = self.rows.requests
         return Batch(
@@ -47,8 +51,9 @@ class Prepare:
             prompt_runs=step.prompt_runs,
             scheduled_drafts=step.scheduled_drafts,
             drafting_attention=attention.drafting_on_host,
-            launches=step.launches,
+            launches=first_launches + step.launches,
             stays_on_rank=plan.stays_on_rank,
+            warms_up=warm_up_shape is not None,
         )
 
     def _apply(self, plan: StepPlan) -> None:
@@ -60,5 +65,7 @@ class Prepare:
             for table, pages in zip(self.cache.block_tables, by_group, strict=True):
                 table.extend(self.rows.by_request_id[request_id], pages)
 
-    def _compiled(self, shape: Shape) -> Shape:
+    def _compiled(self, shape: Shape, part_sizes: dict[str, int]) -> Shape:
+        if self.step_sizes:
+            shape = replace(shape, part_sizes=tuple(part_sizes[name] for name in self.step_sizes))
         return self.enlarge(shape) if self.enlarge else shape

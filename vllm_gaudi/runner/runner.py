@@ -37,7 +37,7 @@ class Runner:
         self.cache = cache
         self.buckets = cache.buckets
         self.head = head
-        self.parts = [*cache.block_tables, head, *head.parts, *parts]
+        self.parts = [*cache.parts, head, *head.parts, *parts]
         self.compiler = compiler
         self.device = compiler.device
         self.model_scope = model_scope

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import product
 from math import prod
 
 import torch
@@ -22,9 +23,19 @@ def every_shape(runner: Runner) -> Families:
 
     Those of one family differ only in one recipe: see `own_recipe`.
     """
-    families = runner.cache.shapes()
+    part_sizes = list(product(*runner.prepare.step_sizes.values()))
+    families = [_with_part_sizes(family, part_sizes) for family in runner.cache.shapes()]
     smallest = families[0][0]
     return [*families, [replace(smallest, samples=samples) for samples in runner.buckets.rows]]
+
+
+def _with_part_sizes(family: Sequence[Shape], part_sizes: list[tuple[int, ...]]) -> list[Shape]:
+    """Only the layers' own recipes depend on them."""
+    return [
+        replace(shape, part_sizes=sizes)
+        for shape in family
+        for sizes in (part_sizes if len(shape.recipes()) == 1 else part_sizes[:1])
+    ]
 
 
 def extra_launches(runner: Runner) -> list[ExtraLaunch]:

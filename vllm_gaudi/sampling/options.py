@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from vllm_gaudi.device.base import Device
-from vllm_gaudi.ops.sampling import candidates, draw
+from vllm_gaudi.ops.sampling import draw
 from vllm_gaudi.step.buckets import Buckets
 from vllm_gaudi.step.options import MAX_LOGPROB_TOKEN_IDS, Needs
 from vllm_gaudi.step.part import Part
@@ -53,17 +53,6 @@ def logprob_token_ids(options: Tensor) -> Tensor:
     return options[:, int(Column.LOGPROB_IDS) :].long()
 
 
-def keep_candidates(logits: Tensor, options: Tensor) -> Tensor:
-    kept = candidates(
-        logits,
-        temperature=column(options, Column.TEMPERATURE),
-        min_p=column(options, Column.MIN_P),
-        top_k=column(options, Column.TOP_K),
-        top_p=column(options, Column.TOP_P),
-    )
-    return torch.where(kept, logits, -torch.inf)
-
-
 def pick_random(logits: Tensor, options: Tensor, positions: Tensor, best_tokens: Tensor) -> tuple[Tensor, Tensor]:
     """Gives the tokens that follow `positions`, and the logits that they were drawn from.
 
@@ -77,7 +66,7 @@ def pick_random(logits: Tensor, options: Tensor, positions: Tensor, best_tokens:
 
 class OptionTable(Part):
     def __init__(self, buckets: Buckets, vocabulary: int, seed: int, device: Device) -> None:
-        self._vocabulary = vocabulary
+        self.vocabulary = vocabulary
         self._device = device
         # All ranks admit the same requests in the same order, so they draw the same seeds for unseeded ones.
         self._seeds = random.Random(seed)
@@ -92,7 +81,7 @@ class OptionTable(Part):
         values = self._host[row]
         values[Column.TEMPERATURE] = options.temperature or 1
         values[Column.DRAWS] = options.temperature > 0
-        values[Column.TOP_K] = min(options.top_k or self._vocabulary, self._vocabulary)
+        values[Column.TOP_K] = min(options.top_k or self.vocabulary, self.vocabulary)
         values[Column.TOP_P] = options.top_p
         values[Column.MIN_P] = options.min_p
         values[Column.PRESENCE] = options.presence_penalty

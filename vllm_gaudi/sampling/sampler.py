@@ -9,9 +9,10 @@ from torch import Tensor
 from vllm_gaudi.compile.compiler import Compiler
 from vllm_gaudi.sampling.config import SamplerConfig
 from vllm_gaudi.sampling.constraints import Constraints
+from vllm_gaudi.sampling.filters import Filter, Filters, keep_candidates
 from vllm_gaudi.sampling.grammar import GrammarBits
 from vllm_gaudi.sampling.logprobs import Report, write_report
-from vllm_gaudi.sampling.options import OptionTable, keep_candidates, logprob_token_ids, pick_random
+from vllm_gaudi.sampling.options import OptionTable, logprob_token_ids, pick_random
 from vllm_gaudi.sampling.prompt_logprobs import PromptLogprobs
 from vllm_gaudi.sampling.sampled import Sampled
 from vllm_gaudi.step.buckets import Buckets
@@ -51,6 +52,7 @@ class Sampler(Head):
         self._prompt_logprobs = PromptLogprobs(logits_at, config, compiler)
         self.parts += [self._options, constraints, self._prompt_logprobs]
         self._grammar_bits = GrammarBits(buckets, config.vocabulary, self._device)
+        self._filters = Filters(config.vocabulary, self._device)
         self._greedy = compiler.compile(self._pick_greedy)
         self._constrain = compiler.compile(self._pick_constrained)
         self._filter = compiler.compile(self._keep_candidates)
@@ -58,7 +60,10 @@ class Sampler(Head):
         self._report = compiler.compile(self._write_report)
 
     def warmup_options(self, shape: Shape) -> Sequence[Options]:
-        return [replace(_EVERY_GRAPH, logprobs=best, prompt_logprobs=best) for best in self._config.logprob_buckets]
+        reporting = [
+            replace(_EVERY_GRAPH, logprobs=best, prompt_logprobs=best) for best in self._config.logprob_buckets
+        ]
+        return [*reporting, *self._filters.warmup_options(shape.samples * self._decode_query_len, _EVERY_GRAPH)]
 
     def _sample(self, hidden: Hidden, grammar: GrammarMask | None, needs: Needs) -> tuple[Tensor, Report | None]:
         batch = hidden.batch
@@ -73,7 +78,7 @@ class Sampler(Head):
         if grammar is not None or Needs.CONSTRAIN in needs:
             tokens, logits = self._constrain(*samples, raw, inputs, grammar_bits)
         if Needs.FILTER in needs:
-            logits = self._filter(*samples, logits)
+            logits = self._filter(*samples, logits, self._filters.for_batch(needs, len(logits)))
         if Needs.DRAW in needs:
             tokens, logits = self._draw(*samples, logits, tokens)
         if Needs.LOGPROBS not in needs:
@@ -109,8 +114,10 @@ class Sampler(Head):
         logits = self._constraints.apply(raw, rows, positions, inputs, table.index_select(0, rows), off_grammar)
         return self._pick(rows, logits.argmax(-1)), logits
 
-    def _keep_candidates(self, buffer: Tensor, sample_range: Tensor, table: Tensor, logits: Tensor) -> Tensor:
-        return keep_candidates(logits, table.index_select(0, self._read(buffer, sample_range).rows))
+    def _keep_candidates(
+        self, buffer: Tensor, sample_range: Tensor, table: Tensor, logits: Tensor, way: Filter
+    ) -> Tensor:
+        return keep_candidates(logits, table.index_select(0, self._read(buffer, sample_range).rows), way)
 
     def _pick_random(
         self, buffer: Tensor, sample_range: Tensor, table: Tensor, logits: Tensor, best_tokens: Tensor

@@ -56,6 +56,7 @@ class Limits:
     gather_blocks: int  # cache blocks that one decode launch has room to gather
     fewest_rows: int = SMALLEST  # the first default buckets
     fewest_tokens: int = 32
+    shares_blocks: bool = True  # whether requests can have blocks in common
     drafts: int = 0  # that a step verifies for each decoding request
     drafts_by_model: bool = False  # then a step ends with passes of that model, of one token a row
 
@@ -103,7 +104,8 @@ class Buckets:
         # Padded tokens cost as much as real ones, so that ladder is the finest.
         tokens = make_ladder(limits.fewest_tokens, limits.max_tokens, steps_per_doubling=4, smallest_step=32)
         rows = make_ladder(limits.fewest_rows, limits.max_rows, fine_from=32, steps_per_doubling=2)
-        blocks = make_ladder(few_blocks, limits.longest_block_list, fine_from=many_blocks, steps_per_doubling=2)
+        fewest_listed = max(few_blocks, limits.fewest_rows)
+        blocks = make_ladder(fewest_listed, limits.longest_block_list, fine_from=many_blocks, steps_per_doubling=2)
         context = make_ladder(few_blocks, limits.blocks_per_request, steps_per_doubling=2)
         self.tokens = _complete("step tokens", chosen.tokens, tokens)
         self.rows = _complete("decode rows", chosen.rows, rows)

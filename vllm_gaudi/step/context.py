@@ -27,7 +27,9 @@ class StepContext:
     shape: Shape
     host_attention: HostAttention
     unused_zeros: list[Tensor]  # like the embeddings; whoever takes them out may write to them
+    real_counts: range  # that the tokens before the padding may have: one count, but in warm-up each
     decode_query_len: int = 1  # the tokens of each decoding request
+    lists_in_place: bool = False  # as in `DecodeShape`
 
     def with_zeros(self, zeros: Tensor) -> "StepContext":
         """Gives the same step, with its inputs, for a second model to run on."""
@@ -35,11 +37,11 @@ class StepContext:
         vars(other)["unused_zeros"] = [zeros]
         return other
 
-    def add_inputs(self, names: Sequence[str], inputs: Sequence[Tensor]) -> None:
+    def add_inputs(self, names: Sequence[str], inputs: Sequence[Tensor | int]) -> None:
         """They become attributes, since a replay follows only a context's own tensors."""
-        for name, tensor in zip(names, inputs, strict=True):
+        for name, value in zip(names, inputs, strict=True):
             assert name not in vars(self), f"two inputs are named {name}"
-            vars(self)[name] = tensor
+            vars(self)[name] = value
 
 
 _running: StepContext | None = None
@@ -52,6 +54,11 @@ def current_step() -> StepContext:
 
 def step_input(name: str) -> Tensor:
     """Gives a layer one of the parts' `step_inputs` for the running step. It may be traced."""
+    return getattr(current_step(), name)
+
+
+def step_size(name: str) -> int:
+    """Gives a layer one of the parts' `step_sizes` for the running step. Each value is traced by itself."""
     return getattr(current_step(), name)
 
 

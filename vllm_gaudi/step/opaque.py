@@ -1,4 +1,4 @@
-"""Defines the op behind which attention and state hide, so that a layer's graph depends on the token count alone."""
+"""Defines the op behind which attention, state and experts hide, so that their sizes and a layer's do not multiply."""
 
 import itertools
 import weakref
@@ -19,8 +19,8 @@ OpExtras = Sequence[Tensor | None]  # whatever else differs between the layers
 class Opaque:
     """Serves all layers that are alike. `call` is traced into a layer's graph, and `run` is what the op does."""
 
-    def __init__(self, result_size: tuple[int, ...]) -> None:
-        self.result_size = result_size  # for each token
+    def __init__(self, result_size: tuple[int, ...] | None) -> None:
+        self.result_size = result_size  # for each token; None for that of the inputs
         self.handle = next(_handles)
         _live[self.handle] = self
 
@@ -36,7 +36,7 @@ def run_opaque(inputs: Tensor, stored: Sequence[Tensor], extras: OpExtras, token
 
 
 def _result(inputs: Tensor, stored: Sequence[Tensor], extras: OpExtras, tokens: Tensor, handle: int) -> Tensor:
-    return inputs.new_empty(tokens.shape[0], *_live[handle].result_size)
+    return inputs.new_empty(tokens.shape[0], *(_live[handle].result_size or inputs.shape[1:]))
 
 
 # The namespace must never be `custom_op`, whose ops the bridge keeps inside a graph.

@@ -4,6 +4,8 @@ import enum
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from vllm_gaudi.ops.sortless import MOST_TOP_K
+
 MAX_BAD_WORD_TOKENS = 2048  # in all of a request's bad words that are longer than one token
 MAX_LOGPROB_TOKEN_IDS = 256
 
@@ -16,6 +18,9 @@ class Needs(enum.IntFlag):
     FILTER = 2
     DRAW = 4
     LOGPROBS = 8
+    # These say which of the filter's graphs can serve it.
+    TOP_P_OF_ALL = 16
+    LARGE_TOP_K = 32
 
 
 @dataclass(frozen=True)
@@ -55,6 +60,10 @@ class Options:
             needs |= Needs.DRAW
             if self.top_k > 0 or self.top_p < 1 or self.min_p > 0:
                 needs |= Needs.FILTER
+            if self.top_k > MOST_TOP_K:
+                needs |= Needs.LARGE_TOP_K
+            elif self.top_p < 1 and self.top_k <= 0:
+                needs |= Needs.TOP_P_OF_ALL
         if self.logprobs is not None or self.logprob_token_ids:
             needs |= Needs.LOGPROBS
         return needs

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
+from vllm_gaudi.step.buckets import Ladder
 from vllm_gaudi.step.layout import Contents, Layout, Records, Section
 from vllm_gaudi.step.types import Batch, ExtraLaunch, FlatBatch, Request, Run
 
@@ -22,6 +23,7 @@ class StepWriter:
     records: Contents  # a section that nobody writes holds padding alone
     scheduled_drafts: np.ndarray | None = None  # for each sample, where a request decodes several tokens
     launches: list[ExtraLaunch] = field(default_factory=list)  # which the forward stage makes before the model
+    sizes: dict[str, int] = field(default_factory=dict)  # a bucket for each of the parts' `step_sizes`
 
 
 class StepReader(NamedTuple):
@@ -45,6 +47,9 @@ class Part:
 
     sections: Sequence[Section] = ()  # of the step buffer, each with a record for every token
     step_inputs: Sequence[str] = ()  # those of its `inputs` that the model's layers read, through `step_input`
+    step_sizes: Mapping[
+        str, Ladder
+    ] = {}  # that `write` picks from, for `step_size`. Each multiplies the layers' shapes.
     has_known_sizes = True  # whether `warmup_launches` has every recipe that its launches can need
     when_out_of_memory = ("running the largest step", "")  # what the largest of those does, and what would help
 
@@ -53,6 +58,10 @@ class Part:
 
     def release(self, row: int) -> None:
         """The row's request has finished, or was aborted or preempted. A step of it may still be in flight."""
+
+    def arrange(self) -> Sequence[ExtraLaunch]:
+        """In the prepare stage, this comes before the tokens get their slots. Its launches are the step's first."""
+        return ()
 
     def write(self, step: StepWriter) -> None:
         """In the prepare stage, it fills its sections, as in `step.records[SLOTS] = Slots(slots)`."""
@@ -72,7 +81,7 @@ class Part:
         """In the sample stage, this comes once the head's work is launched."""
 
     def warmup_launches(self) -> Sequence[ExtraLaunch]:
-        """Gives one launch for each recipe that `write` may ask for, smallest first. They must change no state."""
+        """Gives one launch for each recipe that it may ask for, smallest first. They must change no state."""
         return ()
 
 

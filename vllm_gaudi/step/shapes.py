@@ -50,15 +50,26 @@ class DecodeShape:
     samples: int = 0  # 0 if no request samples
     block_lists: tuple[int, ...] = ()  # on a card, for each attention type: the length of its block list
     drafting: tuple[int, ...] = ()  # with a model as the drafter: the rows of its passes, and then their block lists
+    in_place: bool = False  # whether entry i of each list is block i
+    part_sizes: tuple[int, ...] = ()  # see `Part.step_sizes`
 
     def recipes(self) -> list[Recipe]:
-        return [Recipe("decode step", (self.tokens, *self.block_lists)), *_sampling_recipes(self)]
+        family = "decode step in place" if self.in_place else "decode step"
+        return [Recipe(family, (self.tokens, *self.block_lists, *self.part_sizes)), *_sampling_recipes(self)]
 
     def resized(self, recipes: list[Recipe]) -> "DecodeShape":
         """Gives the shape whose `recipes()` these are."""
         sizes = (recipe.sizes for recipe in recipes)
-        tokens, *block_lists = next(sizes)
-        return DecodeShape(tokens, self.samples and next(sizes)[0], tuple(block_lists), next(sizes, ()))
+        of_layers = next(sizes)
+        after_lists = 1 + len(self.block_lists)
+        return DecodeShape(
+            tokens=of_layers[0],
+            samples=self.samples and next(sizes)[0],
+            block_lists=of_layers[1:after_lists],
+            drafting=next(sizes, ()),
+            in_place=self.in_place,
+            part_sizes=of_layers[after_lists:],
+        )
 
 
 @dataclass(frozen=True)
@@ -70,6 +81,7 @@ class MixedShape:
     attention_calls: tuple[tuple[KernelCall, ...], ...] = ()  # on a card, for each attention type
     state_calls: tuple[KernelCall, ...] = ()  # for all state layers
     drafting: tuple[int, ...] = ()  # as in a decode step
+    part_sizes: tuple[int, ...] = ()
 
     def recipes(self) -> list[Recipe]:
         attention = [
@@ -78,17 +90,18 @@ class MixedShape:
             for call in calls
         ]
         state = [Recipe(call.type.name, (call.queries, call.blocks)) for call in self.state_calls]
-        return [Recipe("mixed step", (self.tokens,)), *attention, *state, *_sampling_recipes(self)]
+        return [Recipe("mixed step", (self.tokens, *self.part_sizes)), *attention, *state, *_sampling_recipes(self)]
 
     def resized(self, recipes: list[Recipe]) -> "MixedShape":
         """Gives the shape whose `recipes()` these are."""
         sizes = (recipe.sizes for recipe in recipes)
-        (tokens,) = next(sizes)
+        tokens, *part_sizes = next(sizes)
         *attention, state = (
             tuple(KernelCall(call.type, *next(sizes)) for call in calls)
             for calls in (*self.attention_calls, self.state_calls)
         )
-        return MixedShape(tokens, self.samples and next(sizes)[0], tuple(attention), state, next(sizes, ()))
+        samples = self.samples and next(sizes)[0]
+        return MixedShape(tokens, samples, tuple(attention), state, next(sizes, ()), tuple(part_sizes))
 
 
 Shape = DecodeShape | MixedShape

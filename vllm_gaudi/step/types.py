@@ -89,6 +89,9 @@ class FlatBatch:
     drafting: Spans | None = None  # of the drafter's passes: one for each sample
     last_visible: np.ndarray | None = None  # if any token sees the rest of an image: the last position that each sees
 
+    def without_decodes(self) -> "FlatBatch":
+        return replace(self, decodes=Spans(*(column[:0] for column in self.decodes)))
+
     def rows(self) -> np.ndarray:
         """Gives the row of each token."""
         decodes = self.decodes.rows.repeat(self.decode_query_len)
@@ -126,6 +129,11 @@ class Batch:
     drafting_attention: HostAttention = ()  # as `host_attention`, for the drafter's passes
     launches: Sequence[ExtraLaunch] = ()  # which come before the model
     stays_on_rank: bool = False
+    warms_up: bool = False
+
+    def real_counts(self, real: int, padded: int) -> range:
+        """See `StepContext.real_counts`."""
+        return range(1, padded + 1) if self.warms_up else range(real, real + 1)
 
 
 @dataclass(frozen=True)

@@ -1,17 +1,23 @@
 """Chooses the form in which a device keeps a quantized matrix. The work is done on the host, which then uploads it."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, fields, replace
-from typing import Literal, TypeVar
+from dataclasses import dataclass, replace
+from typing import Literal
 
 import torch
 from torch import Tensor
 
 from vllm_gaudi.ops.fp8 import FP8, FP8_MAX, Fp8BlockMatrix, Fp8Matrix, kernel_dtype
-from vllm_gaudi.ops.packed import BlockMatrix, Int4Matrix, Matrix, ScaledMatrix, bridge_offers_group_index
+from vllm_gaudi.ops.packed import (
+    BlockMatrix,
+    Int4Matrix,
+    Int4Rows,
+    Matrix,
+    Packed,
+    ScaledMatrix,
+    bridge_offers_group_index,
+    with_each_tensor,
+)
 from vllm_gaudi.weights.formats import Format
-
-AnyPacked = TypeVar("AnyPacked", ScaledMatrix, BlockMatrix, Int4Matrix, Fp8Matrix, Fp8BlockMatrix)
 
 
 @dataclass(frozen=True)
@@ -22,7 +28,9 @@ class Packing:
     fp8_limit: float = FP8_MAX
     fp8_kernel: bool = False
     int4_kernel: bool = False
+    int4_experts: bool = False  # whether this is for the 4-bit kernel of experts
     mxfp4_kernel: bool = False
+    stacks: bool = False  # whether a layer's experts are kept in one stack
     block_kernel: Literal["product", "experts"] | None = None  # the one that may take block scales
     round_blocks_again: bool = False  # to one scale a row
 
@@ -39,6 +47,9 @@ class Packing:
     def __call__(self, layout: Format, matrix: ScaledMatrix, input_scale: Tensor | None = None) -> Matrix:
         if not self.stays_packed:
             return self.plain(matrix.widened(self.dtype))
+        fits_int4_experts = matrix.groups is None and matrix.codes.shape[1] % 8 == 0 and self.dtype == torch.bfloat16
+        if layout.bits == 4 and self.int4_experts and fits_int4_experts:
+            return self._upload(_as_int4_rows(matrix))
         if layout.bits == 4 and len(matrix.codes) % 8 == 0:
             return self._upload(self._as_int4(matrix))
         if matrix.codes.dtype != FP8:
@@ -85,8 +96,8 @@ class Packing:
             return matrix
         return replace(matrix, codes=(matrix.codes.float() / stretch).to(FP8), scales=matrix.scales * stretch)
 
-    def _upload(self, matrix: AnyPacked) -> AnyPacked:
-        return _with_each_tensor(matrix, lambda tensor: tensor.contiguous().to(self.device))
+    def _upload(self, matrix: Packed) -> Packed:
+        return with_each_tensor(matrix, lambda tensor: tensor.contiguous().to(self.device))
 
 
 def _block_scales(layout: Format, matrix: ScaledMatrix) -> Tensor | None:
@@ -100,12 +111,12 @@ def _block_scales(layout: Format, matrix: ScaledMatrix) -> Tensor | None:
 
 
 def copy_of(matrix: Matrix) -> Matrix:
-    return matrix.clone() if isinstance(matrix, Tensor) else _with_each_tensor(matrix, Tensor.clone)  # type: ignore[type-var]
+    return with_each_tensor(matrix, Tensor.clone)
 
 
-def _with_each_tensor(matrix: AnyPacked, change: Callable[[Tensor], Tensor]) -> AnyPacked:
-    values = {field.name: getattr(matrix, field.name) for field in fields(matrix)}
-    return replace(matrix, **{name: change(value) for name, value in values.items() if isinstance(value, Tensor)})  # type: ignore[arg-type]
+def _as_int4_rows(matrix: ScaledMatrix) -> Int4Rows:
+    zeros = torch.zeros_like(matrix.scales) if matrix.zeros is None else matrix.zeros.expand_as(matrix.scales)
+    return Int4Rows(_pack_nibbles(matrix.codes), matrix.scales.bfloat16(), (zeros + 8).bfloat16())
 
 
 def _pack_nibbles(signed: Tensor) -> Tensor:

@@ -21,8 +21,12 @@ def software():
     return os.environ.get("STANDIN_SOFTWARE") or _software_for_torch()
 
 
+def is_at_least(*release):
+    return tuple(int(part) for part in re.findall(r"\d+", software())) >= release
+
+
 def has_new_rules():
-    return tuple(int(part) for part in re.findall(r"\d+", software())) >= NEW_RULES_SINCE
+    return is_at_least(*NEW_RULES_SINCE)
 
 
 class PosedDistribution(importlib.metadata.Distribution):

@@ -51,7 +51,7 @@ class NoCache(Cache):
         """There is nothing to keep."""
 
     def slot_mapping(self, rows: np.ndarray | int, positions: np.ndarray) -> np.ndarray:
-        return np.zeros_like(positions)
+        return np.ones_like(positions)
 
 
 def texts_of(batch: FlatBatch) -> list[Run]:

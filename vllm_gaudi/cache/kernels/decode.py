@@ -1,115 +1,137 @@
-"""Attends for a mixed step's decodes, in groups whose blocks one launch has room to gather.
+"""Attends for a mixed step's decodes, and for those of a decode step whose list is long.
 
-That is 1/32 of the card's memory, or one request. A decode step that lists more, as many requests on one long prefix
-do, also runs as several groups.
+A long list is read in place if it can be. Any other is gathered, in groups whose blocks one launch has room for. That
+is 1/32 of the card's memory, or one request.
 """
 
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from vllm_gaudi.cache.kernels.kernel import FilledCall, OneGraphKernel, Workspace
+from vllm_gaudi.cache.kernels.kernel import CallGraph, FilledCall, Kernel, LayerTensors, PlainLayer, Workspace
+from vllm_gaudi.cache.long_lists import LongLists, in_pool_order
+from vllm_gaudi.cache.visible_blocks import Positions, VisibleBlocks
 from vllm_gaudi.compile.compiler import Compiler
-from vllm_gaudi.ops import KVCache, paged_attention
-from vllm_gaudi.ops.paged_attention import paged_attention_of_runs
-from vllm_gaudi.step.buckets import cdiv, round_up, up_to
+from vllm_gaudi.ops import BlockList
+from vllm_gaudi.ops.paged_attention import Decoded, Reading, attend_decodes
+from vllm_gaudi.step.buckets import Ladder, cdiv, round_up, up_to
 from vllm_gaudi.step.layout import BLOCKS, QUERIES, Queries, count_records, offset_after
-from vllm_gaudi.step.opaque import Stored
-from vllm_gaudi.step.shapes import CallType, KernelCall
+from vllm_gaudi.step.shapes import CallType, KernelCall, SizedSections
 from vllm_gaudi.step.types import FlatBatch, Spans
 
-DECODE_GROUP = CallType("decode group", lambda queries, blocks: [(QUERIES, queries), (BLOCKS, blocks)])
+
+def _sections(queries: int, blocks: int) -> SizedSections:
+    return [(QUERIES, queries), (BLOCKS, blocks)]
 
 
-class DecodeGroups(OneGraphKernel):
-    call_types = (DECODE_GROUP,)
+DECODE_GROUP = CallType("decode group", _sections)
+IN_PLACE = CallType("decodes in place", _sections)
+
+
+class DecodeGroups(Kernel):
+    def __init__(self, visible: VisibleBlocks, long_lists: LongLists | None) -> None:
+        super().__init__(visible)
+        self.keeps_sums = False  # for a later call to merge into
+        self._long_lists = long_lists
+        self._decode_query_len = self.buckets.limits.decode_query_len
+
+    @property
+    def gathered_sizes(self) -> Ladder:
+        return up_to(self.buckets.blocks, self.buckets.limits.max_rows * self.visible.most_blocks_of_decode())
 
     def plan(self, batch: FlatBatch) -> tuple[list[FilledCall], FlatBatch]:
-        none_left = Spans(*(column[:0] for column in batch.decodes))
-        return list(self._groups(batch.decodes)), replace(batch, decodes=none_left)
+        return self.calls(batch.decodes), batch.without_decodes()
 
-    def _groups(self, decodes: Spans) -> Iterator[FilledCall]:
-        """The tokens are the first of the flat batch. No request lists more blocks than a group may."""
-        block_counts = self.visible.count_blocks(decodes.firsts, decodes.lasts)
-        list_ends = block_counts.cumsum()
-        first = 0
+    def calls(self, decodes: Spans, skipped: Positions = 0) -> list[FilledCall]:
+        """The tokens are the first of the flat batch. Each request may skip some of its first blocks, but not all."""
+        if not len(decodes.rows):
+            return []
+        block_list = self.visible.block_list(*decodes, skipped)
+        span = self._long_lists and self._long_lists.span_of(np.asarray(block_list.ids))
+        if span:
+            records = [self.queries_of(decodes), in_pool_order(block_list)]
+            return [FilledCall(self._call(IN_PLACE, span), records)]
+        return list(self._groups(decodes, block_list))
+
+    def _groups(self, decodes: Spans, block_list: BlockList) -> Iterator[FilledCall]:
+        """No request lists more blocks than a group may."""
+        ids, owners, starts = block_list
+        list_ends = np.bincount(owners).cumsum()
+        first = list_start = 0
         while first < len(decodes.rows):
-            list_start = list_ends[first] - block_counts[first]
             stop = int(list_ends.searchsorted(list_start + self.buckets.blocks[-1], side="right"))
-            yield self._group(first, Spans(*(column[first:stop] for column in decodes)))
+            own = slice(list_start, int(list_ends[stop - 1]))
+            queries = self.queries_of(Spans(*(column[first:stop] for column in decodes)), first)
+            call = self._call(DECODE_GROUP, round_up(self.buckets.blocks, own.stop - own.start))
+            yield FilledCall(call, [queries, BlockList(ids[own], owners[own] - first, starts[own])])
             first = stop
+            list_start = own.stop
 
-    def _group(self, first: int, decodes: Spans) -> FilledCall:
+    def queries_of(self, decodes: Spans, first: int = 0) -> Queries:
         owners = np.arange(len(decodes.rows))
-        token_indexes = (first + owners) * self.buckets.limits.decode_query_len
-        block_list = self.visible.block_list(*decodes)
-        call = self._call(round_up(self.buckets.blocks, len(block_list.ids)))
-        return FilledCall(call, [Queries(token_indexes, owners, decodes.firsts), block_list])
+        return Queries((first + owners) * self._decode_query_len, owners, decodes.firsts)
 
-    def _call(self, blocks: int) -> KernelCall:
-        return KernelCall(DECODE_GROUP, self.buckets.rows[-1], blocks)
+    def _call(self, call_type: CallType, blocks: int) -> KernelCall:
+        return KernelCall(call_type, self.buckets.rows[-1], blocks)
 
     def families(self) -> list[list[KernelCall]]:
-        longest_list = self.buckets.limits.max_rows * self.visible.most_blocks_of_decode()
-        return [[self._call(blocks) for blocks in up_to(self.buckets.blocks, longest_list)]]
+        gathered = [self._call(DECODE_GROUP, blocks) for blocks in self.gathered_sizes]
+        in_place = [self._call(IN_PLACE, span) for span in self._long_lists.spans] if self._long_lists else []
+        return [gathered, in_place] if in_place else [gathered]
 
     def most_records(self, decodes: int, chunks: int) -> int:
+        """No span is longer than the longest group."""
         fewest_in_full_group = self.buckets.blocks[-1] // self.visible.most_blocks_of_decode()
-        return cdiv(decodes, fewest_in_full_group) * count_records(self.families()[0][-1].sections())
+        largest = self._call(DECODE_GROUP, self.gathered_sizes[-1])
+        return cdiv(decodes, fewest_in_full_group) * count_records(largest.sections())
+
+    def graphs(self) -> Mapping[CallType, CallGraph]:
+        return {DECODE_GROUP: self._attend_gathered, IN_PLACE: self._attend_in_place}
 
     def connect(self, space: Workspace, compiler: Compiler) -> None:
         super().connect(space, compiler)
-        self._decode_query_len = self.buckets.limits.decode_query_len
-        self._attend = compiler.compile(self._attend_runs if self._decode_query_len > 1 else self._attend_group)
+        if self.keeps_sums:
+            space.make_room_to_merge()
 
     # What follows is traced.
 
-    def _attend_group(
-        self,
-        queries: Tensor,
-        stored: Stored,
-        sinks: Tensor | None,
-        buffer: Tensor,
-        offset: Tensor,
-        query_range: Tensor,
-        block_range: Tensor,
-    ) -> Tensor:
-        query_records = query_range + offset
-        block_records = block_range + offset_after(query_records)
-        token_indexes, _, positions = QUERIES.read(buffer, query_records)
-        query = queries.index_select(0, token_indexes)
-        cache = KVCache.of(stored, self.space.block_size)
-        blocks = BLOCKS.read(buffer, block_records)
-        output = paged_attention(query, positions, cache, blocks, self.space.rule, sinks=sinks)
-        self.space.results.index_copy_(0, token_indexes.long(), output)
-        return offset_after(block_records)
+    def _attend_gathered(self, layer: PlainLayer, offset: Tensor, query_range: Tensor, block_range: Tensor) -> Tensor:
+        return self._store(*self.attend(LayerTensors(*layer), offset, query_range, block_range, in_place=False))
 
-    def _attend_runs(
-        self,
-        queries: Tensor,
-        stored: Stored,
-        sinks: Tensor | None,
-        buffer: Tensor,
-        offset: Tensor,
-        query_range: Tensor,
-        block_range: Tensor,
-    ) -> Tensor:
-        """Under speculation each record stands for a token and its drafts, whose positions the device has set."""
+    def _attend_in_place(self, layer: PlainLayer, offset: Tensor, query_range: Tensor, block_range: Tensor) -> Tensor:
+        return self._store(*self.attend(LayerTensors(*layer), offset, query_range, block_range, in_place=True))
+
+    def _store(self, token_indexes: Tensor, decoded: Decoded, next_offset: Tensor) -> Tensor:
+        if self.keeps_sums:
+            self.space.keep(token_indexes, decoded.as_partial())
+        else:
+            self.space.finish(token_indexes, decoded.output)
+        return next_offset
+
+    def attend(
+        self, layer: LayerTensors, offset: Tensor, query_range: Tensor, block_range: Tensor, in_place: bool
+    ) -> tuple[Tensor, Decoded, Tensor]:
+        """Gives the tokens' indexes, their results, and the next offset."""
+        space = self.space
+        width = self._decode_query_len
         query_records = query_range + offset
         block_records = block_range + offset_after(query_records)
-        first_tokens = QUERIES.read(buffer, query_records).token_indexes[:, None]
-        token_indexes = (first_tokens + torch.arange(self._decode_query_len, device=buffer.device)).flatten()
-        token_indexes = token_indexes.clamp(max=self.space.spare_token)
-        output = paged_attention_of_runs(
-            queries.index_select(0, token_indexes),
-            self.space.positions_of(buffer, token_indexes).reshape(-1, self._decode_query_len),
-            KVCache.of(stored, self.space.block_size),
-            BLOCKS.read(buffer, block_records),
-            self.space.rule,
-            sinks,
+        token_indexes, _, positions = QUERIES.read(layer.buffer, query_records)
+        if width > 1:  # each record stands for a token and its drafts, whose positions the device has set
+            token_indexes = (token_indexes[:, None] + torch.arange(width, device=offset.device)).flatten()
+            token_indexes = token_indexes.clamp(max=space.spare_token)
+            positions = space.positions_of(layer.buffer, token_indexes)
+        weights = layer.weights()
+        output, peaks, sums = attend_decodes(
+            layer.absorbed_queries(token_indexes),
+            positions,
+            space.cache_of(layer),
+            BLOCKS.read(layer.buffer, block_records),
+            space.rule,
+            weights.sinks,
+            Reading(in_place, space.product_limit),
+            width,
         )
-        self.space.results.index_copy_(0, token_indexes.long(), output)
-        return offset_after(block_records)
+        return token_indexes, Decoded(weights.projected(output), peaks, sums), offset_after(block_records)

@@ -1,19 +1,25 @@
 """Defines what a kernel is."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from vllm_gaudi.cache.spec import AttentionSpec, Extras
+from vllm_gaudi.cache.spec import AttentionSpec, LayerWeights
 from vllm_gaudi.cache.visible_blocks import VisibleBlocks
 from vllm_gaudi.compile.compiler import Compiler
+from vllm_gaudi.device.base import Device
+from vllm_gaudi.ops import KVCache
+from vllm_gaudi.ops.partial import Partial, merge
 from vllm_gaudi.ops.prefill_attention import SoftmaxMode
 from vllm_gaudi.step.layout import TOKENS, Filled, Layout
 from vllm_gaudi.step.opaque import Stored
 from vllm_gaudi.step.shapes import CallType, KernelCall
 from vllm_gaudi.step.types import FlatBatch
+
+PlainLayer = tuple  # the fields of `LayerTensors`, as a replay can follow them
+CallGraph = Callable[..., Tensor]
 
 
 class FilledCall(NamedTuple):
@@ -26,8 +32,20 @@ class LayerTensors(NamedTuple):
 
     queries: Tensor  # of all tokens, and a spare one for padding
     stored: Stored
-    extras: Extras
+    plain_weights: tuple[Tensor | None, ...]  # the fields of `LayerWeights`
     buffer: Tensor
+    tokens_offset: Tensor | None  # as in `GroupPlace`
+
+    def weights(self) -> LayerWeights:
+        return LayerWeights(*self.plain_weights)
+
+    def absorbed_queries(self, token_indexes: Tensor) -> Tensor:
+        return self.weights().absorbed(self.queries.index_select(0, token_indexes))
+
+
+def product_limit(spec: AttentionSpec, device: Device) -> float | None:
+    """See `Reading.fp8_limit`."""
+    return device.fp8_limit if spec.fp8 and device.kernels.fp8_attention and not spec.rule.large_scores else None
 
 
 class Workspace:
@@ -41,23 +59,48 @@ class Workspace:
         self.rule = spec.rule
         # Sinks need the true sums.
         self.softmax_mode: SoftmaxMode = "None" if spec.sinks else compiler.device.softmax_mode
+        self.product_limit = product_limit(spec, compiler.device)
         self.block_size = layout.buckets.limits.block_size
         self.spare_token = layout.buckets.spare_token
         self.tokens_offset = layout.tokens_offset
-        size = (self.spare_token + 1, spec.heads, spec.head_size)
-        self.queries = compiler.buffer(size, spec.dtype)
-        self.results = torch.zeros_like(self.queries)
+        self.queries = compiler.buffer((self.spare_token + 1, spec.heads, spec.query_size), spec.dtype)
+        self.results = self.queries.new_zeros(self.spare_token + 1, spec.heads, spec.result_size)
+        self._so_far: Partial | None = None
+
+    def make_room_to_merge(self) -> None:
+        """The results so far are in float32, so that rounding does not add up over many calls."""
+        if self._so_far is None:
+            outputs = torch.zeros_like(self.results, dtype=torch.float32)
+            self._so_far = Partial(outputs, outputs.new_zeros(*outputs.shape[:2], 1))
+
+    # What follows is traced.
+
+    def cache_of(self, layer: LayerTensors) -> KVCache:
+        return KVCache.of(layer.stored, self.block_size)
 
     def positions_of(self, buffer: Tensor, token_indexes: Tensor) -> Tensor:
-        """This is traced."""
         records = torch.where(token_indexes < self.spare_token, token_indexes, 0) + self.tokens_offset
         return TOKENS.read(buffer, records).positions
+
+    def finish(self, token_indexes: Tensor, output: Tensor) -> None:
+        self.results.index_copy_(0, token_indexes.long(), output.to(self.results.dtype))
+
+    def keep(self, token_indexes: Tensor, attended: Partial) -> None:
+        """Keeps a result for later calls to merge theirs into. There may be none, so it is also a finished one."""
+        assert self._so_far is not None
+        self._so_far.output.index_copy_(0, token_indexes.long(), attended.output.float())
+        self._so_far.log_sum.index_copy_(0, token_indexes.long(), attended.log_sum)
+        self.finish(token_indexes, attended.output)
+
+    def merge(self, token_indexes: Tensor, attended: Partial) -> None:
+        assert self._so_far is not None
+        so_far = Partial(*[field.index_select(0, token_indexes) for field in self._so_far])
+        self.keep(token_indexes, merge(so_far, Partial(attended.output.float(), attended.log_sum)))
 
 
 class Kernel:
     """Each attention group plans with a kernel of its own. Only the first of each type is connected, and runs."""
 
-    call_types: tuple[CallType, ...]
     space: Workspace
 
     def __init__(self, visible: VisibleBlocks) -> None:
@@ -76,24 +119,20 @@ class Kernel:
         """Gives the most records that its calls can have in a step with so many requests of either sort."""
         raise NotImplementedError
 
-    def connect(self, space: Workspace, compiler: Compiler) -> None:
-        """A subclass compiles its graphs here."""
-        self.space = space
-        self._index_range = compiler.index_range
+    def graphs(self) -> Mapping[CallType, CallGraph]:
+        """Gives a function to compile for each of its types of call.
 
-    def run(self, call: KernelCall, layer: LayerTensors, offset: Tensor) -> Tensor:
-        """Launches a graph that reads its sections at `offset` and writes to the results. It gives the next offset."""
+        That takes a `PlainLayer`, the offset of its sections, and index ranges for its queries and its blocks. It
+        writes to the results, and gives the next offset.
+        """
         raise NotImplementedError
 
-
-class OneGraphKernel(Kernel):
-    """All its calls go to one graph, which `connect` compiles. That is told the numbers of queries and of blocks."""
-
-    _attend: Callable[..., Tensor]
+    def connect(self, space: Workspace, compiler: Compiler) -> None:
+        self.space = space
+        self._index_range = compiler.index_range
+        self._graphs = {call_type: compiler.compile(graph) for call_type, graph in self.graphs().items()}
 
     def run(self, call: KernelCall, layer: LayerTensors, offset: Tensor) -> Tensor:
         query_range = self._index_range(call.queries, "queries")
-        block_range = self._index_range(call.blocks, "blocks")
-        return self._attend(
-            layer.queries, layer.stored, layer.extras.sinks, layer.buffer, offset, query_range, block_range
-        )
+        block_range = self._index_range(call.blocks, "blocks") if call.blocks else None
+        return self._graphs[call.type](tuple(layer), offset, query_range, block_range)

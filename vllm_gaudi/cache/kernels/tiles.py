@@ -3,21 +3,21 @@
 Layers with a window, a soft cap or large scores take tiles for all their chunks.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
 from torch import Tensor
 
-from vllm_gaudi.cache.kernels.kernel import FilledCall, OneGraphKernel, Workspace
+from vllm_gaudi.cache.kernels.kernel import CallGraph, FilledCall, Kernel, LayerTensors, PlainLayer, Workspace
 from vllm_gaudi.cache.visible_blocks import VisibleBlocks, spread
 from vllm_gaudi.compile.compiler import Compiler
-from vllm_gaudi.ops import KVCache, prefill_attention
-from vllm_gaudi.ops.sliced_attention import attend_to_tile, with_sinks
+from vllm_gaudi.ops import prefill_attention
+from vllm_gaudi.ops.partial import with_sinks
+from vllm_gaudi.ops.sliced_attention import attend_to_tile
 from vllm_gaudi.step.buckets import make_ladder, round_up, up_to, with_least_sizes
 from vllm_gaudi.step.layout import BLOCKS, QUERIES, Queries, count_records, offset_after
-from vllm_gaudi.step.opaque import Stored
 from vllm_gaudi.step.shapes import CallType, KernelCall
 from vllm_gaudi.step.types import FlatBatch, Run
 
@@ -28,9 +28,7 @@ FEWEST_QUERIES = 64  # these go in one tile, whatever its area
 TILE = CallType("prefill tile", lambda queries, blocks: [(QUERIES, queries), (BLOCKS, blocks)])
 
 
-class PrefillTiles(OneGraphKernel):
-    call_types = (TILE,)
-
+class PrefillTiles(Kernel):
     def __init__(self, visible: VisibleBlocks, most_queries: int) -> None:
         super().__init__(visible)
         limits = self.buckets.limits
@@ -111,36 +109,32 @@ class PrefillTiles(OneGraphKernel):
     def _records_of_largest(self) -> int:
         return max(count_records(tile.sections()) for tile in self._every_tile())
 
+    def graphs(self) -> Mapping[CallType, CallGraph]:
+        return {TILE: self._attend_tile}
+
     def connect(self, space: Workspace, compiler: Compiler) -> None:
         super().connect(space, compiler)
         rule = space.rule
         self._fused = compiler.device.kernels.sdpa
         self._has_sums = compiler.device.kernels.sdpa_slices and not (rule.large_scores or rule.soft_cap or rule.ahead)
-        self._attend = compiler.compile(self._attend_tile)
 
     # What follows is traced.
 
-    def _attend_tile(
-        self,
-        queries: Tensor,
-        stored: Stored,
-        sinks: Tensor | None,
-        buffer: Tensor,
-        offset: Tensor,
-        query_range: Tensor,
-        block_range: Tensor,
-    ) -> Tensor:
+    def _attend_tile(self, plain: PlainLayer, offset: Tensor, query_range: Tensor, block_range: Tensor) -> Tensor:
+        layer = LayerTensors(*plain)
+        buffer = layer.buffer
+        sinks = layer.weights().sinks
         query_records = query_range + offset
         block_records = block_range + offset_after(query_records)
         token_indexes, owners, positions = QUERIES.read(buffer, query_records)
-        query = queries.index_select(0, token_indexes)
-        cache = KVCache.of(stored, self.space.block_size)
+        query = layer.absorbed_queries(token_indexes)
+        cache = self.space.cache_of(layer)
         blocks = BLOCKS.read(buffer, block_records)
         rule = self.space.rule
         softmax_mode = self.space.softmax_mode
         if sinks is not None and self._has_sums:
             tile = attend_to_tile(query, positions, owners, cache, blocks, rule, softmax_mode)
-            output = with_sinks(tile, sinks).output.to(query.dtype)
+            output = with_sinks(tile, sinks).output
         else:
             last_visible = None
             if rule.ahead:  # the records then hold these in place of the queries' own positions
@@ -158,5 +152,5 @@ class PrefillTiles(OneGraphKernel):
                 sinks=sinks,
                 last_visible=last_visible,
             )
-        self.space.results.index_copy_(0, token_indexes.long(), output)
+        self.space.finish(token_indexes, layer.weights().projected(output))
         return offset_after(block_records)

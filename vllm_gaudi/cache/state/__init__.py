@@ -6,4 +6,6 @@ preemption need. The recurrence's state is float32 by default, since it would ot
 A decode step advances the state inside the layer's graph. A mixed step does so behind the opaque op: one call for all
 decodes, and calls of 64 or 512 tokens for each chunk. Within a call, 64 tokens at a time are worked on by matrix
 products. Padding adds nothing and decays nothing, and padded rows go to the spare one.
+
+Decodes gather their rows' states, unless those are large and most rows decode. Then all rows are advanced in place.
 """

@@ -1,6 +1,7 @@
 """Keeps the states of all state layers by row, and cuts each step's tokens for them."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from vllm_gaudi.cache.state.layer import LayerState
 from vllm_gaudi.cache.state.mixed import STATE_OF_DECODES, STATE_OF_RUN, MixedState, StateRun
@@ -12,6 +13,7 @@ from vllm_gaudi.step.shapes import KernelCall
 from vllm_gaudi.step.types import FlatBatch
 
 LONG_CALL = 8 * CHUNK  # each size is a graph of its own, since the chunks within it follow one another
+IN_PLACE_BYTES = 32 << 20  # of a layer's states. Fewer stay on the chip, so gathering them costs little.
 
 
 class RowState:
@@ -20,6 +22,9 @@ class RowState:
     def __init__(self, layers: Sequence[LayerState], buckets: Buckets, compiler: Compiler) -> None:
         self.buckets = buckets
         self.sizes = (CHUNK, LONG_CALL) if buckets.limits.longest_chunk > LONG_CALL // 2 else (CHUNK,)
+        for layer in layers if compiler.device.kernels.in_place_state else ():
+            if layer.spec.recurrence and layer.spec.row_bytes * buckets.spare_row >= IN_PLACE_BYTES:
+                layer.spec = replace(layer.spec, in_place_from=buckets.spare_row // 2 + 1)
         specs = dict.fromkeys(layer.spec for layer in layers)
         by_spec = {spec: MixedState(spec, buckets.most_tokens, compiler) for spec in specs}
         for layer in layers:

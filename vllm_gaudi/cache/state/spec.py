@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from vllm_gaudi.ops.gather import gather_rows
-from vllm_gaudi.ops.recurrence import Recurrence, advance_one, advance_run
+from vllm_gaudi.ops.recurrence import Recurrence, Terms, advance_one, advance_run
 from vllm_gaudi.step.opaque import Stored
 
 
@@ -27,6 +27,7 @@ class StateSpec:
     state_dtypes: tuple[torch.dtype, ...]
     gates: int = 0
     recurrence: Recurrence | None = None  # it gets the convolution's result through SiLU
+    in_place_from: int | None = None  # so many decodes advance the recurrence of all rows, where it lies
 
     @property
     def result_size(self) -> int:
@@ -47,14 +48,19 @@ class StateSpec:
         self, inputs: Tensor, rows: Tensor, positions: Tensor, states: Stored, weights: Sequence[Tensor]
     ) -> Tensor:
         """Advances each of the `rows` by one token."""
-        own = _read(states, rows, positions)
+        in_place = self.in_place_from is not None and rows.shape[0] >= self.in_place_from
+        gathered = states[:1] if in_place else states
+        own = _read(gathered, rows, positions)
         window = torch.cat((own[0], inputs[:, None, : self.channels].float()), dim=1)
         output = (window * weights[0]).sum(1) + weights[1]
         if self.recurrence:
             terms = self.recurrence.terms(F.silu(output), inputs[:, self.channels :].float(), *weights[2:])
-            output, own[1] = advance_one(terms, own[1])
+            if in_place:
+                output = _advance_in_place(terms, rows, positions, states[1])
+            else:
+                output, own[1] = advance_one(terms, own[1])
         own[0] = window[:, 1:]
-        _write(states, rows, own)
+        _write(gathered, rows, own)
         return output.flatten(1).to(self.dtype)
 
     def advance_run(
@@ -74,6 +80,18 @@ class StateSpec:
         own[0] = window.index_select(0, torch.arange(self.kernel - 1, device=inputs.device) + length)
         _write(states, row, [state[None] for state in own])
         return output.flatten(1).to(self.dtype)
+
+
+def _advance_in_place(terms: Terms, rows: Tensor, positions: Tensor, state: Tensor) -> Tensor:
+    """A row that is not in the step gets terms of zero, which neither decay its state nor add to it."""
+
+    def by_row(by_token: Tensor) -> Tensor:
+        return by_token.new_zeros(state.shape[0], *by_token.shape[1:]).index_copy(0, rows.long(), by_token)
+
+    old = torch.where(by_row(positions == 0)[:, None, None, None], 0, state).float()
+    output, new = advance_one(Terms(*[None if term is None else by_row(term) for term in terms]), old)
+    state.copy_(new)
+    return output.index_select(0, rows)
 
 
 def _read(states: Stored, rows: Tensor, positions: Tensor) -> list[Tensor]:

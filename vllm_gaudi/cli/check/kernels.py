@@ -13,8 +13,9 @@ from vllm_gaudi.cli.check.switches import skipped, way_around
 from vllm_gaudi.compile.compiler import Compiler
 from vllm_gaudi.device.base import Device
 from vllm_gaudi.ops.noise import exponential_from_bits, exponential_noise
+from vllm_gaudi.ops.partial import merge
 from vllm_gaudi.ops.prefill_attention import SoftmaxMode
-from vllm_gaudi.ops.sliced_attention import attend_causally, attend_to_slice, merge
+from vllm_gaudi.ops.sliced_attention import attend_causally, attend_to_slice
 
 TOLERANCE = 0.03  # of the largest value; bfloat16 rounds to 0.004
 _RULE = ops.AttentionRule(scale=128**-0.5)

@@ -42,7 +42,7 @@ class SpeedReport:
         return [
             "",
             f"An estimate for {self.load}. None of it was measured on a card.",
-            f"  Tokens a second      {self.tokens_per_second:,.0f}; its error so far allows {least:,.0f} to {most:,.0f}",
+            f"  Tokens a second      {self.tokens_per_second:,.0f}, or from {least:,.0f} to {most:,.0f}",
             f"  Time to first token  {self.time_to_first_token_ms:,.0f} ms",
             f"  Time a token         {self.time_per_token_ms:,.1f} ms",
             f"  Warm-up              roughly {self.warmup_minutes:,.0f} minutes",

@@ -11,9 +11,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from vllm_gaudi.compile.compiler import Compiler
-from vllm_gaudi.step.context import step_input
+from vllm_gaudi.step.context import step_input, step_size
 
 SLOTS_INPUT = "adapter_slots"  # [tokens, 1]
+FEW_SLOTS = 4
+# These three are there only if the space gathers.
+SLOT_COUNT = "adapter_slot_count"  # the few, or all
+GATHERED_ROWS = "gathered_adapter_rows"  # [few * rank]: those of the slots in use, in any B
+GATHERED_OWNERS = "gathered_adapter_owners"  # the slot of each of those, or -1
 
 
 class Pair(NamedTuple):
@@ -27,6 +32,7 @@ class SlotSpace(NamedTuple):
     slots: int
     rank: int
     dtype: torch.dtype
+    gathers: bool = False  # whether a step with few slots in use works on those alone
 
 
 class LowRank:
@@ -49,11 +55,18 @@ class LowRank:
         A select, unlike a product with 0, lets no other adapter's overflow through.
         """
         slots = step_input(SLOTS_INPUT)
-        low = torch.where(slots == self._owners, F.linear(x, self._a), 0)
-        if len(self._bs) == 1:
-            return low @ self._bs[0]
-        parts = low.split(self._columns, dim=-1)
-        return torch.cat([part @ b for part, b in zip(parts, self._bs, strict=True)], dim=-1)
+        if self._space.gathers and step_size(SLOT_COUNT) < self._space.slots:
+            rows = step_input(GATHERED_ROWS)
+            a = self._a.unflatten(0, (len(self._bs), -1)).index_select(1, rows).flatten(0, 1)
+            bs = [b.index_select(0, rows) for b in self._bs]
+            owners = step_input(GATHERED_OWNERS).expand(len(bs), -1).flatten()
+        else:
+            a, bs, owners = self._a, self._bs, self._owners
+        low = torch.where(slots == owners, F.linear(x, a), 0)
+        if len(bs) == 1:
+            return low @ bs[0]
+        parts = low.unflatten(-1, (len(bs), -1)).unbind(-2)
+        return torch.cat([part @ b for part, b in zip(parts, bs, strict=True)], dim=-1)
 
     def fill(self, slot_rows: Tensor, pairs: Sequence[Pair | None]) -> None:
         """Fills a slot with one upload and one launch, of the same shape for any rank.

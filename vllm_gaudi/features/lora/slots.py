@@ -10,7 +10,15 @@ from torch import Tensor
 
 from vllm_gaudi.device.base import Device
 from vllm_gaudi.features.lora.adapter import Adapter
-from vllm_gaudi.features.lora.linear import SLOTS_INPUT, LowRank, SlotSpace
+from vllm_gaudi.features.lora.linear import (
+    FEW_SLOTS,
+    GATHERED_OWNERS,
+    GATHERED_ROWS,
+    SLOT_COUNT,
+    SLOTS_INPUT,
+    LowRank,
+    SlotSpace,
+)
 from vllm_gaudi.step.layout import Column, Section
 from vllm_gaudi.step.part import Part, StepReader, StepWriter
 from vllm_gaudi.step.types import Request
@@ -18,6 +26,7 @@ from vllm_gaudi.step.types import Request
 
 class TokenSlots(NamedTuple):
     slots: Column  # of each token's adapter; 0 for the base model
+    in_use: Column  # if the step gathers: all its slots, each once, and then zeros
 
 
 TOKEN_SLOTS = Section(TokenSlots)
@@ -27,11 +36,13 @@ class AdapterSlots(Part):
     """Slots count from 1. A step in flight is not disturbed by a swap, since the device works in order."""
 
     sections = (TOKEN_SLOTS,)
-    step_inputs = (SLOTS_INPUT,)
 
     def __init__(self, layers: Sequence[LowRank], space: SlotSpace, max_rows: int, device: Device) -> None:
         self._layers = layers
+        self._space = space
         self._count = space.slots
+        self.step_inputs = (SLOTS_INPUT, GATHERED_ROWS, GATHERED_OWNERS) if space.gathers else (SLOTS_INPUT,)
+        self.step_sizes = {SLOT_COUNT: (FEW_SLOTS, space.slots)} if space.gathers else {}
         self._slot_rows = [device.upload(np.arange(space.rank) + slot * space.rank) for slot in range(space.slots)]
         self._adapters: dict[int, Adapter] = {}  # by row
         self._slots = OrderedDict[int, int]()  # by fingerprint, the least recently used first
@@ -46,10 +57,23 @@ class AdapterSlots(Part):
         self._by_row[row] = 0
 
     def write(self, step: StepWriter) -> None:
-        step.records[TOKEN_SLOTS] = TokenSlots(self.for_tokens(step.batch.rows()))
+        slots = self.for_tokens(step.batch.rows())
+        in_use = np.zeros_like(slots)
+        if self._space.gathers:
+            distinct = np.unique(slots[slots > 0])
+            in_use[: len(distinct)] = distinct
+            step.sizes[SLOT_COUNT] = FEW_SLOTS if len(distinct) <= FEW_SLOTS else self._count
+        step.records[TOKEN_SLOTS] = TokenSlots(slots, in_use)
 
     def inputs(self, step: StepReader) -> dict[str, Tensor]:
-        return {SLOTS_INPUT: step.read(TOKEN_SLOTS).slots[:, None].long()}
+        slots, in_use = step.read(TOKEN_SLOTS)
+        inputs = {SLOTS_INPUT: slots[:, None].long()}
+        if self._space.gathers:
+            rank = self._space.rank
+            few = torch.cat((in_use, in_use.new_zeros(FEW_SLOTS)))[:FEW_SLOTS, None].long()  # a step may be shorter
+            inputs[GATHERED_ROWS] = ((few - 1).clamp(min=0) * rank + torch.arange(rank, device=few.device)).flatten()
+            inputs[GATHERED_OWNERS] = torch.where(few > 0, few, -1).expand(-1, rank).flatten()
+        return inputs
 
     @torch.inference_mode()
     def warm_up(self) -> None:

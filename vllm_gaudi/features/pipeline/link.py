@@ -14,6 +14,7 @@ from vllm_gaudi.step.types import Batch
 
 class _Awaited(NamedTuple):
     work: torch.distributed.Work
+    table: Tensor
     request_ids: set[str]
 
 
@@ -23,12 +24,22 @@ class PipelineLink(Part):
     _batch: Batch  # of the running step
 
     def __init__(
-        self, group: torch.distributed.ProcessGroup, ranks: Sequence[int], place: int, last_tokens: LastTokens
+        self,
+        group: torch.distributed.ProcessGroup,
+        token_group: torch.distributed.ProcessGroup,
+        ranks: Sequence[int],
+        place: int,
+        last_tokens: LastTokens,
     ) -> None:
-        """`ranks` are those of the pipeline in order, and `place` is this one's among them."""
+        """`ranks` are those of the pipeline in order, and `place` is this one's among them.
+
+        A card serves one group's transfers in order. So tokens return in a group of their own, or the wait for them
+        would hold back the next step's states.
+        """
         self.is_first = place == 0
         self.is_last = place == len(ranks) - 1
         self._group = group
+        self._token_group = token_group
         self._ranks = ranks
         self._place = place
         self._last_tokens = last_tokens
@@ -39,7 +50,16 @@ class PipelineLink(Part):
         self._batch = batch
         needed = {request.id for request in batch.sampling}
         while len(self._awaited) > len(self._ranks) or any(each.request_ids & needed for each in self._awaited):
-            self._awaited.popleft().work.wait()
+            self._take_tokens()
+
+    def take_all_tokens(self) -> None:
+        while self._awaited:
+            self._take_tokens()
+
+    def _take_tokens(self) -> None:
+        work, table, _ = self._awaited.popleft()
+        work.wait()
+        self._last_tokens.table.copy_(table)
 
     def receive_states(self, into: Sequence[Tensor]) -> None:
         if self.is_first or self._batch.stays_on_rank:
@@ -55,12 +75,13 @@ class PipelineLink(Part):
             torch.distributed.send(real, self._ranks[self._place + 1], self._group)
 
     def after_head(self, batch: Batch) -> None:
-        """Sends the whole table over the first rank's. A token that a step is reading is the same in any later one."""
+        """Sends the whole table to the first rank. That receives it in a fresh tensor, for which no graph must wait."""
         if batch.stays_on_rank or not batch.sampling:
             return
         if self.is_last:
-            torch.distributed.send(self._last_tokens.table, self._ranks[0], self._group)
+            torch.distributed.send(self._last_tokens.table, self._ranks[0], self._token_group)
         elif self.is_first:
-            work = torch.distributed.irecv(self._last_tokens.table, self._ranks[-1], self._group)
+            table = torch.empty_like(self._last_tokens.table)
+            work = torch.distributed.irecv(table, self._ranks[-1], self._token_group)
             assert work is not None
-            self._awaited.append(_Awaited(work, {request.id for request in batch.sampling}))
+            self._awaited.append(_Awaited(work, table, {request.id for request in batch.sampling}))

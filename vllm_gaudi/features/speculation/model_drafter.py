@@ -10,7 +10,8 @@ from torch import Tensor
 from vllm_gaudi.compile.compiler import Compiler
 from vllm_gaudi.features.speculation.drafter import Drafter
 from vllm_gaudi.features.speculation.progress import Progress, Record
-from vllm_gaudi.sampling.options import OptionTable, keep_candidates, pick_random
+from vllm_gaudi.sampling.filters import Filter, Filters, keep_candidates
+from vllm_gaudi.sampling.options import OptionTable, pick_random
 from vllm_gaudi.sampling.sampler import LogitsAt
 from vllm_gaudi.step.context import StepContext
 from vllm_gaudi.step.layout import DRAFT_SAMPLES
@@ -25,6 +26,7 @@ class ModelDrafter(Drafter):
     def __init__(self, progress: Progress, max_length: int, logits_at: LogitsAt, compiler: Compiler) -> None:
         super().__init__(progress, max_length)
         self._logits_at = logits_at
+        self._device = compiler.device
         self._index_range = compiler.index_range
         self._pick = compiler.compile(self._pick_draft)
 
@@ -36,10 +38,12 @@ class ModelDrafter(Drafter):
         row_range = self._index_range(batch.shape.drafting[0], "tokens")
         needs = options.needs(batch.sampling_rows)
         table = options.on_device() if Needs.DRAW in needs else None
+        filters = Filters(options.vocabulary, self._device)
+        way = filters.for_batch(needs, len(row_range)) if Needs.FILTER in needs else None
         for index in range(self.progress.decode_query_len - 1):
             if index >= self.lag:  # one that lags has read the last token already
                 states = self._run_pass(hidden, row_range)
-            self._pick(batch.buffer, row_range, states, table, Needs.FILTER in needs)
+            self._pick(batch.buffer, row_range, states, table, way)
 
     def follow(self, hidden: Hidden) -> Tensor:
         """Runs on the step's tokens. Gives the final states, in a tensor of fixed size."""
@@ -67,6 +71,7 @@ class ModelDrafter(Drafter):
             shape=DecodeShape(rows),
             host_attention=batch.drafting_attention,
             unused_zeros=zeros,
+            real_counts=batch.real_counts(len(batch.sampling), rows),
         )
 
     # What follows is traced.
@@ -89,7 +94,7 @@ class ModelDrafter(Drafter):
         raise NotImplementedError
 
     def _pick_draft(
-        self, buffer: Tensor, row_range: Tensor, states: Tensor, table: Tensor | None, filters: bool
+        self, buffer: Tensor, row_range: Tensor, states: Tensor, table: Tensor | None, way: Filter | None
     ) -> None:
         rows = DRAFT_SAMPLES.read(buffer, row_range).rows
         own = self.progress.read(rows)
@@ -97,7 +102,7 @@ class ModelDrafter(Drafter):
         tokens = logits.argmax(-1)
         if table is not None:
             options = table.index_select(0, rows)
-            logits = keep_candidates(logits, options) if filters else logits
+            logits = keep_candidates(logits, options, way) if way else logits
             tokens, _ = pick_random(logits, options, (own.position + own.drafted).flatten(), tokens)
         self.progress.write(rows, self._with_draft(own, tokens))
 

@@ -43,7 +43,9 @@ class Verifier(Sampler):
         self._copy = compiler.compile(self._copy_progress)
 
     def warmup_options(self, shape: Shape) -> Sequence[Options]:
-        return _EVERY_DRAFT_GRAPH if shape.drafting else super().warmup_options(shape)
+        if not shape.drafting:
+            return super().warmup_options(shape)
+        return [*_EVERY_DRAFT_GRAPH, *self._filters.warmup_options(shape.drafting[0], _EVERY_DRAFT_GRAPH[-1])]
 
     def __call__(self, hidden: Hidden, grammar: GrammarMask | None) -> Pending:
         batch = hidden.batch

@@ -17,6 +17,7 @@ from vllm_gaudi.cache.spec import AttentionSpec
 from vllm_gaudi.device.base import Device
 from vllm_gaudi.errors import StartupError, refuse_any, unsupported
 from vllm_gaudi.ops import AttentionRule
+from vllm_gaudi.ops.latent import Expansion
 from vllm_gaudi.plugin.adopt.adopter import Adopter, type_name
 from vllm_gaudi.plugin.adopt.attention_backend import AttentionArguments
 from vllm_gaudi.plugin.platform.quantized import FP8_CACHES
@@ -96,18 +97,20 @@ def _adopt_encoder(layer: Attention, spec: AttentionSpec) -> None:
     layer.two_way = EncoderAttention(spec)
 
 
-def cached_layer(layer: Any, spec: AttentionSpec, device: Device, sinks: Tensor | None = None) -> LayerAttention:
+def cached_layer(
+    layer: Any, spec: AttentionSpec, device: Device, sinks: Tensor | None = None, expansion: Expansion | None = None
+) -> LayerAttention:
     """Gives the layer's attention, with an FP8 cache if the layer was built for one.
 
     Its scales are the checkpoint's, or else 1.
     """
     if layer.kv_cache_dtype not in FP8_CACHES:
-        return LayerAttention(spec, sinks=sinks)
+        return LayerAttention(spec, sinks=sinks, expansion=expansion)
     method = getattr(layer, "quant_method", None)
     given = method.take(layer) if isinstance(method, CacheScales) else None
     ones = torch.ones(spec.kv_heads, dtype=torch.float32)
     scales = Fp8Scales.for_device(*(given or (ones, ones)), device.fp8_limit, device.type)
-    return LayerAttention(replace(spec, fp8=True), scales, sinks)
+    return LayerAttention(replace(spec, fp8=True), scales, sinks, expansion=expansion)
 
 
 ATTENTION = Adopter(tuple(map(type_name, (Attention, ChunkedLocalAttention, EncoderOnlyAttention))), _adopt)

@@ -1,7 +1,8 @@
 """Finds the attention layers whose scores are too large for bfloat16, by the biases of their projections.
 
 A bias that all queries share, times one that all keys share, adds the same to every score. The softmax ignores that,
-but rounding does not: beside a score of 1,000, bfloat16 cannot hold a difference of less than 4.
+but rounding does not: beside a score of 1,000, bfloat16 cannot hold a difference of less than 4. FP8 cannot
+even hold such keys, so those layers keep their cache in the model's dtype.
 """
 
 from collections.abc import Callable, Iterator
@@ -13,26 +14,51 @@ import torch
 from torch import Tensor, nn
 from vllm.model_executor.layers.linear import LinearBase, RowParallelLinear
 
+from vllm_gaudi.cache.layer import LayerAttention
 from vllm_gaudi.log import logger
 from vllm_gaudi.ops import AttentionRule
 
 LARGE_SCORE = 32  # from here on, bfloat16 has steps of a quarter
 
 
-def mark_large_scores(model: nn.Module, always: bool, on_any_rank: Callable[[bool], bool]) -> None:
-    """Changes the rules of an adopted model's layers. Ranks must agree, or they would warm up different steps."""
+def mark_large_scores(model: nn.Module, rounds_scores: bool, always: bool, on_any_rank: Callable[[bool], bool]) -> None:
+    """Changes an adopted model's layers. Ranks must agree, or they would warm up different steps.
+
+    Where the device `rounds_scores`, the large ones become float32, or with `always`, all.
+    """
     marked = 0
-    layer: Any
+    large: list[Any] = []
     for owner in model.modules():
         for layer in owner.children():
             rule = _rule_of(layer)
-            if rule is None:
+            if rule is None or not (rounds_scores or _has_fp8_cache(layer)):
                 continue
-            if always or on_any_rank(_score_of_biases(owner, layer.head_size) * rule.scale > LARGE_SCORE):
+            is_large = on_any_rank(_score_of_biases(owner, layer.head_size) * rule.scale > LARGE_SCORE)
+            if is_large:
+                large.append(layer)
+            if rounds_scores and (is_large or always):
                 _set_rule(layer, replace(rule, large_scores=True))
                 marked += 1
     if marked:
         logger.info("Attention scores are computed in float32 in %d layers.", marked)
+    _keep_out_of_fp8(model, {layer.paged.source or layer.paged for layer in large if _has_fp8_cache(layer)})
+
+
+def _has_fp8_cache(layer: Any) -> bool:
+    return hasattr(layer, "paged") and layer.paged.spec.fp8
+
+
+def _keep_out_of_fp8(model: nn.Module, writers: set[LayerAttention]) -> None:
+    """Changes those layers, and any that read their caches."""
+    layer: Any
+    for layer in model.modules():
+        if _has_fp8_cache(layer) and (layer.paged.source or layer.paged) in writers:
+            layer.paged.spec = replace(layer.paged.spec, fp8=False)
+            layer.paged.scales = None
+            layer.kv_cache_dtype = "auto"  # vLLM's planner reads these two
+            layer.kv_cache_torch_dtype = layer.paged.spec.dtype
+    if writers:
+        logger.info("%d layers have keys too large for FP8, and keep them in the model's dtype.", len(writers))
 
 
 def _attention_of(layer: nn.Module) -> Any:

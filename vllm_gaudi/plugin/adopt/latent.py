@@ -1,7 +1,6 @@
 """Implements multi-head latent attention. The cache keeps each token's latent, and never its keys and values.
 
-A head's key is the latent times a matrix, and so is its value. The first matrix is applied to the query instead, and
-the second to the result. What is left is ordinary attention to one shared head, whose key is also its value.
+`ops.latent` has the arithmetic.
 """
 
 from collections.abc import Callable
@@ -19,6 +18,7 @@ from vllm_gaudi.cache.spec import AttentionSpec
 from vllm_gaudi.device.base import Device
 from vllm_gaudi.errors import refuse_any
 from vllm_gaudi.ops import AttentionRule
+from vllm_gaudi.ops.latent import Expansion
 from vllm_gaudi.plugin.adopt.adopter import Adopter, type_name
 from vllm_gaudi.plugin.adopt.attention import cached_layer
 from vllm_gaudi.plugin.adopt.attention_backend import GaudiAttentionBackend
@@ -53,13 +53,17 @@ class LatentAttention(nn.Module, AttentionLayerBase):
         refuse_any({"sparse attention": use_sparse, "attention that is not causal": non_causal_multi_token_decode})
         self.layer_name = prefix
         self.kv_cache_dtype = cache_config.cache_dtype
-        self.query_sizes = (qk_nope_head_dim, qk_rope_head_dim)
         self.head_size = qk_nope_head_dim + qk_rope_head_dim
-        self.value_size = v_head_dim
-        self.latent_size = kv_lora_rank
+        self.expanded_rows = (qk_nope_head_dim, v_head_dim)  # of a head's key and value
         dtype = torch.get_default_dtype()
         self.spec = AttentionSpec(
-            num_heads, 1, kv_lora_rank + qk_rope_head_dim, dtype, AttentionRule(float(scale)), latent=True
+            num_heads,
+            1,
+            kv_lora_rank + qk_rope_head_dim,
+            dtype,
+            AttentionRule(float(scale)),
+            latent=True,
+            expanded_sizes=(self.head_size, v_head_dim),
         )
         self._expansion = (kv_b_proj,)  # in a tuple, since it is the wrapper's child and must not be ours too
         if isinstance(kv_b_proj.quant_method, QuantizedLinear):
@@ -69,19 +73,14 @@ class LatentAttention(nn.Module, AttentionLayerBase):
         (expansion,) = self._expansion
         weight = expansion.get_parameter("weight")
         by_head = weight.data.unflatten(0, (self.spec.heads, -1))
-        for_keys, for_values = by_head.split((self.query_sizes[0], self.value_size), dim=1)
-        self.to_latent = for_keys.clone(memory_format=torch.contiguous_format)  # [heads, key size, latent]
-        self.from_latent = for_values.mT.clone(memory_format=torch.contiguous_format)  # [heads, latent, value size]
+        matrices = [part.clone(memory_format=torch.contiguous_format) for part in by_head.split(self.expanded_rows, 1)]
         weight.data = by_head.new_empty(0)
-        self.paged = cached_layer(self, self.spec, device)
+        self.paged = cached_layer(self, self.spec, device, expansion=Expansion(*matrices))
 
     def forward(self, query: Tensor, latent: Tensor, rotary_key: Tensor, **others: object) -> Tensor:
         """Takes [tokens, heads, size], [tokens, latent] and [tokens, 1, rotary size], and gives all heads' values."""
-        plain_query, rotary_query = query.split(self.query_sizes, dim=-1)
-        query = torch.cat((_by_head(plain_query, self.to_latent), rotary_query), dim=-1)
         key = torch.cat((latent, rotary_key.flatten(1)), dim=-1)
-        output = self.paged(query, key, key).unflatten(1, (self.spec.heads, -1))
-        return _by_head(output[..., : self.latent_size], self.from_latent).flatten(1)
+        return self.paged(query, key, key)
 
     def get_attn_backend(self) -> type:
         return GaudiAttentionBackend
@@ -92,10 +91,6 @@ class LatentAttention(nn.Module, AttentionLayerBase):
         return vllm_version.describe_latent_cache(vllm_config.cache_config.block_size, spec.head_size, spec.cache_dtype)
 
     get_kv_cache_config = get_kv_cache_spec
-
-
-def _by_head(x: Tensor, matrices: Tensor) -> Tensor:
-    return torch.bmm(x.transpose(0, 1), matrices).transpose(0, 1)
 
 
 def expect_cache_scales(model: nn.Module, new_scales: Callable[[], LatentScales]) -> None:

@@ -12,25 +12,32 @@ from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 
 from vllm_gaudi.compile.compiler import Compiler
 from vllm_gaudi.device.base import Device
+from vllm_gaudi.device.card import Card
 from vllm_gaudi.errors import refuse_any
 from vllm_gaudi.log import logger
+from vllm_gaudi.model.experts import ExpertsOp, HeldExperts, LayerExperts, ListedExperts
 from vllm_gaudi.ops import Experts, Gating, Kernels, Routing, select_gating
-from vllm_gaudi.ops.moe import ACTIVATIONS, CLAMPED
+from vllm_gaudi.ops.gathered_moe import StackedExperts, views_of
+from vllm_gaudi.ops.moe import ACTIVATIONS, CLAMPED, FUSED_ACTIVATIONS
 from vllm_gaudi.ops.mxfp4 import Mxfp4Experts
-from vllm_gaudi.ops.packed_moe import BlockExperts, Fp8Experts, WidenedExperts
+from vllm_gaudi.ops.packed_moe import Fp8Experts, Int4Experts, WidenedExperts
 from vllm_gaudi.plugin.adopt.adopter import Adopter, type_name
 from vllm_gaudi.plugin.compat.settled import present
 from vllm_gaudi.plugin.quantization.experts import QuantizedExperts, first_expert
 from vllm_gaudi.plugin.quantization.mxfp4 import Mxfp4ExpertsMethod
+from vllm_gaudi.step.buckets import Buckets
 
 _KNOWN_ROUTERS = ("FusedTopKRouter", "FusedTopKBiasRouter", "GroupedTopKRouter", "CustomRoutingRouter")
+_GATHERED_BYTES_PER_HELD = 4 << 20  # a card copies so many in the time that the fused kernel takes for an idle expert
 
 
 class GaudiMoERunner(MoERunner):
     """Replaces the step that looks the layer up by name. Scaling and the reduction across ranks stay vLLM's."""
 
-    experts: Experts | WidenedExperts | BlockExperts | Fp8Experts | Mxfp4Experts
+    experts: ListedExperts
+    stacked: StackedExperts | None
     kernels: Kernels
+    apart: LayerExperts | None = None  # on a card
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -67,19 +74,43 @@ class GaudiMoERunner(MoERunner):
         )
 
     def take_weights(self, device: Device) -> None:
-        """Gives each expert tensors of its own, since slices would be copied, or compiled for by offset, on a card."""
         layer = self.routed_experts
         self.kernels = device.kernels
         if layer.activation.value == CLAMPED:
             self.kernels = replace(device.kernels, moe=device.kernels.clamped_moe)
         if isinstance(layer.quant_method, QuantizedExperts | Mxfp4ExpertsMethod):
-            self.experts = layer.quant_method.take(layer)
+            self.experts, self.stacked = layer.quant_method.take(layer)
             return
-        gate_up = _split(layer, "w13_weight")
-        down = _split(layer, "w2_weight")
-        biases = (_split(layer, "w13_bias"), _split(layer, "w2_bias")) if self.moe_config.has_bias else ()
+        names = ("w13_weight", "w2_weight", *(("w13_bias", "w2_bias") if self.moe_config.has_bias else ()))
         others = (layer.activation.value, first_expert(layer), layer.apply_router_weight_on_input)
+        self.stacked = None
+        if device.kernels.gathered_experts:
+            stacks = [_take(layer, name) for name in names]
+            self.stacked = StackedExperts(stacks[0], stacks[1], *others, len(stacks[0]), *stacks[2:])
+            gate_up, down, *biases = map(views_of, stacks)
+        else:
+            gate_up, down, *biases = ([part.clone() for part in _take(layer, name)] for name in names)
         self.experts = Experts(gate_up, down, *others, *biases)
+
+    def most_gathered(self) -> int:
+        """Gives the most tokens for which gathering their experts is quicker than the other way."""
+        stacked = self.stacked
+        if stacked is None or (isinstance(self.experts, Fp8Experts) and not self.kernels.fp8_gemm):
+            return 0
+        is_mxfp4 = isinstance(self.experts, Mxfp4Experts)
+        widens_all = isinstance(self.experts, WidenedExperts) or (is_mxfp4 and not self.lacks_eager_form)
+        has_kernel = self.kernels.moe and stacked.activation in (*FUSED_ACTIVATIONS, CLAMPED)
+        if widens_all or not (has_kernel or is_mxfp4):
+            choices = stacked.count // 2
+        elif is_mxfp4:  # its kernel is slow for each expert that is chosen
+            choices = stacked.count // 4
+        else:
+            choices = min(stacked.count // 4, stacked.count * _GATHERED_BYTES_PER_HELD // stacked.expert_bytes)
+        return choices // self.gating.routing.top_k
+
+    @property
+    def lacks_eager_form(self) -> bool:
+        return isinstance(self.experts, Int4Experts) or (isinstance(self.experts, Mxfp4Experts) and self.experts.fused)
 
     def _select_forward(self) -> Callable[..., object]:
         return self._run_experts
@@ -93,18 +124,23 @@ class GaudiMoERunner(MoERunner):
         if self.gate is not None:
             logits, _ = self.gate(x)
         weights, ids = self.gating(x, logits, self.routed_experts.e_score_correction_bias)
-        routed = self.run_routed(x, weights, ids)
-        return routed if self._shared_experts is None else (self._shared_experts._layer(shared_input), routed)
-
-    def run_routed(self, x: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
-        return self.experts.run(x, weights, ids, self.kernels)
+        shared = None if self._shared_experts is None else self._shared_experts._layer(shared_input)
+        routed = self.apart(x, weights, ids) if self.apart else self.experts.run(x, weights, ids, self.kernels)
+        return routed if shared is None else (shared, routed)
 
 
-def compile_kernels_without_eager_form(model: nn.Module, compiler: Compiler) -> None:
-    """Compiles those kernels alone, for a model that otherwise runs eagerly."""
+def launch_experts_apart(model: nn.Module, buckets: Buckets, compiler: Compiler) -> None:
+    """A kernel without an eager form is compiled even if the model is not."""
+    for_those = compiler if compiler.device.type != Card.type or compiler.enabled else Compiler(compiler.device)
+    apart = []
     for layer in model.modules():
-        if isinstance(layer, GaudiMoERunner) and isinstance(layer.experts, Mxfp4Experts) and layer.experts.fused:
-            layer.run_routed = compiler.compile(layer.run_routed)
+        if isinstance(layer, GaudiMoERunner):
+            held = HeldExperts(layer.experts, layer.stacked)
+            own = for_those if layer.lacks_eager_form else compiler
+            layer.apart = LayerExperts(held, layer.kernels, layer.gating.routing.experts, layer.most_gathered(), own)
+            apart.append(layer.apart)
+    if apart:
+        ExpertsOp(apart, buckets, compiler)
 
 
 @functools.cache  # like layers share one object, and the choice is logged once
@@ -114,11 +150,11 @@ def _gating(routing: Routing) -> Gating:
     return gating
 
 
-def _split(layer: nn.Module, name: str) -> list[Tensor]:
-    stacked = layer.get_parameter(name)
-    parts = [part.clone() for part in stacked.data]
-    stacked.data = torch.empty(0, dtype=stacked.dtype, device=stacked.device)
-    return parts
+def _take(layer: nn.Module, name: str) -> Tensor:
+    parameter = layer.get_parameter(name)
+    stack = parameter.data
+    parameter.data = torch.empty(0, dtype=stack.dtype, device=stack.device)
+    return stack
 
 
 def register_moe() -> None:

@@ -13,7 +13,7 @@ from vllm.lora.utils import get_adapter_absolute_path
 from vllm.v1.core.sched.output import SchedulerOutput
 
 from vllm_gaudi.features.lora.adapter import Adapter, Fitter
-from vllm_gaudi.features.lora.linear import SlotSpace
+from vllm_gaudi.features.lora.linear import FEW_SLOTS, SlotSpace
 from vllm_gaudi.features.lora.peft_files import AdapterError, read_saved
 from vllm_gaudi.features.lora.slots import AdapterSlots
 from vllm_gaudi.plugin.adopt.lora import add_low_ranks
@@ -34,7 +34,9 @@ class Lora(Feature):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         asked = present(setup.config.lora_config)
-        space = SlotSpace(asked.max_loras, asked.max_lora_rank, dtype_of(setup.config.model_config))
+        # Gathering doubles the layers' shapes, so it must at least halve their work.
+        gathers = setup.compiler.device.kernels.gathered_adapters and asked.max_loras >= 2 * FEW_SLOTS
+        space = SlotSpace(asked.max_loras, asked.max_lora_rank, dtype_of(setup.config.model_config), gathers)
         layers, fit = add_low_ranks(setup.model, space, asked.target_modules, setup.compiler)
         self._slots = AdapterSlots(layers, space, setup.config.scheduler_config.max_num_seqs, setup.compiler.device)
         self._slots.warm_up()

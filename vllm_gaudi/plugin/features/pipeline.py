@@ -1,6 +1,7 @@
 """Makes a worker's model one rank of a pipeline."""
 
 import functools
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -33,15 +34,30 @@ class Pipeline(Feature):
     def build(self, assembly: Assembly) -> None:
         assert isinstance(assembly.tokens, PlainTokens), "a pipeline has no drafts"
         group = get_pp_group()
-        self.link = PipelineLink(group.device_group, group.ranks, group.rank_in_group, assembly.tokens.on_device)
+        token_group = self._new_group(group.ranks)
+        self.link = PipelineLink(
+            group.device_group, token_group, group.ranks, group.rank_in_group, assembly.tokens.on_device
+        )
         assembly.parts.append(self.link)
         assembly.replace_model(self._own_share(assembly.model))
         if not self.link.is_last:
             assembly.head = Head(self.setup.config.model_config.get_vocab_size())
 
+    def _new_group(self, ranks: list[int]) -> torch.distributed.ProcessGroup:
+        """Each rank must take part in making the groups of all pipelines."""
+        parallel = self.setup.config.parallel_config
+        width = parallel.tensor_parallel_size
+        pipelines = [list(range(first, parallel.world_size, width)) for first in range(width)]
+        seconds = parallel.distributed_timeout_seconds
+        timeout = timedelta(seconds=seconds) if seconds else None
+        groups = [torch.distributed.new_group(members, timeout=timeout) for members in pipelines]
+        return groups[pipelines.index(ranks)]
+
     def after_warm_up(self, runner: Runner, shape: Shape) -> None:
         """Opens the ranks' connections before a request needs them."""
         run_across_ranks(runner, shape)
+        with torch.inference_mode():
+            self.link.take_all_tokens()
 
     def _own_share(self, compiled: CompiledModel) -> PipelineModel:
         refuse_any({"pipeline parallel with per-layer inputs": compiled.layer_inputs})

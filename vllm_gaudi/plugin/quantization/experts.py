@@ -1,4 +1,4 @@
-"""Loads the experts of a quantized checkpoint, each into matrices of its own."""
+"""Loads the experts of a quantized checkpoint."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -13,11 +13,13 @@ from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
 
 from vllm_gaudi.errors import StartupError, unsupported
+from vllm_gaudi.model.experts import HeldExperts, ListedExperts
 from vllm_gaudi.ops import Experts
 from vllm_gaudi.ops.fp8 import Fp8Matrix
+from vllm_gaudi.ops.gathered_moe import StackedExperts
 from vllm_gaudi.ops.moe import FUSED_ACTIVATIONS
-from vllm_gaudi.ops.packed import BlockMatrix
-from vllm_gaudi.ops.packed_moe import BlockExperts, Fp8Experts, WidenedExperts
+from vllm_gaudi.ops.packed import BlockMatrix, Int4Rows
+from vllm_gaudi.ops.packed_moe import BlockExperts, Fp8Experts, Int4Experts, WidenedExperts
 from vllm_gaudi.plugin.quantization.load_targets import (
     add_fillable_load_target,
     add_load_target,
@@ -26,11 +28,18 @@ from vllm_gaudi.plugin.quantization.load_targets import (
     tensor_names,
 )
 from vllm_gaudi.weights.formats import Format
-from vllm_gaudi.weights.incoming import IncomingMatrix, Projection
+from vllm_gaudi.weights.incoming import Projection
 from vllm_gaudi.weights.packing import Packing
 from vllm_gaudi.weights.share import Share, Span, refuse_cut_blocks
+from vllm_gaudi.weights.stack import IncomingStack
 
 _ADVICE = "Pass --enable-expert-parallel, which keeps experts whole, or lower --tensor-parallel-size."
+_KINDS: dict[type, Callable[..., ListedExperts]] = {
+    Tensor: Experts,
+    BlockMatrix: BlockExperts,
+    Int4Rows: Int4Experts,
+    Fp8Matrix: Fp8Experts,
+}
 
 
 class QuantizedExperts(FusedMoEMethodBase):
@@ -40,10 +49,10 @@ class QuantizedExperts(FusedMoEMethodBase):
             raise unsupported("quantized experts with biases, other than in MXFP4,")
         self.layout = layout
         is_fused = moe_config.activation.value in FUSED_ACTIVATIONS
-        self.packing = packing if is_fused else replace(packing, fp8_kernel=False, block_kernel=None)
+        self.packing = (
+            packing if is_fused else replace(packing, fp8_kernel=False, block_kernel=None, int4_experts=False)
+        )
         self.dummy = dummy
-        self.gate_up: dict[int, IncomingMatrix] = {}  # by global id
-        self.down: dict[int, IncomingMatrix] = {}
         self.greatest_input_scale = 0.0  # of gate and up, on other ranks too, so that all round alike
 
     def create_weights(  # type: ignore[override]
@@ -65,13 +74,16 @@ class QuantizedExperts(FusedMoEMethodBase):
             refuse_cut_blocks(layer.layer_name, self.layout, share, _ADVICE)
 
         first = first_expert(layer)
-        for expert in range(first, first + num_experts):
-            name = f"{layer.layer_name}.{expert}"
-            gate = Projection(f"{name}.{layer.ckpt_gate_proj_name}", inward)
-            up = Projection(f"{name}.{layer.ckpt_up_proj_name}", inward)
-            down = Projection(f"{name}.{layer.ckpt_down_proj_name}", outward)
-            self.gate_up[expert] = IncomingMatrix(self.layout, [gate, up], self.packing)
-            self.down[expert] = IncomingMatrix(self.layout, [down], self.packing)
+        self.own_ids = range(first, first + num_experts)
+
+        def projections(share: Share, *names: str) -> list[list[Projection]]:
+            return [
+                [Projection(f"{layer.layer_name}.{expert}.{name}", share) for name in names] for expert in self.own_ids
+            ]
+
+        gate_up = projections(inward, layer.ckpt_gate_proj_name, layer.ckpt_up_proj_name)
+        self.gate_up = IncomingStack(self.layout, gate_up, self.packing)
+        self.down = IncomingStack(self.layout, projections(outward, layer.ckpt_down_proj_name), self.packing)
 
         scalars = [stored.name for stored in self.layout.needed if stored.rows is stored.columns is None]
         for target, name in self._load_targets().items():
@@ -98,21 +110,21 @@ class QuantizedExperts(FusedMoEMethodBase):
             raise unsupported("experts with biases")
         if name == "input_scale" and shard_id != "w2":
             self.greatest_input_scale = max(self.greatest_input_scale, float(loaded_weight.max()))
-        if expert_id not in self.down:
+        if expert_id not in self.own_ids:
             return False
-        matrices = self.down if shard_id == "w2" else self.gate_up
-        tensors = (
-            zip(matrices, loaded_weight, strict=True) if loaded_weight.dim() == 3 else [(expert_id, loaded_weight)]
-        )
-        for expert, tensor in tensors:
-            matrices[expert].add(int(shard_id == "w3"), name, tensor)
+        matrices = (self.down if shard_id == "w2" else self.gate_up).incoming
+        if loaded_weight.dim() != 3:
+            matrices = [matrices[self.own_ids.index(expert_id)]]
+            loaded_weight = loaded_weight[None]
+        for matrix, tensor in zip(matrices, loaded_weight, strict=True):
+            matrix.add(int(shard_id == "w3"), name, tensor)
         return True
 
     def process_weights_after_loading(self, layer: nn.Module) -> None:
         if self.dummy:
             self.greatest_input_scale = 1.0
-            for incoming in (*self.gate_up.values(), *self.down.values()):
-                incoming.make_up()
+            self.gate_up.make_up()
+            self.down.make_up()
         else:
             self._receive_filled(layer)
         remove_load_targets(layer, self._load_targets())
@@ -121,29 +133,38 @@ class QuantizedExperts(FusedMoEMethodBase):
         for target, name in self._load_targets().items():
             if (value := filled_with(layer, target)) is not None:
                 shards = ("w1", "w3") if target.startswith("w13") else ("w2",)
-                for expert, shard in product(self.down, shards):
+                for expert, shard in product(self.own_ids, shards):
                     self._receive(name, None, value, target, shard, expert)
 
-    def take(self, layer: RoutedExperts) -> Experts | WidenedExperts | BlockExperts | Fp8Experts:
-        gate_up: list[Any] = [incoming.take() for incoming in self.gate_up.values()]
-        down: list[Any] = [incoming.take() for incoming in self.down.values()]
-        others = (layer.activation.value, first_expert(layer), layer.apply_router_weight_on_input)
-        forms = set(map(type, gate_up + down))
-        if forms == {Tensor}:
-            return Experts(gate_up, down, *others)
-        if forms == {BlockMatrix}:
-            return BlockExperts(gate_up, down, *others)
-        if Fp8Matrix not in forms:
-            return WidenedExperts(gate_up, down, *others)
-        if forms != {Fp8Matrix}:
-            raise StartupError(f"Only some experts of {layer.layer_name} are in FP8. Set VLLM_GAUDI_FUSED_FP8_MOE=0.")
-        if self.layout.input_scale:
+    def take(self, layer: RoutedExperts) -> HeldExperts:
+        gate_up: Any
+        down: Any
+        gate_up_stack: Any
+        down_stack: Any
+        gate_up, gate_up_stack = self.gate_up.take()
+        down, down_stack = self.down.take()
+        kind = _kind_of(layer, set(map(type, gate_up + down)))
+        if kind is Fp8Experts and self.layout.input_scale:
             greatest = torch.tensor(self.greatest_input_scale * self.packing.stretch, dtype=torch.float32)
             gate_up[0] = replace(gate_up[0], input_scale=greatest.to(self.packing.device))
-        return Fp8Experts(gate_up, down, *others)
+            if gate_up_stack is not None:
+                gate_up_stack.input_scale.copy_(greatest.repeat(len(gate_up)))
+        others = (layer.activation.value, first_expert(layer), layer.apply_router_weight_on_input)
+        if gate_up_stack is None or down_stack is None:
+            return HeldExperts(kind(gate_up, down, *others))
+        return HeldExperts(kind(gate_up, down, *others), StackedExperts(gate_up_stack, down_stack, *others, len(down)))
 
     def get_fused_moe_quant_config(self, layer: RoutedExperts) -> None:
         """Only vLLM's own kernels need one."""
+
+
+def _kind_of(layer: RoutedExperts, forms: set[type]) -> Callable[..., ListedExperts]:
+    for form, kind in _KINDS.items():
+        if forms == {form}:
+            return kind
+    if Fp8Matrix in forms:
+        raise StartupError(f"Only some experts of {layer.layer_name} are in FP8. Set VLLM_GAUDI_FUSED_FP8_MOE=0.")
+    return WidenedExperts
 
 
 def first_expert(layer: RoutedExperts) -> int:

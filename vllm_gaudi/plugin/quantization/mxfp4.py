@@ -9,7 +9,10 @@ from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
 
 from vllm_gaudi.errors import StartupError
+from vllm_gaudi.model.experts import HeldExperts
 from vllm_gaudi.ops import Experts
+from vllm_gaudi.ops.gathered_moe import StackedExperts, views_of
+from vllm_gaudi.ops.moe import CLAMPED
 from vllm_gaudi.ops.mxfp4 import GROUP, KERNEL_DTYPE, Mxfp4Experts, Mxfp4Matrix
 from vllm_gaudi.plugin.quantization.experts import first_expert
 from vllm_gaudi.plugin.quantization.load_targets import add_load_target, remove_load_targets
@@ -29,6 +32,7 @@ class Mxfp4ExpertsMethod(FusedMoEMethodBase):
         self.dummy = dummy
         self.fused = packing.stays_packed and packing.mxfp4_kernel
         self.received: dict[str, list[Tensor]] = {}  # for each expert, on the device
+        self.stacks: dict[str, Tensor] = {}  # of which those are views, if the device wants any
 
     def create_weights(self, layer: RoutedExperts, **sizes: object) -> None:  # type: ignore[override]
         self.layer_name = layer.layer_name
@@ -46,7 +50,11 @@ class Mxfp4ExpertsMethod(FusedMoEMethodBase):
             raise StartupError(
                 f"A rank gets no whole group of {GROUP} of {self.layer_name}. Pass --enable-expert-parallel."
             )
-        self.received[name] = [own.contiguous().to(self.packing.device, copy=True) for own in loaded_weight]
+        if self.packing.stacks:
+            self.stacks[name] = loaded_weight.contiguous().to(self.packing.device, copy=True)
+            self.received[name] = views_of(self.stacks[name])
+        else:
+            self.received[name] = [own.contiguous().to(self.packing.device, copy=True) for own in loaded_weight]
 
     def process_weights_after_loading(self, layer: nn.Module) -> None:
         remove_load_targets(layer, _NAMES)
@@ -71,16 +79,26 @@ class Mxfp4ExpertsMethod(FusedMoEMethodBase):
                 self._receive(f"{matrix}_{name}", None, values)
             self._receive(f"{matrix}_bias", None, torch.zeros(experts, rows))
 
-    def take(self, layer: RoutedExperts) -> Experts | Mxfp4Experts:
+    def take(self, layer: RoutedExperts) -> HeldExperts:
         received = self.received
+        stacks = self.stacks
         self.received = {}
+        self.stacks = {}
         gate_up, down = (
             list(map(Mxfp4Matrix, received[f"{matrix}_weight"], received[f"{matrix}_weight_scale"]))
             for matrix in _MATRICES
         )
         biases = (received["w13_bias"], received["w2_bias"])
         experts = Mxfp4Experts(gate_up, down, *biases, first_expert(layer), self.fused)
-        return experts if self.packing.stays_packed else experts.widened(self.packing.dtype)
+        if not stacks:
+            return HeldExperts(experts if self.packing.stays_packed else experts.widened(self.packing.dtype))
+        others = (CLAMPED, experts.first, False, len(down), stacks["w13_bias"], stacks["w2_bias"])
+        if self.packing.stays_packed:
+            packed = [Mxfp4Matrix(stacks[f"{matrix}_weight"], stacks[f"{matrix}_weight_scale"]) for matrix in _MATRICES]
+            return HeldExperts(experts, StackedExperts(packed[0], packed[1], *others))
+        wide = [torch.stack([matrix.widened(self.packing.dtype) for matrix in each]) for each in (gate_up, down)]
+        listed = Experts(views_of(wide[0]), views_of(wide[1]), CLAMPED, experts.first, False, *biases)
+        return HeldExperts(listed, StackedExperts(wide[0], wide[1], *others))
 
     def get_fused_moe_quant_config(self, layer: RoutedExperts) -> None:
         """Only vLLM's own kernels need one."""

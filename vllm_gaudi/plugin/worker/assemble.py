@@ -36,7 +36,7 @@ from vllm_gaudi.model.residual import install_zero_residual
 from vllm_gaudi.plugin.adopt.adopters import adopt_model
 from vllm_gaudi.plugin.adopt.attention import CachedLayer, adopted_attention
 from vllm_gaudi.plugin.adopt.large_scores import mark_large_scores
-from vllm_gaudi.plugin.adopt.moe import compile_kernels_without_eager_form
+from vllm_gaudi.plugin.adopt.moe import launch_experts_apart
 from vllm_gaudi.plugin.adopt.transformers_backend import adopt_transformers_parts
 from vllm_gaudi.plugin.features.feature import STEP_FLAGS, Assembly, Feature, Setup
 from vllm_gaudi.plugin.features.listed import FEATURES
@@ -87,8 +87,8 @@ def _build_model(config: VllmConfig, model_config: ModelConfig, device: Device, 
         model = load_weights(config, model_config, device, settings)
         adopt_model(model, config.compilation_config.static_forward_context.values(), device)
         adopt_transformers_parts(model, model_config, device)
-        if isinstance(device, Card) and model_config.dtype == torch.bfloat16:
-            mark_large_scores(model, settings.softmax == "fp32", _any_rank_says)
+        rounds_scores = isinstance(device, Card) and model_config.dtype == torch.bfloat16
+        mark_large_scores(model, rounds_scores, settings.softmax == "fp32", _any_rank_says)
     return model
 
 
@@ -99,8 +99,6 @@ def build_runner(
     """The runner starts with a tiny cache, enough to check the residual wrapper and to measure a step."""
     compiler = Compiler(device, enabled=not config.model_config.enforce_eager, verify_replay=settings.verify_replay)
     model_scope = partial(override_forward_context, create_forward_context(None, config))
-    if not compiler.enabled and device.type == Card.type:  # a planned card runs no kernel
-        compile_kernels_without_eager_form(nn.ModuleList(filter(None, models)), Compiler(device))
     if isinstance(device, Cpu) and compiler.enabled:
         without_tower = _language_model(models.target) if takes_media(config.model_config) else models.target
         traced = nn.ModuleList(filter(None, (without_tower, models.drafter)))
@@ -111,6 +109,8 @@ def build_runner(
     with memory.out_of_memory(device, "setting up the runner", STEP_FLAGS):
         cache = _build_cache(models, setup, features)
         cache.allocate(SMALLEST)
+        if isinstance(device, Card):
+            launch_experts_apart(nn.ModuleList(filter(None, models)), cache.buckets, compiler)
         assembly = Assembly(cache, _compile(models.target, compiler, cache.buckets.most_tokens), PlainTokens(cache))
         for feature in features:
             feature.build(assembly)
@@ -155,8 +155,9 @@ def _limits(layers: list[LayerAttention], setup: Setup, features: Sequence[Featu
         max_length=max_length,
         block_size=setup.config.cache_config.block_size,
         gather_blocks=0,  # which depends on the other sizes
-        fewest_rows=device.fewest_rows,
+        fewest_rows=SMALLEST if state_layers(setup.model) else device.fewest_rows,  # each row's state is read
         fewest_tokens=device.fewest_tokens,
+        shares_blocks=bool(setup.config.cache_config.enable_prefix_caching),
     )
     for feature in features:
         limits = feature.widen(limits)

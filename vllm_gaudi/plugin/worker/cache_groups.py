@@ -33,6 +33,9 @@ def _groups_that_free_blocks(layers: Mapping[str, CachedLayer], config: VllmConf
     if cache.num_gpu_blocks_override is not None:
         logger.info("%s: --num-gpu-blocks-override counts blocks of all layers. Use --kv-cache-memory-bytes.", _KEPT)
         return []
+    if len({layer.paged.spec.cache_dtype for layer in layers.values()}) > 1:
+        logger.info("%s: only some layers have their cache in FP8.", _KEPT)
+        return []
     planned = vllm_version.cache_groups(config, layers)
     if not planned:
         logger.info("%s: vLLM %s cannot group these for us.", _KEPT, VERSION)

@@ -71,7 +71,13 @@ def _loading(config: VllmConfig, device: Device, settings: Settings) -> Loading:
         linear=replace(
             packing, fp8_kernel=kernels.fp8_gemm, block_kernel="product" if kernels.fp8_block_gemm else None
         ),
-        experts=replace(packing, fp8_kernel=kernels.fp8_moe, block_kernel="experts" if kernels.fp8_block_moe else None),
+        experts=replace(
+            packing,
+            fp8_kernel=kernels.fp8_moe,
+            block_kernel="experts" if kernels.fp8_block_moe else None,
+            int4_experts=kernels.int4_moe,
+            stacks=kernels.gathered_experts,
+        ),
         dummy=config.load_config.load_format == "dummy",
     )
 

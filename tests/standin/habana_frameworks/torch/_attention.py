@@ -18,8 +18,8 @@ def _check_softmax_mode(softmax_mode, dtype):
         raise ValueError("the softmax mode fp32 is only for bfloat16 inputs")
 
 
-def _count_flops(q, k, is_causal):
-    counts["flops"] += 4 * q.numel() * k.shape[-2] // (2 if is_causal else 1)
+def _count_flops(q, k, v, is_causal):
+    counts["flops"] += 2 * q.shape[:-1].numel() * k.shape[-2] * (q.shape[-1] + v.shape[-1]) // (2 if is_causal else 1)
 
 
 def _book_mask(q, k, mask):
@@ -51,7 +51,7 @@ class FusedSDPA:
 
 def _sdpa(q, k, v, mask, is_causal, scale, softmax_mode):
     _book_mask(q, k, mask)
-    _count_flops(q, k, is_causal)
+    _count_flops(q, k, v, is_causal)
     if _score_dtype(q.dtype, softmax_mode) == torch.bfloat16:
         k, v = (each.repeat_interleave(q.shape[1] // each.shape[1], dim=1) for each in (k, v))
         scale = q.shape[-1] ** -0.5 if scale is None else scale
@@ -146,7 +146,7 @@ def _sdpa_with_sums(
     if is_causal:
         _check_causal(q, k, mask, requires_backward)
     _book_mask(q, k, mask)
-    _count_flops(q, k, is_causal)
+    _count_flops(q, k, v, is_causal)
     out, maxima, inverse_sums, seed = _attend(q, k, v, mask, scale, is_causal, softmax_mode)
     if not requires_backward:
         maxima.fill_(torch.nan)

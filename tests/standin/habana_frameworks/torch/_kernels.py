@@ -5,9 +5,10 @@ import enum
 import torch
 import torch.nn.functional as F
 
+from .._software import is_at_least
 from ._faults import unless_broken
 from ._launch import counts
-from ._quantized import generation, read_fp8, spread_blocks
+from ._quantized import check_tuning, generation, nibbles, read_fp8, spread_blocks
 
 
 class FusedRMSNorm:
@@ -49,6 +50,7 @@ def _experts(x, ids, weights, w12, w3, permuted_weights, activation, experts_min
         raise ValueError("experts_min..experts_max is inclusive and must match the weight lists")
     if ids.dtype != torch.int64 or weights.dtype != x.dtype:
         raise TypeError("routing ids must be int64, and router weights in the activation dtype")
+    check_tuning(ids, **tuning)
     act = {"silu": F.silu, "gelu": lambda x: F.gelu(x, approximate="tanh"), "relu": F.relu}[activation]
     out = torch.zeros(x.shape, dtype=torch.float32)
     for expert in ids.unique().tolist():
@@ -73,7 +75,23 @@ def _block_experts(x, ids, weights, w12, w3, w12_scales, w3_scales, block_size, 
         return read_fp8(codes) * spread_blocks(scales, block_size, block_size)[: len(codes), : codes.shape[1]]
 
     w12, w3 = list(map(widened, w12, w12_scales)), list(map(widened, w3, w3_scales))
-    return _experts(x, ids, weights, w12, w3, *tail, name="fp8_block_moe")
+    return _experts(x, ids, weights, w12, w3, *tail, name="fp8_block_moe", **tuning)
+
+
+def _int4_experts(x, ids, weights, w12, w3, w12_scales, w3_scales, w12_zeros, w3_zeros, *, is_signed, **others):
+    if not torch.ops.standin.is_in_graph():
+        raise NotImplementedError("the 4-bit kernel for experts has no eager form")
+    if is_signed:
+        raise NotImplementedError("the stand-in has only codes without a sign")
+    if {x.dtype, *(each.dtype for each in (*w12_scales, *w3_scales, *w12_zeros, *w3_zeros))} != {torch.bfloat16}:
+        raise TypeError("the kernel is only known to take activations, scales and zero points in bfloat16")
+
+    def widened(words, scales, zeros):
+        by_group = nibbles(words).unflatten(1, (scales.shape[1], -1))
+        return ((by_group - zeros.float()[..., None]) * scales.float()[..., None]).flatten(1).bfloat16()
+
+    w12, w3 = list(map(widened, w12, w12_scales, w12_zeros)), list(map(widened, w3, w3_scales, w3_zeros))
+    return _experts(x, ids, weights, w12, w3, name="int4_moe", **others)
 
 
 def _l2_norm(x, *, epsilon):
@@ -95,6 +113,7 @@ def _with_biases(x, ids, weights, w12, w3, w12_bias, w3_bias, *, permuted_weight
         raise ValueError("experts_min..experts_max is inclusive and must match the lists, which must be permuted")
     if not weights.dtype == w12_bias[0].dtype == x.dtype:
         raise TypeError("router weights and biases must be in the activation dtype")
+    check_tuning(ids, **own)
     limit = own.get("limit", 7.0)
     out = torch.zeros(x.shape, dtype=torch.float32)
     for expert in ids.unique().tolist():
@@ -134,8 +153,15 @@ _BIASED = (
     "Tensor[] w12_bias, Tensor[] w3_bias"
 )
 _CLAMPED = "int chunk_size=0, int total_experts=0, float alpha=1.702, float limit=7.0"
+_INT4 = (
+    "mixture_of_experts.int4_fused_weights(Tensor hidden_states, Tensor expert_routing_table, Tensor router_weights, "
+    "Tensor[] w12, Tensor[] w3, Tensor[] d_scale_w12, Tensor[] d_scale_w3, Tensor[] zero_w12, Tensor[] zero_w3, *, "
+    "bool permuted_weights, str activation, int experts_min, int experts_max, bool is_signed, int chunk_size=0, "
+    "int total_experts=0) -> Tensor"
+)
 _library = torch.library.Library("hpu", "FRAGMENT")
 for _schema, _kernel in {
+    **({_INT4: _int4_experts} if is_at_least(1, 24, 2) else {}),
     "standin_rms_norm(Tensor x, Tensor gamma, float eps) -> Tensor": _rms_norm,
     "standin_rotary(Tensor p, Tensor cos, Tensor sin, bool pairwise) -> Tensor": _rotary,
     "mixture_of_experts.fused_weights(Tensor hidden_states, Tensor expert_routing_table, Tensor router_weights, "

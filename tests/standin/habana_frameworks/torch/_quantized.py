@@ -66,8 +66,10 @@ def _gemm(a, trans_a, b, trans_b, d, out_dtype, a_scale=None, b_scale=None, bias
         raise NotImplementedError("the stand-in's fp8_gemm_v2 has no trans_A, accumulate or B_scale_shape")
     if bias is not None and bias.dtype != out_dtype:
         raise TypeError("the bias must be in the output's dtype")
+    if a.dim() > 2 and (a.shape[:-2] != b.shape[:-2] or a_scale is not None or b_scale is not None):
+        raise NotImplementedError("with batch axes, the stand-in's fp8_gemm_v2 takes no scales and does not broadcast")
     a = read_fp8(a)
-    b = read_fp8(b).T if trans_b else read_fp8(b)
+    b = read_fp8(b).mT if trans_b else read_fp8(b)
     counts["flops"] += 2 * a.numel() * b.shape[-1]
     if b_scale is not None and b_scale.dim() == 2 and b_scale.shape != (1, b.shape[1]):
         product = _block_product(a, b, a_scale, b_scale)
@@ -78,7 +80,13 @@ def _gemm(a, trans_a, b, trans_b, d, out_dtype, a_scale=None, b_scale=None, bias
     return unless_broken("fp8_gemm", (product if bias is None else product + bias).to(out_dtype))
 
 
-def _nibbles(words):
+def check_tuning(ids, total_experts=0, **others):
+    """No card is known to take a negative id, or one past the total that it was told."""
+    if ids.min() < 0 or (total_experts and ids.max() >= total_experts):
+        raise ValueError("each routing id must be that of some expert, here or elsewhere")
+
+
+def nibbles(words):
     if words.dtype != torch.int32:
         raise TypeError(f"expected int32, not {words.dtype}")
     return torch.stack([words.long() % 2**32 // 16**place % 16 for place in range(8)], dim=-1).flatten(-2)
@@ -92,12 +100,13 @@ def _from_uint4(words, scale, zero_point, out_dtype, group_index=None, **tuning)
         group_index = torch.arange(len(scale)).repeat_interleave(len(words) // len(scale))
     elif group_index.dtype != torch.int32:
         raise TypeError("group_index must be int32")
-    zeros = 0 if zero_point is None else _nibbles(zero_point)[group_index]
-    return unless_broken("int4", ((_nibbles(words) - zeros) * scale.float()[group_index]).to(out_dtype))
+    zeros = 0 if zero_point is None else nibbles(zero_point)[group_index]
+    return unless_broken("int4", ((nibbles(words) - zeros) * scale.float()[group_index]).to(out_dtype))
 
 
 def _static_experts(x, ids, weights, w12, w3, x_scale, inner_scales, w12_scales, w3_scales, *tail, **tuning):
     permuted_weights, activation, experts_min, experts_max = tail
+    check_tuning(ids, **tuning)
     if len(w12) != experts_max - experts_min + 1:
         raise ValueError("experts_min..experts_max is inclusive and must match the weight lists")
     if ids.dtype != torch.int64 or weights.dtype != torch.bfloat16:
@@ -123,7 +132,7 @@ def _static_experts(x, ids, weights, w12, w3, x_scale, inner_scales, w12_scales,
 
 
 def _dynamic_experts(x, ids, weights, w12, w3, x_scale, *rest, **tuning):
-    return _static_experts(x, ids, weights, w12, w3, x_scale, None, *rest)
+    return _static_experts(x, ids, weights, w12, w3, x_scale, None, *rest, **tuning)
 
 
 def _cast_shape(x, *rest, **named):
@@ -131,7 +140,7 @@ def _cast_shape(x, *rest, **named):
 
 
 def _gemm_shape(a, trans_a, b, trans_b, d, out_dtype, *rest):
-    return a.new_empty(*a.shape[:-1], b.shape[0 if trans_b else 1], dtype=out_dtype)
+    return a.new_empty(*a.shape[:-1], b.shape[-2 if trans_b else -1], dtype=out_dtype)
 
 
 def _uint4_shape(words, scale, zero_point, out_dtype, *rest, **named):
