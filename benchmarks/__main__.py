@@ -14,6 +14,7 @@ LOOPBACK = {"VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1", "GLOO_SOCKE
 ON_STANDIN = {"PYTHONPATH": str(ROOT / "tests" / "standin"), "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
 UNWARMED = {**ON_STANDIN, "VLLM_SKIP_WARMUP": "1", "STANDIN_MEMORY_GIB": "8"}
 ON_CPU = {"VLLM_GAUDI_DEVICE": "cpu"}
+ESTIMATED = dict(ON_CPU)
 ROUNDED_AGAIN = {"VLLM_HPU_FORCE_CHANNEL_FP8": "1"}
 PLAIN_MODELS = ("llama", "qwen2", "phi3", "mixtral", "qwen3_moe")
 FAMILIES = (
@@ -31,6 +32,13 @@ BENCHMARKS = {
     "sampling": ("traffic.sampling()", UNWARMED),
     "history": ("traffic.history()", UNWARMED),
     "window": ("traffic.history(window=256)", UNWARMED),
+    **{
+        f"ratio-{name}": (f"ratios.{name}({{seed}})", UNWARMED)
+        for name in ("experts", "decode", "shared", "latent", "adapters")
+    },
+    "ratio-decode-fp8": ("ratios.decode({seed}, 'fp8')", UNWARMED),
+    "calibration": ("estimates.calibration()", ESTIMATED),
+    **{f"goal-{name}": (f"estimates.goal({name!r})", ESTIMATED) for name in ("8b", "70b", "30b")},
     "no-delay": ("counts.one_decode('llama')", {**ON_STANDIN, "VLLM_DELAYED_SAMPLING": "0"}),
     "wrapper": ("counts.one_decode('mistral')", ON_STANDIN),  # it has a residual in every vLLM
     "no-wrapper": ("counts.one_decode('mistral')", {**ON_STANDIN, "VLLM_GAUDI_ZERO_RESIDUAL": "0"}),
@@ -61,6 +69,8 @@ BENCHMARKS = {
     "perplexity-fp8-block": ("perplexity.of('block')", UNWARMED),
     "perplexity-fp8-block-rounded": ("perplexity.of('block')", {**UNWARMED, **ROUNDED_AGAIN}),
     "perplexity-fp8-cache": ("perplexity.of(kv_cache_dtype='fp8')", UNWARMED),
+    "perplexity-fp8-decode": ("perplexity.of_decode_steps()", UNWARMED),
+    "perplexity-fp8-decode-widened": ("perplexity.of_decode_steps()", {**UNWARMED, "VLLM_GAUDI_FP8_ATTENTION": "0"}),
     "perplexity-w4a16": ("perplexity.of('w4a16')", UNWARMED),
     "gating": ("clock.gating()", ON_CPU),
     "throughput": ("clock.throughput()", ON_CPU),
@@ -90,7 +100,7 @@ def run(call: str, env: dict[str, str]) -> Any:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="make bench ARGS=...", description=__doc__)
     parser.add_argument("names", nargs="*", help=f"any of {', '.join(BENCHMARKS)}; all by default")
-    parser.add_argument("--seed", type=int, default=0, help="of the mixed traffic")
+    parser.add_argument("--seed", type=int, default=0, help="of the mixed traffic and of the ratios' requests")
     parser.add_argument("--chart", action="store_true", help="redraw docs/performance.svg from the llama run")
     args = parser.parse_args()
     if unknown := set(args.names) - set(BENCHMARKS):
@@ -98,7 +108,8 @@ def main() -> None:
     for name in args.names or BENCHMARKS:
         call, env = BENCHMARKS[name]
         result = run(call.format(seed=args.seed), env)
-        print(f"{name} ({'on the CPU' if env is ON_CPU else 'on the stand-in'}): {json.dumps(result)}", flush=True)
+        place = "an estimate" if env is ESTIMATED else "on the CPU" if env is ON_CPU else "on the stand-in"
+        print(f"{name} ({place}): {json.dumps(result)}", flush=True)
         if args.chart and name == "llama":
             from benchmarks.chart import draw
 

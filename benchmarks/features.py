@@ -33,7 +33,9 @@ def lora(seed: int = 0) -> dict[str, Any]:
     """Base requests and four adapters take turns. Then twice as many adapters take turns in the same slots."""
     engine = Engine("llama", THIN, seed, enable_lora=True, max_loras=SLOTS)
     with tempfile.TemporaryDirectory() as folder:
-        adapters = [_adapter(Path(folder, str(number)), number, engine.config) for number in range(1, 2 * SLOTS + 1)]
+        adapters = [
+            save_adapter(Path(folder, str(number)), number, engine.config) for number in range(1, 2 * SLOTS + 1)
+        ]
         engine.adapters = [None, *adapters[:SLOTS]]
         result = traffic_on(engine)
         engine.adapters = adapters
@@ -43,7 +45,7 @@ def lora(seed: int = 0) -> dict[str, Any]:
     return _counts({**result, **engine.compiles()})
 
 
-def _adapter(folder: Path, rank: int, config: dict[str, Any]) -> LoRARequest:
+def save_adapter(folder: Path, rank: int, config: dict[str, Any]) -> LoRARequest:
     sizes = {"A": (rank, config["hidden_size"]), "B": (config["intermediate_size"], rank)}
     tensors = {
         f"base_model.model.model.layers.{layer}.mlp.up_proj.lora_{half}.weight": torch.randn(size) / 100

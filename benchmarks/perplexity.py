@@ -40,11 +40,15 @@ def _save_in_blocks(folder: str) -> None:
     config.save_pretrained(folder)
 
 
-def of(kind: str | None = None, **options: Any) -> float:
-    """On the start of Python's language reference, as `help()` has it, in windows of 512 tokens."""
+def _windows(count: int, tokens: int) -> list[Any]:
+    """They are from the start of Python's language reference, as `help()` has it."""
     text = "".join(topics[name] for name in sorted(topics))
     ids = AutoTokenizer.from_pretrained(MODEL)(" ".join(text.split())[:60_000]).input_ids
-    prompts = [{"prompt_token_ids": ids[start : start + TOKENS]} for start in range(0, WINDOWS * TOKENS, TOKENS)]
+    return [{"prompt_token_ids": ids[start : start + tokens]} for start in range(0, count * tokens, tokens)]
+
+
+def of(kind: str | None = None, **options: Any) -> float:
+    prompts = _windows(WINDOWS, TOKENS)
     with tempfile.TemporaryDirectory() as folder:
         if kind == "block":
             _save_in_blocks(folder)
@@ -53,6 +57,20 @@ def of(kind: str | None = None, **options: Any) -> float:
         limits = {"max_model_len": TOKENS + 1, "max_num_seqs": 1, "kv_cache_memory_bytes": 64 << 20}
         source = folder if kind else MODEL
         llm = LLM(source, dtype="bfloat16", skip_tokenizer_init=True, enforce_eager=True, **limits, **options)
+    return _perplexity(llm, prompts)
+
+
+def of_decode_steps() -> float:
+    """With an FP8 cache. Each step takes one token of each prompt, so all of them go through decode attention."""
+    count = 32
+    tokens = 160
+    limits = {"max_model_len": tokens + 1, "max_num_seqs": count, "kv_cache_memory_bytes": 100 << 20}
+    options: dict[str, Any] = {**limits, "block_size": 32, "kv_cache_dtype": "fp8", "long_prefill_token_threshold": 1}
+    llm = LLM(MODEL, dtype="bfloat16", skip_tokenizer_init=True, enforce_eager=True, **options)
+    return _perplexity(llm, _windows(count, tokens))
+
+
+def _perplexity(llm: LLM, prompts: list[Any]) -> float:
     logprobs = [
         report[token].logprob
         for result in llm.generate(prompts, SamplingParams(max_tokens=1, prompt_logprobs=0), use_tqdm=False)

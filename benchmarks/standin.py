@@ -112,6 +112,7 @@ class Engine:
             "uploads": used["copies_to_device"] + used["hidden_uploads"],
             "bytes": used["bytes"],
             "heavy_bytes": used["heavy_bytes"],
+            "flops": used["flops"],
             "reads": used["reads_to_host"],
             "stalls": used["stalls"],
             "plugin_ms": 1e3 * (seconds - used["graph_seconds"] - self._vllm_seconds),

@@ -5,8 +5,12 @@ from dataclasses import replace
 import pytest
 import torch
 
+from tests.runner.test_runner import assert_right, hybrid_runner, serve
+from tests.support.devices import load_bridge, needs_standin
 from tests.support.toy import LIMITS, VOCABULARY, forward_logits, plan, request, toy_runner
 from tests.support.toy_hybrid import GROUP_WINDOWS, STATE_KINDS, Hybrid
+from vllm_gaudi.cache.state import rows
+from vllm_gaudi.cache.state.layer import state_layers
 
 PROMPT = [1, 2, 3, 4, 5, 6]
 SPOILER = 13
@@ -67,3 +71,15 @@ def test_long_runs_match_the_plain_loop(device, kind, repeating):
     ]
     actual = torch.cat([forward_logits(runner, model, each) for each in steps])
     torch.testing.assert_close(actual, expected, atol=2e-3, rtol=0)
+
+
+@needs_standin
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_all_rows_advance_in_place_when_most_decode(card, monkeypatch, compiled):
+    monkeypatch.setattr(rows, "IN_PLACE_BYTES", 0)
+    load_bridge()._compile.clear_findings()
+    runner = hybrid_runner(card, compiled=compiled)
+    assert {layer.spec.in_place_from for layer in state_layers(runner.forward._model.module)} == {3, None}
+    for seed in range(2):
+        assert_right(serve(runner, seed, windows=GROUP_WINDOWS), model=Hybrid())
+    assert not compiled or load_bridge()._compile.findings() == []

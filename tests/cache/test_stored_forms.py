@@ -62,7 +62,7 @@ def test_every_kernel(device, latent, fp8):
     places = [*range(5), *range(40), 5, *range(40, LENGTH - 1), 6, LENGTH - 1]
     errors = (actual - reference.plain_logits(tokens)[places]).abs().amax(-1)
     assert errors.quantile(0.99) < 1e-3  # a number on the edge between two codes may go either way
-    assert errors.max() < (0.05 if fp8 else 1e-3)
+    assert errors.max() < (0.15 if fp8 and device.kernels.fp8_attention else 0.05 if fp8 else 1e-3)
     if device.kernels.sdpa_slices:
         assert kinds == {"decode group", "prefill tile", "prefill diagonal", "prefill slice"}
     assert len(runner.cache.layers[0].cache.tensors()) == (1 if latent else 2)

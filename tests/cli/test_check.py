@@ -14,6 +14,7 @@ from tests.support.quantized import mxfp4, quantized
 from tests.support.speculation import NGRAMS, as_flag
 from tests.support.vision import tiny_vision
 from vllm_gaudi.cli.check.packed_kernels import check_packed_kernels
+from vllm_gaudi.cli.check.paths import check_paths
 from vllm_gaudi.cli.check.versions import check_versions
 from vllm_gaudi.plugin.compat import ON_0_26
 
@@ -313,3 +314,33 @@ def precision_with_tables_built_on_the_card():
 def test_rotary_tables_that_the_card_has_built_fail():
     statuses = isolated("hpu", precision_with_tables_built_on_the_card)
     assert statuses == {"large scores": "ok", "state layer": "ok", "rotary angles": "FAIL"}
+
+
+@needs_standin
+@pytest.mark.parametrize(
+    ("broken", "failed"),
+    [
+        ("", []),
+        pytest.param("fp8_gemm", ["decode in FP8"], marks=pytest.mark.slow),
+        pytest.param("sdpa moe", ["expanded latent", "gathered experts", "tuned experts"], marks=pytest.mark.slow),
+    ],
+)
+def test_each_quick_path_has_a_line_of_its_own(card, broken, failed, monkeypatch):
+    monkeypatch.setenv("STANDIN_BREAK", broken)
+    results = list(check_paths(card))
+    assert [result.name for result in results if result.status != "ok"] == failed, results
+    assert all("Set VLLM_GAUDI_" in result.advice for result in results if result.name in failed)
+
+
+@pytest.mark.parametrize("mode", ["--enforce-eager", pytest.param("--no-enforce-eager", marks=pytest.mark.slow)])
+def test_speed_is_timed_beside_its_estimate_and_on_each_other_path(device_type, mode):
+    load = ("--speed", "--input=130", "--output=20", "--concurrency=2", "--kv-cache-dtype=fp8", "--dtype=bfloat16")
+    off = ("IN_PLACE_DECODE", "SHARED_PREFIX", "SORTLESS_FILTER")  # which so small a load does not take
+    env = {f"VLLM_GAUDI_{name}": "0" for name in off}
+    code, log = check(device_type, "--json", mode, *load, env=env, run=run_check_of_the_model)
+    assert code == 0, log[-3000:]
+    decode_steps = [each["detail"] for each in report_in(log)["checks"] if each["name"] == "decode step"]
+    estimate = r" \(estimate [\d.]+\)" if device_type == "hpu" else ""
+    assert re.fullmatch(rf"[\d.]+ ms{estimate}, for 2 decoding at 140 tokens", decode_steps[0])
+    others = [detail.partition("), with ")[2] for detail in decode_steps[1:]]
+    assert others == (["VLLM_GAUDI_FP8_ATTENTION=0"] if device_type == "hpu" else [])

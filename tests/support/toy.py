@@ -123,6 +123,7 @@ def toy_runner(
     drafting=None,
     images=None,
     parts=(),
+    ladders=None,
     **thinking,
 ):
     """`drafting` is one of `toy_drafters`, and `images` is a pool."""
@@ -131,7 +132,7 @@ def toy_runner(
     if drafting:
         limits = drafting.widen(limits)
         layers += drafting.attention_layers(device)
-    buckets = Buckets(limits)
+    buckets = Buckets(limits, ladders)
     compiler = Compiler(device, compiled, verify_replay=verify)
     state = RowState(state_layers(model), buckets, compiler) if state_layers(model) else None
     if device.compiles_per_shape:

@@ -85,12 +85,10 @@ class PageMover(Part):
 
 def trade_pages(pool: tuple[Tensor, ...], page_slots: tuple[int, ...], moves: Tensor) -> None:
     """`moves` has a page and its new place in each row. It is traced."""
-    slots = {
-        count: [
-            (pages[:, None] * count + torch.arange(count, device=moves.device)).flatten() for pages in moves.unbind(1)
-        ]
-        for count in sorted(set(page_slots))
-    }
+    slots = {}
+    for count in sorted(set(page_slots)):
+        offsets = torch.arange(count, device=moves.device)
+        slots[count] = [(pages[:, None] * count + offsets).flatten() for pages in moves.unbind(1)]
     for tensor, count in zip(pool, page_slots, strict=True):
         sources, targets = slots[count]
         tensor.index_copy_(0, targets, gather_rows(tensor, sources))

@@ -8,8 +8,6 @@ from dataclasses import dataclass
 from math import ceil
 from typing import NamedTuple
 
-from vllm_gaudi.errors import StartupError
-
 
 class Step(NamedTuple):
     decodes: int
@@ -41,10 +39,6 @@ class Load:
     def mean_length(self) -> int:
         """Gives the tokens that a request holds, on average, while it decodes."""
         return self.input + (self.output + 1) // 2
-
-    def require_room(self, max_length: int) -> None:
-        if self.input + self.output > max_length:
-            raise StartupError(f"--input and --output together exceed the {max_length:,} tokens of a request.")
 
 
 class Speed(NamedTuple):

@@ -6,20 +6,32 @@ from dataclasses import replace
 from itertools import cycle, islice
 
 import numpy as np
+from vllm.config import VllmConfig
 
 from vllm_gaudi.cache.pool import CacheGroup
-from vllm_gaudi.cli.load import Load, Schedule, Step
+from vllm_gaudi.cli.load import Load, Step
+from vllm_gaudi.errors import StartupError
 from vllm_gaudi.runner.runner import Runner
 from vllm_gaudi.step.buckets import cdiv
 from vllm_gaudi.step.options import Options
 from vllm_gaudi.step.types import Request, StepPlan
 
 
-def schedule_on(runner: Runner, load: Load, stages: int) -> Schedule:
+def require_steps_of_a_load(config: VllmConfig, load: Load) -> None:
+    if config.model_config.runner_type == "pooling":
+        raise StartupError("A load is of generated tokens, and this model pools.")
+    if config.speculative_config:
+        raise StartupError("Speed under speculation depends on the drafts that are kept. Leave its config out.")
+    max_length = config.model_config.max_model_len
+    if load.input + load.output > max_length:
+        raise StartupError(f"--input and --output together exceed the {max_length:,} tokens of a request.")
+
+
+def room_for(runner: Runner, load: Load) -> tuple[int, int]:
+    """Gives the most of a load's requests that can run at once, and the most tokens in a step."""
     limits = runner.buckets.limits
     pages = sum(_held_pages(group, load.mean_length, limits.block_size) for group in runner.cache.groups)
-    most_requests = min(limits.max_rows, (runner.cache.pages - 1) // pages)
-    return Schedule.of(load, most_requests, limits.max_tokens, stages)
+    return min(limits.max_rows, (runner.cache.pages - 1) // pages), limits.max_tokens
 
 
 def _held_pages(group: CacheGroup, tokens: int, block_size: int) -> int:

@@ -52,9 +52,8 @@ class Experts:
 
 
 def bridge_offers_tuning() -> bool:
-    return any(
-        each.name == "total_experts" for each in torch.ops.hpu.mixture_of_experts.fused_weights._schema.arguments
-    )
+    arguments = torch.ops.hpu.mixture_of_experts.fused_weights._schema.arguments
+    return any(argument.name == "total_experts" for argument in arguments)
 
 
 def tuning(total: int) -> dict[str, int]:

@@ -43,9 +43,8 @@ def _above_floor(logits: Tensor, temperature: Tensor, min_p: Tensor, top_k: Tens
     """Gives the best logits in order, the least that min-p and top-k keep, and the odds of those that they keep."""
     best = _best(logits)
     last_kept = best.gather(1, top_k.long().clamp(max=MOST_TOP_K) - 1)
-    floor = torch.maximum(
-        best[:, :1] + temperature * min_p.log(), torch.where(top_k <= MOST_TOP_K, last_kept, -torch.inf)
-    )
+    of_top_k = torch.where(top_k <= MOST_TOP_K, last_kept, -torch.inf)
+    floor = torch.maximum(best[:, :1] + temperature * min_p.log(), of_top_k)
     return best, floor, _odds(logits, best[:, :1], temperature, floor)
 
 

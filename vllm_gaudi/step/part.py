@@ -47,9 +47,8 @@ class Part:
 
     sections: Sequence[Section] = ()  # of the step buffer, each with a record for every token
     step_inputs: Sequence[str] = ()  # those of its `inputs` that the model's layers read, through `step_input`
-    step_sizes: Mapping[
-        str, Ladder
-    ] = {}  # that `write` picks from, for `step_size`. Each multiplies the layers' shapes.
+    # The buckets that `write` picks from, and layers read through `step_size`. Each multiplies the layers' shapes.
+    step_sizes: Mapping[str, Ladder] = {}
     has_known_sizes = True  # whether `warmup_launches` has every recipe that its launches can need
     when_out_of_memory = ("running the largest step", "")  # what the largest of those does, and what would help
 

@@ -3,13 +3,11 @@
 import dataclasses
 import importlib.util
 import json
-import multiprocessing
-import os
 import sys
 from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor
 from typing import TextIO
 
+from vllm_gaudi.cli.check.processes import in_own_process
 from vllm_gaudi.cli.check.results import HEADER, Result, failure
 from vllm_gaudi.cli.load import Load
 from vllm_gaudi.errors import NO_VLLM, StartupError
@@ -24,7 +22,7 @@ def check(serve_flags: list[str], load: Load | None, as_json: bool, report: Text
     table = sys.stderr if as_json else report
     print(HEADER, file=table, flush=True)
     results = []
-    for result in _checks(serve_flags):
+    for result in _checks(serve_flags, load):
         results.append(result)
         print(result.line(), file=table, flush=True)
     failed = [result.name for result in results if result.status == "FAIL"]
@@ -39,7 +37,7 @@ def _report(results: list[Result]) -> dict[str, object]:
     return {"ok": is_ok, "checks": [*map(dataclasses.asdict, results)]}
 
 
-def _checks(serve_flags: list[str]) -> Iterator[Result]:
+def _checks(serve_flags: list[str], load: Load | None) -> Iterator[Result]:
     stage = "versions"
     try:
         from vllm_gaudi.cli.check.versions import check_versions
@@ -68,10 +66,7 @@ def _checks(serve_flags: list[str]) -> Iterator[Result]:
 
         stage = "device"
         _progress("Running the kernels")
-        # In a process of its own, which frees the card again for the engine.
-        method = os.environ.get("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
-        with ProcessPoolExecutor(1, multiprocessing.get_context(method)) as pool:
-            yield from pool.submit(_device_checks).result()
+        yield from in_own_process(_device_checks)
 
         stage = "model"
         from vllm_gaudi.cli.check.engine import start_engine
@@ -92,6 +87,13 @@ def _checks(serve_flags: list[str]) -> Iterator[Result]:
             yield from serving.aftermath()
         finally:
             serving.close()
+
+        if load:
+            stage = "speed"
+            from vllm_gaudi.cli.check.speed import check_speed
+
+            _progress(f"Timing the steps of {load}")
+            yield from check_speed(read_serve_flags(serve_flags, DEFAULT_MODEL)[0], load)
     except Exception as error:
         yield failure(stage, error)
 
@@ -99,6 +101,7 @@ def _checks(serve_flags: list[str]) -> Iterator[Result]:
 def _device_checks() -> list[Result]:
     from vllm_gaudi.cli.check.kernels import check_kernels
     from vllm_gaudi.cli.check.packed_kernels import check_packed_kernels
+    from vllm_gaudi.cli.check.paths import check_paths
     from vllm_gaudi.cli.check.precision import check_precision
     from vllm_gaudi.config.settings import current_settings
     from vllm_gaudi.device.card import Card
@@ -107,7 +110,13 @@ def _device_checks() -> list[Result]:
     device = open_device(current_settings())
     name = device.generation if isinstance(device, Card) else "the CPU"
     found = Result("device", "ok", f"{name}, {device.memory()[1] / 2**30:.0f} GiB")
-    return [found, *check_kernels(device), *check_precision(device), *check_packed_kernels(device)]
+    return [
+        found,
+        *check_kernels(device),
+        *check_precision(device),
+        *check_packed_kernels(device),
+        *check_paths(device),
+    ]
 
 
 def _progress(message: str) -> None:

@@ -16,7 +16,7 @@ from vllm_gaudi.device.base import Device
 from vllm_gaudi.ops.fp8 import FP8, FP8_MAX, Fp8BlockMatrix, Fp8Matrix
 from vllm_gaudi.ops.mxfp4 import GROUP, Mxfp4Experts, Mxfp4Matrix
 from vllm_gaudi.ops.packed import ScaledMatrix
-from vllm_gaudi.ops.packed_moe import BlockExperts, Fp8Experts
+from vllm_gaudi.ops.packed_moe import BlockExperts, Fp8Experts, Int4Experts
 from vllm_gaudi.weights import formats
 from vllm_gaudi.weights.decode import round_to_fp8
 from vllm_gaudi.weights.packing import Packing
@@ -114,6 +114,23 @@ def _int4(device: Device) -> Pairs:
         yield _on_device(device, packed.linear, x), matrix.linear(x)
 
 
+def _int4_moe(device: Device) -> Pairs:
+    weights, ids = torch.randn(64, 6).softmax(-1).topk(3)
+    x = torch.randn(64, 256)
+
+    def matrix(rows: int, columns: int) -> ScaledMatrix:
+        codes, zeros = (torch.randint(-8, 8, (rows, count), dtype=torch.int8) for count in (columns, columns // 64))
+        return ScaledMatrix(codes, torch.rand(zeros.shape) / 50, zeros)
+
+    matrices = [[matrix(256, columns) for _ in range(4)] for columns in (256, 128)]
+    packing = replace(_packing(device), int4_experts=True)
+    packed: list[list[Any]] = [[packing(formats.awq(64), matrix) for matrix in each] for each in matrices]
+    experts = Int4Experts(packed[0], packed[1], "silu", 2, False)
+    gate_up, down = ([matrix.widened(torch.float32) for matrix in each] for each in matrices)
+    actual = _on_device(device, partial(experts.run, kernels=device.kernels), x, weights, ids)
+    yield actual, ops.mixture_of_experts(x, weights, ids, ops.Experts(gate_up, down, first=2))
+
+
 def _mxfp4_weight(rows: int, columns: int) -> Mxfp4Matrix:
     codes = torch.randint(256, (rows, columns // 2), dtype=torch.uint8)
     return Mxfp4Matrix(codes, torch.randint(121, 125, (rows, columns // GROUP), dtype=torch.uint8))
@@ -156,6 +173,7 @@ _CASES: dict[str, tuple[str | None, Callable[[Device], Pairs]]] = {  # each with
     "FP8 blocks": ("fp8_block_gemm", _fp8_block_gemm),
     "experts in FP8 blocks": ("fp8_block_moe", _fp8_block_moe),
     "convert_from_uint4": ("int4", _int4),
+    "4-bit experts": ("int4_moe", _int4_moe),
     "experts with biases": ("clamped_moe", partial(_clamped_moe, packed=False)),
     "MXFP4 experts": ("mxfp4_moe", partial(_clamped_moe, packed=True)),
     "FP8 cache": (None, _fp8_cache),

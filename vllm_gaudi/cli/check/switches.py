@@ -14,4 +14,4 @@ def skipped(line: str, kernel: str, device: Device) -> Result:
 
 
 def way_around(kernel: str) -> str:
-    return f"Set {FUSED_KERNELS[kernel].variable}=0 to use plain torch instead."
+    return f"Set {FUSED_KERNELS[kernel].variable}=0 to do without it."

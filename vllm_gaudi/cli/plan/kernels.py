@@ -16,6 +16,7 @@ from torch import Tensor
 
 from vllm_gaudi.cli.plan.speed.rates import MXFP4_LANES, UNTUNED_EXPERTS
 from vllm_gaudi.cli.plan.speed.recorder import Op, Product, Recorder, bytes_of, product_of
+from vllm_gaudi.step.context import current_step
 
 _SCORE_LANES = 7  # a guess at what FusedSDPA's softmax spends on each score
 _WIDENING_LANES = 3
@@ -119,10 +120,12 @@ def _experts(
     **named_others: object,
 ) -> Tensor:
     """Tokens are taken to choose evenly among all experts. Only those that are chosen are read."""
-    tokens, top_k = ids.shape
+    step = current_step()
+    top_k = ids.shape[1]
+    tokens = len(ids) * step.real_counts[-1] / step.shape.tokens
     total = max(total_experts, len(down), top_k)
     used = max(1, round(len(down) * (1 - (1 - top_k / total) ** tokens)))
-    rows = ceil(ids.numel() * len(down) / total / used)
+    rows = ceil(tokens * top_k * len(down) / total / used)
     hidden = x.shape[1]
     inner = len(gate_up[0]) // 2
     op = Op(

@@ -13,6 +13,7 @@ ASSUMPTIONS = (
     "A drafter's head shares the target's embeddings and output layer, where their shapes agree.",
     "A tower that calls torch's own attention holds all of its scores at once. A card may need less.",
     "The tokenizer, adapters and parsers that the flags name are sound. They are not opened.",
+    "No layer has the large biases for which it would keep its cache out of FP8.",
     "The zero-residual wrapper stays. Where it steps back, each shape compiles the layer twice.",
 )
 

@@ -50,23 +50,11 @@ class LowRank:
         self._store = compiler.compile(self._store_slot)
 
     def __call__(self, x: Tensor) -> Tensor:
-        """Gives the term to add to the layer's result, and is traced.
-
-        A select, unlike a product with 0, lets no other adapter's overflow through.
-        """
+        """Gives the term to add to the layer's result, and is traced."""
         slots = step_input(SLOTS_INPUT)
         if self._space.gathers and step_size(SLOT_COUNT) < self._space.slots:
-            rows = step_input(GATHERED_ROWS)
-            a = self._a.unflatten(0, (len(self._bs), -1)).index_select(1, rows).flatten(0, 1)
-            bs = [b.index_select(0, rows) for b in self._bs]
-            owners = step_input(GATHERED_OWNERS).expand(len(bs), -1).flatten()
-        else:
-            a, bs, owners = self._a, self._bs, self._owners
-        low = torch.where(slots == owners, F.linear(x, a), 0)
-        if len(bs) == 1:
-            return low @ bs[0]
-        parts = low.unflatten(-1, (len(bs), -1)).unbind(-2)
-        return torch.cat([part @ b for part, b in zip(parts, bs, strict=True)], dim=-1)
+            return gathered_term(x, slots, self._a, self._bs, step_input(GATHERED_ROWS), step_input(GATHERED_OWNERS))
+        return _term(x, slots, self._a, self._bs, self._owners)
 
     def fill(self, slot_rows: Tensor, pairs: Sequence[Pair | None]) -> None:
         """Fills a slot with one upload and one launch, of the same shape for any rank.
@@ -87,3 +75,18 @@ class LowRank:
         self._a.index_copy_(0, rows_of_a.flatten(), all_a.reshape(-1, self._a.shape[1]))
         for stored, b in zip(self._bs, bs, strict=True):
             stored.index_copy_(0, slot_rows, b)
+
+
+def gathered_term(x: Tensor, slots: Tensor, a: Tensor, bs: Sequence[Tensor], rows: Tensor, owners: Tensor) -> Tensor:
+    """Uses only these `rows` of each projection's A and B."""
+    own_a = a.unflatten(0, (len(bs), -1)).index_select(1, rows).flatten(0, 1)
+    return _term(x, slots, own_a, [b.index_select(0, rows) for b in bs], owners.expand(len(bs), -1).flatten())
+
+
+def _term(x: Tensor, slots: Tensor, a: Tensor, bs: Sequence[Tensor], owners: Tensor) -> Tensor:
+    """A select, unlike a product with 0, lets no other adapter's overflow through."""
+    low = torch.where(slots == owners, F.linear(x, a), 0)
+    if len(bs) == 1:
+        return low @ bs[0]
+    parts = low.unflatten(-1, (len(bs), -1)).unbind(-2)
+    return torch.cat([part @ b for part, b in zip(parts, bs, strict=True)], dim=-1)

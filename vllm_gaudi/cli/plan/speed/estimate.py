@@ -4,17 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from vllm.config import VllmConfig
-
 from vllm_gaudi.cache.layer import attention_layers
 from vllm_gaudi.cli.load import Load, Schedule, Speed, Step, seconds_of_a_round
-from vllm_gaudi.cli.made_up_steps import admitted, schedule_on
+from vllm_gaudi.cli.made_up_steps import admitted, require_steps_of_a_load, room_for
 from vllm_gaudi.cli.plan.speed.rates import CALIBRATION, RATES, Calibration
 from vllm_gaudi.cli.plan.speed.recorder import Launch, Recorder
 from vllm_gaudi.cli.plan.speed.roofline import StepCost, cost_of
 from vllm_gaudi.cli.plan.speed.warmup_time import warmup_seconds
 from vllm_gaudi.cli.plan.worker import PlannedWorker
-from vllm_gaudi.errors import StartupError
 
 
 class StepEstimate(NamedTuple):
@@ -45,17 +42,9 @@ class Estimate:
         return self.schedule.speed(*(step.seconds(in_flight, calibration) for step in (self.decode, self.mixed)))
 
 
-def require_steps_of_a_load(config: VllmConfig, load: Load) -> None:
-    if config.model_config.runner_type == "pooling":
-        raise StartupError("A load is of generated tokens, and this model pools.")
-    if config.speculative_config:
-        raise StartupError("Speed under speculation depends on the drafts that are kept. Leave its config out.")
-    load.require_room(config.model_config.max_model_len)
-
-
 def estimate(workers: Sequence[PlannedWorker], load: Load) -> Estimate:
     require_steps_of_a_load(workers[0].vllm_config, load)
-    schedule = schedule_on(workers[0].runner, load, len(workers))
+    schedule = Schedule.of(load, *room_for(workers[0].runner, load), len(workers))
     return Estimate(schedule, estimate_step(workers, schedule.decode), estimate_step(workers, schedule.mixed))
 
 
