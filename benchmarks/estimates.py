@@ -112,7 +112,7 @@ def _estimated(figure: Figure, made: Estimate, calibration: Calibration) -> floa
     speed = made.speed(calibration)
     by_kind = {
         "all": speed.tokens_per_second,
-        "one stream": 1 / speed.seconds_per_token,
+        "one stream": 1 / made.decode.seconds(calibration=calibration),
         "one stream with its prompt": speed.tokens_per_second / figure.load.concurrency,
     }
     return by_kind[figure.of]
@@ -122,13 +122,18 @@ def calibration() -> dict[str, Any]:
     return fit([each for server, figures in PUBLISHED for each in compared(server, figures)])
 
 
+def _steps(first: float, last: float, step: float) -> list[float]:
+    return [round(first + count * step, 8) for count in range(1 + round((last - first) / step))]
+
+
 def fit(figures: Sequence[Compared]) -> dict[str, Any]:
     """Every other figure calibrates, from the first on. The rest give the error."""
 
     def ratios(some: Sequence[Compared], calibration: Calibration) -> list[float]:
         return [figure.tokens_per_second / _estimated(figure, made, calibration) for _, figure, made in some]
 
-    grid = (Calibration(slowdown / 20, micros / 1e6) for slowdown, micros in product(range(20, 61), range(20, 205, 5)))
+    axes = (_steps(0.4, 1.6, 0.1), _steps(1, 1.8, 0.05), _steps(0.5e-6, 5e-6, 0.5e-6))
+    grid = map(Calibration._make, product(*axes))
     best = min(grid, key=lambda each: sum(math.log(ratio) ** 2 for ratio in ratios(figures[::2], each)))
     unseen = ratios(figures[1::2], best)
     rows = [

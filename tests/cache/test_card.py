@@ -1,5 +1,6 @@
 """How a card's steps are cut into calls. These tests prepare steps, and run none."""
 
+import itertools
 import random
 from dataclasses import replace
 from types import SimpleNamespace
@@ -20,15 +21,17 @@ from vllm_gaudi.step.types import Request, StepPlan
 RULES = [(PLAIN,), (replace(PLAIN, window=256),), (replace(PLAIN, chunk=300), replace(PLAIN, soft_cap=5.0))]
 
 
-def step_on_one_prefix(limits, starts, lengths):
+def step_on_one_prefix(limits, starts, lengths, pages=None):
+    """With `pages`, each request has those of its own."""
     prompt = np.zeros(limits.max_length, np.int64)
     request_ids = [str(number) for number in range(len(starts))]
     admitted = [Request(str(number), prompt[:end], 1) for number, end in enumerate(np.add(starts, lengths))]
-    blocks = dict.fromkeys(request_ids, np.ones((1, limits.blocks_per_request)))
+    tables = pages or [np.ones(limits.blocks_per_request, int)] * len(starts)
+    blocks = {request_id: [table] for request_id, table in zip(request_ids, tables, strict=True)}
     return StepPlan([str(row) for row in range(limits.max_rows)], admitted, blocks, request_ids, starts, lengths)
 
 
-def random_step(rng, limits):
+def random_step(rng, limits, pool=None):
     budget = limits.max_tokens
     starts = []
     lengths = []
@@ -39,7 +42,14 @@ def random_step(rng, limits):
             starts.append(rng.choice([0, rng.randint(0, room), room, room]))
             lengths.append(length)
             budget -= length
-    return step_on_one_prefix(limits, starts, lengths)
+    if pool is None:
+        return step_on_one_prefix(limits, starts, lengths)
+    free = itertools.cycle(rng.sample(range(1, pool), pool - 1))
+    prefixes = [list(itertools.islice(free, rng.choice([0, 0, 5, 100]))) for _ in range(rng.choice([1, 20]))]
+    counts = [cdiv(end, limits.block_size) for end in np.add(starts, lengths)]
+    shared = [rng.choice(prefixes)[: count - 1] for count in counts]
+    tables = [[*own, *itertools.islice(free, count - len(own))] for own, count in zip(shared, counts, strict=True)]
+    return step_on_one_prefix(limits, starts, lengths, tables)
 
 
 @pytest.mark.parametrize("rules", RULES)
@@ -57,8 +67,9 @@ def random_step(rng, limits):
         (Limits(512, 20, 3000, 128, 200), Ladders(tokens=[100], rows=[1, 7], blocks=[1, 9, 10**6], context=[1, 5])),
     ],
 )
-def test_every_legal_step_fits_the_buffer_and_the_shapes_of_either_warm_up(limits, chosen, rules):
-    runner = planner(limits, rules, chosen)
+@pytest.mark.parametrize("pages", [None, 3000])
+def test_every_legal_step_fits_the_buffer_and_the_shapes_of_either_warm_up(limits, chosen, rules, pages):
+    runner = planner(limits, rules, chosen, pages)
     quick = QuickWarmup(runner)
     every_recipe = recipes_of(every_shape(runner))
     runner.monitor = SimpleNamespace(recipes=recipes_of(quick.coarse))
@@ -66,7 +77,7 @@ def test_every_legal_step_fits_the_buffer_and_the_shapes_of_either_warm_up(limit
     for number in range(100):
         if number == 70:
             quick.start()
-        shape = runner.prepare(random_step(rng, limits)).shape
+        shape = runner.prepare(random_step(rng, limits, pages)).shape
         assert set(shape.recipes()) <= (every_recipe if number < 70 else runner.monitor.recipes)
         for calls in shape.attention_calls if isinstance(shape, MixedShape) else ():
             for tile in (call for call in calls if call.type is TILE):
@@ -93,6 +104,12 @@ def test_a_long_run_lists_each_earlier_block_once_and_needs_no_tile():
     assert {call.type for call in calls} == {DIAGONAL, SLICE}
     assert 100_000 <= sum(call.blocks for call in calls) * 128 < 100_000 + 1024
     assert max(call.blocks for call in calls) * 128 == 8192
+
+
+def test_a_few_hundred_tokens_on_a_long_context_list_each_block_once():
+    limits = Limits(2048, 4, 131072, 128, 1024)
+    (calls,) = planner(limits).prepare(step_on_one_prefix(limits, [100_000], [300])).shape.attention_calls
+    assert sum(call.blocks for call in calls) * 128 < 100_000 + 1024
 
 
 def test_a_window_lists_only_its_own_blocks():

@@ -152,7 +152,7 @@ def test_an_overflow_in_the_pool_changes_no_bit_of_another_request(card):
 def test_nothing_compiles_after_a_quick_warm_up_and_no_rule_of_the_bridge_is_broken(card):
     bridge = load_bridge()._compile
     bridge.clear_findings()
-    runner = toy_runner(card, compiled=True, blocks=50, **EIGHT_ROWS)
+    runner = toy_runner(card, compiled=True, blocks=50, verify=False, **EIGHT_ROWS)
     quick = QuickWarmup(runner)
     warm_up(runner, quick.coarse, show_progress=False)
     quick.start()

@@ -15,6 +15,7 @@ from tests.support.processes import Child, environment, isolated
 from tests.support.quantized import mxfp4, quantized
 from tests.support.speculation import NGRAMS, as_flag
 from tests.support.vision import tiny_vision
+from vllm_gaudi.cli.plan.speed.rates import CALIBRATION, PUBLISHED_OVER_ESTIMATED, RATES
 
 LLAMA_70B = {
     "architectures": ["LlamaForCausalLM"],
@@ -238,3 +239,53 @@ def test_a_refusal_is_that_of_the_server(llama_70b, flags, reason):
     report = planned(llama_70b, "--card", "gaudi2", *flags.split())
     assert not report["served"]
     assert reason in report["reason"]
+
+
+LLAMA_8B_LAYERS = {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32, "num_hidden_layers": 8}
+LOAD = "--input 1920 --output 256 --concurrency 128"
+
+
+@pytest.fixture
+def eight_layers(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({**LLAMA_70B, **LLAMA_8B_LAYERS}))
+    return tmp_path
+
+
+def test_a_decode_step_is_estimated_near_the_time_to_read_its_weights_and_its_cache(eight_layers):
+    report = planned(eight_layers, "--card", "gaudi3", "--max-model-len", 4096, *LOAD.split())
+    decode, mixed = report["steps"]
+    weights = 2 * (8 * (4096 * (2 * 4096 + 2 * 1024) + 3 * 4096 * 14336) + 128256 * 4096)
+    cache = 128 * 2048 * 8 * 2 * 1024 * 2
+    reading = (weights + cache) / RATES["gaudi3"].memory * CALIBRATION.slowdown
+    assert decode["least_milliseconds"] == pytest.approx(1e3 * reading, rel=0.02)
+    assert 1 < decode["milliseconds"] / decode["least_milliseconds"] < 1.4
+    assert (decode["bound_by"], decode["launches"]) == ("memory bandwidth", 3 + 3 * 8)
+    assert decode["milliseconds"] < report["time_per_token_ms"] < mixed["milliseconds"]
+    answering = (report["time_to_first_token_ms"] + 255 * report["time_per_token_ms"]) / 1e3
+    assert report["tokens_per_second"] == pytest.approx(128 * 256 / answering, rel=0.01)
+    assert report["warmup_minutes"] > 0
+    assert report["published_over_estimated"] == list(PUBLISHED_OVER_ESTIMATED)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("flags", "code", "text"),
+    [
+        ("-tp 8 --concurrency 1", 0, "is bound by the host"),
+        ("-pp 2 --input 4000 --output 1", 0, "An estimate for 32 at once, with 4,000 tokens in and 1 out."),
+        ("--input 4000 --output 97", 2, "exceed the 4,096 tokens"),
+        ("--input 5 --enforce-eager", 2, "leave --enforce-eager out"),
+        (f"--input 5 {as_flag(NGRAMS)}", 2, "depends on the drafts"),
+    ],
+)
+def test_an_estimate_as_text_or_why_there_is_none(eight_layers, flags, code, text):
+    found, log = plan(eight_layers, "--card", "gaudi2", "--max-model-len", 4096, *flags.split())
+    assert (found, text in log) == (code, True), log[-2000:]
+    assert ("times their estimates" in log) == (code == 0)
+
+
+@pytest.mark.parametrize("value", ["0", "-1", "1.5", "1,000", "1k", "9" * 5000], ids=lambda value: value[:6])
+def test_a_load_is_of_whole_numbers(value, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        run_plan("model", "--card", "gaudi3", f"--input={value}")
+    assert "is not a whole number" in capsys.readouterr().err

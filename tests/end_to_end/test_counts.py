@@ -22,11 +22,11 @@ def traffic():
 def test_compiles_launches_and_copies():
     result = isolated("hpu", traffic, env={"VLLM_ENABLE_V1_MULTIPROCESSING": "0"})
     step = result["decode_step"]
-    assert result["graphs_at_ready"] <= 14
+    assert result["graphs_at_ready"] <= 22
     assert result["shapes_at_ready"] <= 180
     assert result["ops_at_ready"] <= 5000
     assert (result["graphs_after_ready"], result["shapes_after_ready"]) == (0, 0)
-    assert (step["launches"], step["uploads"], step["reads"], step["stalls"]) == (7, 1, 1, 0)
+    assert (step["launches"], step["uploads"], step["reads"], step["stalls"]) == (7 + 4, 1, 1, 0)  # and each's experts
 
 
 def decode_step(model):
@@ -41,6 +41,50 @@ def decode_step(model):
 def test_models_that_may_run_in_transformers_code_take_as_few_launches(model):
     step = isolated("hpu", decode_step, model, env={"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_SKIP_WARMUP": "1"})
     assert (step["launches"], step["uploads"], step["reads"], step["stalls"]) == (7, 1, 1, 0)
+
+
+def launches_beside_a_decode():
+    from benchmarks.standin import THIN, Engine
+
+    engine = Engine("llama", THIN, max_model_len=4096, max_num_batched_tokens=2049)
+    engine.add(engine.tokens(8), 20)
+    for _ in range(3):
+        engine.step()
+    engine.add(engine.tokens(2048), 1)
+    return engine.step()["launches"]
+
+
+@needs_standin
+@slow
+def test_a_long_prompt_beside_a_decode_takes_three_launches_a_layer():
+    env = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_SKIP_WARMUP": "1"}
+    assert isolated("hpu", launches_beside_a_decode, env=env) == 3 + 3 * 4
+
+
+def ratio(name, *arguments):
+    from benchmarks import ratios
+
+    return getattr(ratios, name)(1, *arguments)
+
+
+@needs_standin
+@slow
+@pytest.mark.parametrize(
+    ("call", "most"),
+    [
+        (["experts"], {"work": 1.4}),
+        (["decode"], {"heavy_passes": 1.9}),
+        (["decode", "fp8"], {"heavy_passes": 2.2, "all_passes": 2.5}),
+        (["shared"], {"heavy_passes": 7}),
+        (["latent"], {"work": 1.7}),
+        (["adapters"], {"slots": 4.5}),
+    ],
+    ids=["experts", "decode", "decode in FP8", "shared", "latent", "adapters"],
+)
+def test_ratios_to_the_least_work(call, most):
+    env = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_SKIP_WARMUP": "1", "STANDIN_MEMORY_GIB": "8"}
+    result = isolated("hpu", ratio, *call, env={**env, "VLLM_GAUDI_VERIFY_REPLAY": "0"})
+    assert {name: result[name] for name in most if not 1 <= result[name] <= most[name]} == {}
 
 
 def with_feature(name, *arguments):

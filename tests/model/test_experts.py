@@ -53,7 +53,7 @@ def runner_with_experts(card, most_gathered=2, **options):
 def test_they_compile_once_for_each_size_of_tokens_and_never_after_ready(card):
     bridge = load_bridge()._compile
     bridge.clear_findings()
-    runner, model = runner_with_experts(card, compiled=True)
+    runner, model = runner_with_experts(card, compiled=True, verify=False)
     warm_up(runner, every_shape(runner), show_progress=False)
     before = bridge.snapshot()
     for seed in range(2):

@@ -20,7 +20,9 @@ PLAIN = AttentionRule(1.0)
 
 
 class Planner(Cpu):
-    """Offers slices, and keeps an upload at its used size."""
+    """Offers slices and long lists, holds no contents, and keeps an upload at its used size."""
+
+    type = "meta"
 
     def __init__(self):
         super().__init__()
@@ -30,9 +32,13 @@ class Planner(Cpu):
         return array
 
 
-def planner(limits, rules=(PLAIN,), chosen=None):
-    layers = [LayerAttention(AttentionSpec(1, 1, 1, torch.float32, rule)) for rule in rules]
+def planner(limits, rules=(PLAIN,), chosen=None, pages=None):
+    """With `pages`, it has a pool of that size, whose blocks count as those of a real model."""
+    sizes = (32, 8, 128) if pages else (1, 1, 1)
+    layers = [LayerAttention(AttentionSpec(*sizes, torch.float32, rule)) for rule in rules]
     cache = CardCache(layers, Buckets(limits, chosen), Compiler(Planner(), enabled=False))
+    if pages:
+        cache.allocate(pages)
     prepare = Prepare(Rows(limits.max_rows, cache.parts), cache, PlainTokens(cache), cache.parts)
     return SimpleNamespace(cache=cache, buckets=cache.buckets, prepare=prepare)
 

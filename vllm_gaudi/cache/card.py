@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
+import torch
 
 from vllm_gaudi.cache.kernels.kernel import FilledCall, Kernel, product_limit
 from vllm_gaudi.cache.kernels.listed import kernels_of
@@ -55,11 +56,7 @@ class CardCache(PagedCache):
             for group in self.attention_groups
         ]
         self._long_groups = self._groups_with_long_lists()
-        block_size = buckets.limits.block_size
-        widest = max(
-            (self.specs[group.attention_type].block_bytes(block_size) for group in self._long_groups), default=1
-        )
-        self._long_lists = LongLists(buckets, widest, self.device.kernels.in_place_decode)
+        self._long_lists = self._make_long_lists()
         self._mover: PageMover | None = None
         if self._long_groups and self._long_lists.can_occur and self._long_lists.reads_in_place:
             packed = self.block_tables[self._long_groups[0].cache_group]
@@ -101,6 +98,18 @@ class CardCache(PagedCache):
             if types.count(group.attention_type) == 1 and not (visible.rule.window or visible.rule.chunk)
         ]
         return [group for group in groups if group.cache_group == groups[0].cache_group]
+
+    def _make_long_lists(self) -> LongLists:
+        specs = [layer.spec for layer in self.layers if self._attention_group_of[layer] in self._long_groups]
+        if not specs:
+            return LongLists(self.buckets, launch_blocks=0, most_spanned=0, reads_in_place=False)
+        opaque_layers = len(self.layers) + (self.state.layer_count if self.state else 0)
+        widens = any(
+            spec.rule.large_scores
+            or (not product_limit(spec, self.device) if spec.fp8 else spec.dtype == torch.float16)
+            for spec in specs
+        )
+        return LongLists.of(specs, opaque_layers, self.buckets, self.device.kernels.in_place_decode, widens)
 
     @property
     def parts(self) -> Sequence[Part]:

@@ -4,10 +4,12 @@ Such a list is put in the order of the pool, so that entry i is block i, and the
 are. Their number is the list's *span*. Blocks within it that no decode reads are padding.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from vllm_gaudi.cache.spec import AttentionSpec
 from vllm_gaudi.ops.cache import PADDING_BLOCK, BlockList
 from vllm_gaudi.step.buckets import Buckets, Ladder, cdiv, make_ladder, round_up
 
@@ -22,14 +24,27 @@ class LongLists:
     """Its sizes depend on the pool's, so no list is long until `fit` is called."""
 
     buckets: Buckets
-    block_bytes: int  # in one layer
+    launch_blocks: int  # whose reading takes the layers as long as one more launch for each
+    most_spanned: int  # blocks whose reading in place takes no more memory than the longest gather
     reads_in_place: bool
     longest_short: int = 1 << 30
     spans: Ladder = ()
 
-    @property
-    def launch_blocks(self) -> int:
-        return cdiv(LAUNCH_BYTES, self.block_bytes)
+    @classmethod
+    def of(
+        cls, layers: Sequence[AttentionSpec], opaque_layers: int, buckets: Buckets, in_place: bool, widens: bool
+    ) -> "LongLists":
+        """`layers` are those with such lists. A step behind the opaque op takes all `opaque_layers` there.
+
+        If any layer `widens` what it reads, that is a copy as large as a gathered one.
+        """
+        limits = buckets.limits
+        block_bytes = sum(spec.block_bytes(limits.block_size) for spec in layers)
+        working_bytes = sum(spec.working_block_bytes(limits.block_size, limits.decode_query_len) for spec in layers)
+        gathered = buckets.blocks[-1]
+        most_spanned = gathered if widens else gathered + gathered * block_bytes // working_bytes
+        most_spanned = min(most_spanned, 1 + limits.max_rows * limits.blocks_per_request)
+        return cls(buckets, cdiv(LAUNCH_BYTES * opaque_layers, block_bytes), most_spanned, in_place)
 
     @property
     def can_occur(self) -> bool:
@@ -49,16 +64,13 @@ class LongLists:
         return cdiv(FEWEST_TOKENS, self.buckets.limits.block_size)
 
     def fit(self, pool_blocks: int) -> None:
-        """A list is also long if it is half of the pool.
-
-        No span is longer than a list that may be gathered, so the largest step's memory covers it.
-        """
+        """A list is also long if it is half of the pool."""
         if pool_blocks <= self._fewest_blocks:  # as at start-up
             return
         ladder = self.buckets.blocks
         wanted = max(self._fewest_blocks, min(self.launch_blocks, pool_blocks // 2))
         self.longest_short = max((size for size in ladder if size <= wanted), default=ladder[0])
-        top = min(pool_blocks, ladder[-1])
+        top = min(pool_blocks, self.most_spanned, 1 + self._most_listed)
         self.spans = ()
         if self.reads_in_place and top > self.longest_short:
             least_step = cdiv(self.launch_blocks, _SPANS_PER_DOUBLING)

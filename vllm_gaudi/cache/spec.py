@@ -45,6 +45,10 @@ class AttentionSpec:
     def block_bytes(self, block_size: int) -> int:
         return self.cache_tensors * block_size * self.kv_heads * self.head_size * self.cache_dtype.itemsize
 
+    def working_block_bytes(self, block_size: int, decode_query_len: int) -> int:
+        """Gives what a decode launch holds for a block beside its keys and values: scores, queries and results."""
+        return self.heads * decode_query_len * 4 * torch.float32.itemsize * max(block_size, self.head_size // 2)
+
     def gathered_block_bytes(self, block_size: int, decode_query_len: int) -> int:
         """Gives what a decode launch holds at most for a listed block: a widened copy, or its queries and results."""
         copies = self.cache_tensors + (2 if self.rule.large_scores else 0)  # the keys once more, in float32

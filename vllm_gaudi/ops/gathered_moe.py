@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from vllm_gaudi.ops.fp8 import Fp8Matrix, product_of_codes, rounded
+from vllm_gaudi.ops.fp8 import Fp8Matrix, kernel_dtype, product_of_codes, rounded
 from vllm_gaudi.ops.gather import gather_rows
 from vllm_gaudi.ops.moe import activate, with_routing
 from vllm_gaudi.ops.mxfp4 import Mxfp4Matrix
@@ -63,8 +63,10 @@ def _linear(x: Tensor, stack: Stack, biases: Tensor | None, chosen: Tensor) -> T
         codes, scales = rounded(x, None if own.input_scale is None else own.input_scale[:, None], own.limit)
         products = product_of_codes(codes[:, None], own.codes, torch.float32, transposed=True)[:, 0]
         output = (products * scales * own.scales).to(x.dtype)
-    else:
+    elif isinstance(own, (Tensor, Int4Matrix)):
         output = torch.bmm(x[:, None], _widened(own, x.dtype).mT)[:, 0]
+    else:  # vector ops widen these, and can sum as they go, where a product would need a widened copy
+        output = (x[:, None] * _widened(own, kernel_dtype(x.dtype))).sum(-1, dtype=torch.float32).to(x.dtype)
     return output if biases is None else output + biases.index_select(0, chosen).to(x.dtype)
 
 

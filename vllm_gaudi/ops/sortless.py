@@ -11,7 +11,8 @@ from torch import Tensor
 MOST_TOP_K = 128
 _GROUP = 32
 SMALLEST_VOCABULARY = 4 * MOST_TOP_K * _GROUP  # below it, sorting all is hardly more work
-_ROUNDS = 26  # which leave a range that is narrower than the step between neighbouring float32 logits
+_PARTS = 4  # into which a round of the search cuts its range
+_ROUNDS = 13  # which leave a range that is narrower than the step between neighbouring float32 logits
 _LEAST_ODDS = 1e-14  # all tokens below this do not change a float32 sum
 
 
@@ -25,16 +26,17 @@ def candidates_among_best(logits: Tensor, temperature: Tensor, min_p: Tensor, to
 
 
 def candidates_by_search(logits: Tensor, temperature: Tensor, min_p: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
-    """Halves the range that holds the edge, with one pass over the row in each round."""
+    """Narrows the range that holds the edge, with one pass over the row in each round."""
     best, floor, odds = _above_floor(logits, temperature, min_p, top_k)
     wanted = _wanted_mass(odds, top_p)
     high = best[:, :1]
     low = torch.where(odds > _LEAST_ODDS, logits, torch.inf).amin(-1, keepdim=True)
+    shares = torch.arange(1, _PARTS, dtype=torch.float32, device=logits.device) / _PARTS
     for _ in range(_ROUNDS):
-        middle = low.lerp(high, 0.5)
-        edge_is_above = _mass_above(logits, odds, middle) >= wanted
-        low = torch.where(edge_is_above, middle, low)
-        high = torch.where(edge_is_above, high, middle)
+        marks = low + (high - low) * shares
+        edge_is_above = _mass_above(logits[:, None], odds[:, None], marks[..., None])[..., 0] >= wanted
+        low = torch.where(edge_is_above, marks, low).amax(-1, keepdim=True)
+        high = torch.where(edge_is_above, high, marks).amin(-1, keepdim=True)
     edge = torch.where(logits <= high, logits, -torch.inf).amax(-1, keepdim=True)
     return (logits >= floor) & ((top_p >= 1) | _within(logits, odds, edge, wanted))
 

@@ -13,7 +13,8 @@ from vllm_gaudi.step.options import Needs, Options
 
 Filter = Literal["sort", "best", "search"]
 _CANDIDATES = {"sort": candidates, "best": sortless.candidates_among_best, "search": sortless.candidates_by_search}
-MOST_SORTED_ROWS = 32  # up to here, one sort takes less time than the many small kernels of a search
+# Up to here a sort takes about half a millisecond. A search could save little of that, and loses unless its ops fuse.
+MOST_SORTED_ROWS = 32
 
 
 class Filters:

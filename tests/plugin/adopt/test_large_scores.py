@@ -7,7 +7,7 @@ import torch
 
 from tests.support.devices import needs_standin
 from tests.support.models import Judge, tiny
-from tests.support.offline import EAGER, assert_rounds_like_transformers, generate, open_llm
+from tests.support.offline import EAGER, assert_rounds_like_transformers, generate, open_llm, worker_of
 from tests.support.processes import isolated
 from tests.support.quantized import rewritten
 
@@ -67,3 +67,23 @@ def test_compiled(options):
 def test_the_setting_marks_every_layer():
     env = {"VLLM_GAUDI_SOFTMAX": "fp32", "VLLM_SKIP_WARMUP": "1"}
     assert isolated("hpu", answers_and_marks, tiny("llama")[0], enforce_eager=True, env=env)[1] == [[True, True]]
+
+
+def answers_and_cache_types(folder, **options):
+    llm = open_llm(folder, kv_cache_dtype="fp8", **options)
+    layers = worker_of(llm).runner.cache.layers
+    return generate(llm, logprobs=0), [layer.cache.keys.dtype for layer in layers]
+
+
+@pytest.mark.cpu_too("float32")
+@pytest.mark.parametrize("dtype", ["float32", pytest.param("bfloat16", marks=slow)])
+def test_their_keys_stay_out_of_an_fp8_cache(device_type, dtype):
+    folder, judge = with_large_biases()
+    answers, cache_types = isolated(device_type, answers_and_cache_types, folder, dtype=dtype, **EAGER)
+    errors = [
+        abs(ours - exact)
+        for tokens, output, logprobs in answers
+        for ours, exact in zip(logprobs, judge.logprobs(tokens, output)[len(tokens) - 1 :], strict=True)
+    ]
+    assert sum(errors) / len(errors) < 0.1
+    assert cache_types == [getattr(torch, dtype), torch.float8_e4m3fn]

@@ -82,10 +82,12 @@ class DecodeGroups(Kernel):
         return [gathered, in_place] if in_place else [gathered]
 
     def most_records(self, decodes: int, chunks: int) -> int:
-        """No span is longer than the longest group."""
         fewest_in_full_group = self.buckets.blocks[-1] // self.visible.most_blocks_of_decode()
         largest = self._call(DECODE_GROUP, self.gathered_sizes[-1])
-        return cdiv(decodes, fewest_in_full_group) * count_records(largest.sections())
+        gathered = cdiv(decodes, fewest_in_full_group) * count_records(largest.sections())
+        if not (decodes and self._long_lists):
+            return gathered
+        return max(gathered, count_records(self._call(IN_PLACE, self._long_lists.most_spanned).sections()))
 
     def graphs(self) -> Mapping[CallType, CallGraph]:
         return {DECODE_GROUP: self._attend_gathered, IN_PLACE: self._attend_in_place}

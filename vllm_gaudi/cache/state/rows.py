@@ -21,6 +21,7 @@ class RowState:
 
     def __init__(self, layers: Sequence[LayerState], buckets: Buckets, compiler: Compiler) -> None:
         self.buckets = buckets
+        self.layer_count = len(layers)
         self.sizes = (CHUNK, LONG_CALL) if buckets.limits.longest_chunk > LONG_CALL // 2 else (CHUNK,)
         for layer in layers if compiler.device.kernels.in_place_state else ():
             if layer.spec.recurrence and layer.spec.row_bytes * buckets.spare_row >= IN_PLACE_BYTES:

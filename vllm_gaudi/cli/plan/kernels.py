@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from vllm.config import get_current_vllm_config
 
 from vllm_gaudi.cli.plan.speed.rates import MXFP4_LANES, UNTUNED_EXPERTS
 from vllm_gaudi.cli.plan.speed.recorder import Op, Product, Recorder, bytes_of, product_of
@@ -123,7 +124,7 @@ def _experts(
     step = current_step()
     top_k = ids.shape[1]
     tokens = len(ids) * step.real_counts[-1] / step.shape.tokens
-    total = max(total_experts, len(down), top_k)
+    total = max(get_current_vllm_config().model_config.get_num_experts(), len(down), top_k)
     used = max(1, round(len(down) * (1 - (1 - top_k / total) ** tokens)))
     rows = ceil(tokens * top_k * len(down) / total / used)
     hidden = x.shape[1]

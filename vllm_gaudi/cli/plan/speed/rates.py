@@ -50,9 +50,10 @@ RATES = {
 # Others have measured these on Gaudi 2.
 KERNEL_SECONDS = 1.2e-6  # before each kernel
 COLLECTIVE_SECONDS = 20e-6
-HELD_EXPERT_SECONDS = 4e-6  # in each call of the fused kernel, for each of its experts, used or not
 UNTUNED_EXPERTS = 1.22  # times as long without the kernel's tuning arguments
 MXFP4_LANES = 60  # for each weight of an expert that is used
+
+LAUNCH_SECONDS = 50e-6  # of the host. Published figures imply 23 to 105 µs, and none of the speeds depends on it.
 
 # vLLM's scheduling and output processing, timed beside the stand-in.
 STEP_SECONDS = 0.5e-3
@@ -60,9 +61,11 @@ REQUEST_SECONDS = 15e-6
 
 
 class Calibration(NamedTuple):
-    slowdown: float  # of all work that is reckoned from the rates
-    launch_seconds: float  # of the host
+    matrix_slowdown: float  # of the time that is reckoned for the matrix engines
+    slowdown: float  # of all other time that is reckoned from the rates
+    expert_seconds: float  # in each call of the fused kernel, for each expert that it holds, used or not
 
 
-CALIBRATION = Calibration(slowdown=1.4, launch_seconds=50e-6)  # `make bench ARGS=calibration` gives this and the next
-PUBLISHED_OVER_ESTIMATED = (0.5, 2.0)  # the least and the most, among the figures that the calibration has not seen
+# `make bench ARGS=calibration` gives these two.
+CALIBRATION = Calibration(matrix_slowdown=0.7, slowdown=1.4, expert_seconds=2e-6)
+PUBLISHED_OVER_ESTIMATED = (0.5, 2.3)  # the least and the most, among the figures that the calibration has not seen

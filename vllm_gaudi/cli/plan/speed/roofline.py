@@ -1,6 +1,6 @@
 """Turns a step's launches into time."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from math import ceil
@@ -30,19 +30,23 @@ class Kernel(NamedTuple):
 class StepCost:
     """Holds a step's times, by what causes them. None is calibrated yet."""
 
-    reckoned: Counter[str]  # from the rates
-    fixed: Counter[str]  # from times that others have measured
+    reckoned: dict[str, float]  # from the rates
+    fixed: dict[str, float]  # from times that others have measured
+    held_experts: float  # in all calls of the fused kernel; more if that is not tuned
     launches: int
     requests: int
     delayed: bool  # whether the host works on the next step meanwhile
 
     def on_card(self, calibration: Calibration = CALIBRATION) -> dict[str, float]:
-        causes = self.reckoned.keys() | self.fixed.keys()
-        return {cause: self.reckoned[cause] * calibration.slowdown + self.fixed[cause] for cause in causes}
+        seconds = {**self.fixed, EXPERTS: self.held_experts * calibration.expert_seconds}
+        for cause, reckoned in self.reckoned.items():
+            slowdown = calibration.matrix_slowdown if cause == MATRIX else calibration.slowdown
+            seconds[cause] = reckoned * slowdown + self.fixed.get(cause, 0)
+        return seconds
 
     def seconds(self, calibration: Calibration = CALIBRATION) -> float:
         card = sum(self.on_card(calibration).values())
-        launching = self.launches * calibration.launch_seconds
+        launching = self.launches * rates.LAUNCH_SECONDS
         scheduling = rates.STEP_SECONDS + self.requests * rates.REQUEST_SECONDS
         return max(card, launching + scheduling) if self.delayed else max(card, launching) + scheduling
 
@@ -53,8 +57,9 @@ class StepCost:
 
 
 def cost_of(launches: Sequence[Launch], card: Rates, ranks: int, requests: int, delayed: bool) -> StepCost:
-    reckoned: Counter[str] = Counter()
-    fixed: Counter[str] = Counter()
+    reckoned: defaultdict[str, float] = defaultdict(float)
+    fixed: defaultdict[str, float] = defaultdict(float)
+    held_experts = 0.0
     for kernel in kernels_of(launches, card):
         first = kernel.ops[0]
         if first.sent:  # each rank sends a share to each other one, and then its sum
@@ -65,8 +70,8 @@ def cost_of(launches: Sequence[Launch], card: Rates, ranks: int, requests: int, 
         slowest = max(times, key=times.__getitem__)
         reckoned[slowest] += times[slowest] * first.slowdown
         fixed[KERNELS] += rates.KERNEL_SECONDS
-        fixed[EXPERTS] += first.held_experts * rates.HELD_EXPERT_SECONDS * first.slowdown
-    return StepCost(reckoned, fixed, len(launches), requests, delayed)
+        held_experts += first.held_experts * first.slowdown
+    return StepCost(dict(reckoned), dict(fixed), held_experts, len(launches), requests, delayed)
 
 
 def engine_seconds(kernel: Kernel, card: Rates) -> dict[str, float]:
@@ -119,8 +124,8 @@ def _product_seconds(product: Product, card: Rates) -> float:
     narrow, wide = sorted((rows, columns))
     if wide <= 128:
         rounds = batch / card.small_tiles
-    elif narrow <= 128 and card.joins_small_tiles:
-        rounds = batch * ceil(wide / 256) / card.small_tiles
+    elif card.joins_small_tiles:
+        rounds = batch * ceil(narrow / 128) * ceil(wide / 256) / card.small_tiles
     else:
         rounds = batch * ceil(narrow / 256) * ceil(wide / 256) / card.large_tiles
     cycles = max(card.least_cycles, inner * card.flops[torch.bfloat16] / card.flops[dtype])
