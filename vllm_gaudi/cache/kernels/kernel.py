@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from vllm_gaudi.cache.spec import AttentionSpec, LayerWeights
@@ -65,13 +66,15 @@ class Workspace:
         self.tokens_offset = layout.tokens_offset
         self.queries = compiler.buffer((self.spare_token + 1, spec.heads, spec.query_size), spec.dtype)
         self.results = self.queries.new_zeros(self.spare_token + 1, spec.heads, spec.result_size)
-        self._so_far: Partial | None = None
+        self._can_merge = False
 
     def make_room_to_merge(self) -> None:
-        """The results so far are in float32, so that rounding does not add up over many calls."""
-        if self._so_far is None:
-            outputs = torch.zeros_like(self.results, dtype=torch.float32)
-            self._so_far = Partial(outputs, outputs.new_zeros(*outputs.shape[:2], 1))
+        """Merged results are also kept in float32, so that rounding does not add up over many calls."""
+        if not self._can_merge:
+            self._can_merge = True
+            self._merged = torch.zeros_like(self.results, dtype=torch.float32)
+            # Each log sum, and then 1 if its result has been merged.
+            self._sums = self._merged.new_zeros(*self.results.shape[:2], 2)
 
     # What follows is traced.
 
@@ -86,16 +89,19 @@ class Workspace:
         self.results.index_copy_(0, token_indexes.long(), output.to(self.results.dtype))
 
     def keep(self, token_indexes: Tensor, attended: Partial) -> None:
-        """Keeps a result for later calls to merge theirs into. There may be none, so it is also a finished one."""
-        assert self._so_far is not None
-        self._so_far.output.index_copy_(0, token_indexes.long(), attended.output.float())
-        self._so_far.log_sum.index_copy_(0, token_indexes.long(), attended.log_sum)
+        """Keeps the tokens' first result for later calls to merge theirs into. There may be none."""
+        self._sums.index_copy_(0, token_indexes.long(), F.pad(attended.log_sum, (0, 1)))
         self.finish(token_indexes, attended.output)
 
     def merge(self, token_indexes: Tensor, attended: Partial) -> None:
-        assert self._so_far is not None
-        so_far = Partial(*[field.index_select(0, token_indexes) for field in self._so_far])
-        self.keep(token_indexes, merge(so_far, Partial(attended.output.float(), attended.log_sum)))
+        token_indexes = token_indexes.long()
+        log_sum, is_merged = self._sums.index_select(0, token_indexes).chunk(2, dim=-1)
+        first = self.results.index_select(0, token_indexes).float()
+        so_far = torch.where(is_merged > 0, self._merged.index_select(0, token_indexes), first)
+        merged = merge(Partial(so_far, log_sum), Partial(attended.output.float(), attended.log_sum))
+        self._merged.index_copy_(0, token_indexes, merged.output)
+        self._sums.index_copy_(0, token_indexes, F.pad(merged.log_sum, (0, 1), value=1))
+        self.finish(token_indexes, merged.output)
 
 
 class Kernel:

@@ -165,7 +165,7 @@ class LongRuns(Kernel):
         of_decodes, decoded, next_offset = self._decodes.attend(
             layer, offset_after(offset), block_range, block_range, in_place=False
         )
-        both = [Partial(part.output.float(), part.log_sum) for part in (attended, decoded.as_partial())]
+        both = [Partial(attended.output.to(decoded.output.dtype), attended.log_sum), decoded.as_partial()]
         self.space.keep(torch.cat((of_run, of_decodes.long())), joined(both))
         return next_offset
 

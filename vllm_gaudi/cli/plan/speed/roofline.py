@@ -105,17 +105,28 @@ def kernels_of(launches: Sequence[Launch], card: Rates) -> Iterator[Kernel]:
 
 
 def _fuse(ops: Sequence[Op]) -> list[list[Op]]:
-    """A vector op joins the last kernel that it depends on, if that is made of vector ops and has not been ended."""
+    """A vector op joins the last kernel that it depends on, if that is made of vector ops and has not been ended.
+
+    It takes along any other such kernel that it depends on, unless a further kernel has read that one.
+    """
     kernels: list[list[Op]] = []
     place_of: dict[Op | None, int] = {}
+    have_been_read: set[int] = set()
     for op in ops:
-        place = max((place_of[read.maker] for read in op.reads if read.maker in place_of), default=None)
-        if place is None or not op.fuses or kernels[place][-1].ends_kernel:
+        sources = {place_of[read.maker] for read in op.reads if read.maker in place_of}
+        joinable = {source for source in sources if op.fuses and not kernels[source][-1].ends_kernel}
+        place = max(sources, default=-1)
+        if place not in joinable:
             place = len(kernels)
             kernels.append([])
+        for source in joinable - have_been_read - {place}:
+            place_of.update(dict.fromkeys(kernels[source], place))
+            kernels[place][:0] = kernels[source]
+            kernels[source] = []
+        have_been_read |= sources - {place}
         kernels[place].append(op)
         place_of[op] = place
-    return kernels
+    return list(filter(None, kernels))
 
 
 def _product_seconds(product: Product, card: Rates) -> float:
