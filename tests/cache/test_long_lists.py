@@ -16,7 +16,7 @@ from tests.support.toy_drafters import ByNgrams
 from tests.support.toy_hybrid import GROUP_WINDOWS, Hybrid
 from vllm_gaudi.cache.prefixes import find_prefixes
 from vllm_gaudi.runner.quick_warmup import QuickWarmup
-from vllm_gaudi.runner.warmup import warm_up
+from vllm_gaudi.runner.warmup import largest_shapes, own_recipe, warm_up
 
 pytestmark = [needs_standin, pytest.mark.usefixtures("all_lists_are_long")]
 EIGHT_ROWS = {**LONG, "limits": replace(LONG["limits"], max_rows=8, max_tokens=200)}
@@ -134,6 +134,27 @@ def test_a_well_filled_pool_is_read_by_the_layers_own_graph(card):
         cache.admit(name, cache.tokens(70))
     assert cache.decode_errors().max() < 1e-3
     assert used["decode step in place"] == 1
+
+
+def test_without_reading_in_place_only_shared_prefixes_leave_the_layers_graph(card, monkeypatch):
+    monkeypatch.setattr(card, "kernels", replace(card.kernels, in_place_decode=False))
+    runner = toy_runner(card, blocks=60, **EIGHT_ROWS)
+    cache = PrefixCache(runner, Toy(), 0)
+    for name in "abc":
+        cache.admit(name, cache.tokens(70))
+    used = count_recipes(runner)
+    assert cache.decode_errors().max() < 1e-3
+    assert used["decode step"] == 1
+
+    runner = toy_runner(card, blocks=60, **EIGHT_ROWS)
+    used = count_recipes(runner)
+    assert serve_a_tree_of_prefixes(runner, 0).max() < 1e-3
+    assert used["shared prefix"]
+
+
+def test_the_memory_of_a_shared_prefix_is_measured_before_there_is_a_pool(card):
+    runner = toy_runner(card, blocks=2, **EIGHT_ROWS)
+    assert any(own_recipe(shape).family.startswith("shared prefix") for shape in largest_shapes(runner))
 
 
 def test_an_overflow_in_the_pool_changes_no_bit_of_another_request(card):

@@ -1,7 +1,10 @@
 import json
+import os
 import re
+import time
 from dataclasses import asdict, replace
 
+import psutil
 import pytest
 
 from tests.support.adapters import make_adapter
@@ -11,10 +14,12 @@ from tests.support.offline import PROMPTS, assert_answers, generate, open_llm
 from tests.support.pooling import tiny_pooler
 from tests.support.processes import Child, isolated
 from tests.support.quantized import mxfp4, quantized
+from tests.support.server import until
 from tests.support.speculation import NGRAMS, as_flag
 from tests.support.vision import tiny_vision
 from vllm_gaudi.cli.check.packed_kernels import check_packed_kernels
 from vllm_gaudi.cli.check.paths import check_paths
+from vllm_gaudi.cli.check.processes import in_own_process
 from vllm_gaudi.cli.check.versions import check_versions
 from vllm_gaudi.plugin.compat import ON_0_26
 
@@ -110,6 +115,7 @@ def test_each_kernel_for_quantized_weights_has_a_line_of_its_own(broken, monkeyp
     monkeypatch.setenv("STANDIN_BREAK", broken)
     results = {result.name: result for result in check_packed_kernels(open_device("hpu"))}
     assert results["FP8 cache"].status == "ok"
+    assert results["gathered packed experts"].status == ("FAIL" if broken in ("fp8_gemm", "int4") else "ok")
     for name, kernel in PACKED_KERNELS.items():
         is_broken = kernel == broken or (kernel, broken) == ("fp8_block_gemm", "fp8_gemm")
         sound = "skip" if on_gaudi_2 and kernel == "clamped_moe" else "ok"
@@ -124,6 +130,7 @@ def test_a_card_with_less_fp8_range_than_assumed_fails(card, monkeypatch):
     assert failed == [
         *(name for name, kernel in PACKED_KERNELS.items() if "fp8" in kernel),
         "experts with biases",
+        "gathered packed experts",
         "FP8 cache",
     ]
 
@@ -330,6 +337,43 @@ def test_each_quick_path_has_a_line_of_its_own(card, broken, failed, monkeypatch
     results = list(check_paths(card))
     assert [result.name for result in results if result.status != "ok"] == failed, results
     assert all("Set VLLM_GAUDI_" in result.advice for result in results if result.name in failed)
+
+
+@pytest.mark.slow
+@needs_standin
+@pytest.mark.parametrize(
+    ("name", "function", "wrong"),
+    [
+        ("decode in place", "cli.check.paths.trade_pages", lambda *arguments: None),
+        ("shared prefix", "ops.shared_attention.lowest_score", lambda dtype: 0),
+        ("gathered adapters", "cli.check.paths.gathered_term", lambda x, slots, a, b, *others: x @ a.T @ b[0]),
+        ("filter without a sort", "ops.sortless._within", lambda logits, odds, edge, wanted: logits > edge),
+        ("state in place", "cache.state.spec._advance_in_place", lambda terms, rows, positions, state: state[:2, :, 0]),
+    ],
+)
+def test_a_wrong_quick_path_fails_its_line(card, name, function, wrong, monkeypatch):
+    monkeypatch.setattr(f"vllm_gaudi.{function}", wrong)
+    assert [result.name for result in check_paths(card) if result.status != "ok"] == [name]
+
+
+def test_a_load_that_cannot_be_timed_is_refused_before_the_model_is_loaded():
+    code, log = check("cpu", "--json", "--speed", "--input=400")
+    assert code == 1
+    assert "exceed the 400 tokens" in report_in(log)["checks"][-1]["detail"]
+    assert "Running the kernels" not in log
+
+
+def say_who_waits():
+    print(f"waiting in {os.getpid()}.", flush=True)
+    time.sleep(600)
+
+
+def test_a_killed_check_leaves_no_process_to_hold_the_card():
+    with Child("cpu", in_own_process, say_who_waits) as child:
+        until(lambda: "waiting in" in child.log, 120)
+        waiting = psutil.Process(int(re.search(r"waiting in (\d+)", child.log)[1]))
+        child.process.kill()
+        until(lambda: not waiting.is_running() or waiting.status() == psutil.STATUS_ZOMBIE, 60)
 
 
 @pytest.mark.parametrize("mode", ["--enforce-eager", pytest.param("--no-enforce-eager", marks=pytest.mark.slow)])

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from vllm_gaudi.cli.load import Load, Schedule, seconds_of_a_round
+from vllm_gaudi.cli.load import Load, Schedule, Speed, seconds_of_a_round
 
 
 def seconds_of(decodes, prompt_tokens):
@@ -12,12 +12,12 @@ def seconds_of(decodes, prompt_tokens):
 
 
 def simulated(load, most_requests, most_tokens):
-    """Gives tokens a second. The clients start at random times, and decodes come first, as in vLLM."""
+    """Gives a speed. The clients start at random times, and decodes come first, as in vLLM."""
     rng = random.Random(0)
     starts = sorted(rng.randrange(load.output) for _ in range(load.concurrency))
     running = []  # each the tokens of its prompt and of its answer that are left
     waiting = 0
-    seconds = tokens = 0
+    seconds = tokens = decoding = later_tokens = 0
     for step in range(40 * load.output + 2000):
         waiting += starts.count(step)
         while waiting and len(running) < most_requests:
@@ -38,24 +38,41 @@ def simulated(load, most_requests, most_tokens):
         waiting += sum(not each[1] for each in running)
         running = [each for each in running if each[1]]
         if step > 4 * load.output + 200:
-            seconds += seconds_of(len(decodes), most_tokens - room - len(decodes))
+            took = seconds_of(len(decodes), most_tokens - room - len(decodes))
+            seconds += took
             tokens += made
-    return tokens / seconds
+            decoding += took * len(decodes)
+            later_tokens += len(decodes)
+    to_first_token = (load.concurrency * seconds - decoding) / (tokens - later_tokens)
+    return Speed(tokens / seconds, to_first_token, decoding / later_tokens)
 
 
 @pytest.mark.parametrize(
     "load",
-    [Load(100, 50, 1), Load(5000, 50, 1), Load(500, 100, 32), Load(4000, 20, 64), Load(30, 8, 60), Load(900, 60, 300)],
+    [
+        Load(100, 50, 1),
+        Load(5000, 50, 1),
+        Load(500, 100, 32),
+        Load(4000, 20, 64),
+        Load(30, 8, 60),
+        Load(900, 60, 300),
+        Load(1024, 16, 32),
+        Load(1100, 16, 64),
+        Load(2048, 128, 64),
+    ],
     ids=str,
 )
-def test_tokens_a_second_are_those_of_a_simulation(load):
+def test_the_speed_is_that_of_a_simulation(load):
     schedule = Schedule.of(load, 64, 2048)
     mixed = schedule.mixed
     assert mixed.decodes + mixed.prompts * mixed.chunk <= 2048 and mixed.decodes + mixed.prompts <= 64
     speed = schedule.speed(
         seconds_of(schedule.decode.decodes, 0), seconds_of(mixed.decodes, mixed.prompts * mixed.chunk)
     )
-    assert speed.tokens_per_second == pytest.approx(simulated(load, 64, 2048), rel=0.08)
+    right = simulated(load, 64, 2048)
+    assert speed.tokens_per_second == pytest.approx(right.tokens_per_second, rel=0.08)
+    assert speed.seconds_per_token == pytest.approx(right.seconds_per_token, rel=0.15)
+    assert speed.seconds_to_first_token == pytest.approx(right.seconds_to_first_token, rel=0.35)
 
 
 def test_a_lone_request_waits_for_its_prompt_and_then_for_each_token():

@@ -256,9 +256,9 @@ def test_a_decode_step_is_estimated_near_the_time_to_read_its_weights_and_its_ca
     decode, mixed = report["steps"]
     weights = 2 * (8 * (4096 * (2 * 4096 + 2 * 1024) + 3 * 4096 * 14336) + 128256 * 4096)
     cache = 128 * 2048 * 8 * 2 * 1024 * 2
-    reading = (weights + cache) / RATES["gaudi3"].memory * CALIBRATION.slowdown
+    reading = (weights + cache) / RATES["gaudi3"].memory
     assert decode["least_milliseconds"] == pytest.approx(1e3 * reading, rel=0.02)
-    assert 1 < decode["milliseconds"] / decode["least_milliseconds"] < 1.4
+    assert 1 < decode["milliseconds"] / decode["least_milliseconds"] < 1.4 * CALIBRATION.slowdown
     assert (decode["bound_by"], decode["launches"]) == ("memory bandwidth", 3 + 3 * 8)
     assert decode["milliseconds"] < report["time_per_token_ms"] < mixed["milliseconds"]
     answering = (report["time_to_first_token_ms"] + 255 * report["time_per_token_ms"]) / 1e3
@@ -274,6 +274,9 @@ def test_a_decode_step_is_estimated_near_the_time_to_read_its_weights_and_its_ca
         ("-tp 8 --concurrency 1", 0, "is bound by the host"),
         ("-pp 2 --input 4000 --output 1", 0, "An estimate for 32 at once, with 4,000 tokens in and 1 out."),
         ("--input 4000 --output 97", 2, "exceed the 4,096 tokens"),
+        ("--input 100 --long-prefill-token-threshold 64", 2, "do not follow --long-prefill-token-threshold"),
+        ("--concurrency 9 --max-num-seqs 8", 0, "Running at once      8;"),
+        ("--input 5 --card-memory-gib 1", 1, "It must fit first."),
         ("--input 5 --enforce-eager", 2, "leave --enforce-eager out"),
         (f"--input 5 {as_flag(NGRAMS)}", 2, "depends on the drafts"),
     ],

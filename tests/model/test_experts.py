@@ -1,6 +1,7 @@
 """A card's experts as a launch of their own, in a toy decoder against its plain reference."""
 
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
@@ -13,7 +14,8 @@ from vllm_gaudi.compile.region import Region
 from vllm_gaudi.model.experts import ExpertsOp, HeldExperts, LayerExperts
 from vllm_gaudi.ops import Experts, Routing, mixture_of_experts, select_gating
 from vllm_gaudi.ops.gathered_moe import StackedExperts, views_of
-from vllm_gaudi.runner.warmup import every_shape, warm_up
+from vllm_gaudi.runner.synthetic import run_shape
+from vllm_gaudi.runner.warmup import every_shape, largest_shapes, warm_up
 
 pytestmark = needs_standin
 COUNT = 16
@@ -63,6 +65,16 @@ def test_they_compile_once_for_each_size_of_tokens_and_never_after_ready(card):
     experts = model.layers[1].experts
     assert isinstance(experts.run_listed, Region) and experts.run_gathered.replayed_calls
     assert len(experts.run_listed._replays) == len({*runner.buckets.tokens, *runner.buckets.rows})
+
+
+def test_the_memory_of_the_largest_gather_is_measured(card):
+    runner, model = runner_with_experts(card, most_gathered=4)
+    experts = model.layers[0].experts
+    experts.run_gathered = mock.Mock(wraps=experts.run_gathered)
+    for shape in largest_shapes(runner):
+        if shape.tokens == runner.buckets.tokens[-1]:
+            run_shape(runner, shape)
+    assert {len(call.args[-1]) for call in experts.run_gathered.call_args_list} == {4}
 
 
 @pytest.mark.parametrize("most_gathered", [0, 2])

@@ -4,6 +4,7 @@ import gc
 import threading
 
 import psutil
+import torch
 
 from tests.support.devices import REAL_CARD, load_bridge
 from vllm_gaudi.compile.compiler import count_traces
@@ -49,6 +50,9 @@ class Probe:
     def hide_adapters_from_later_replicas(self):
         if self.vllm_config.parallel_config.data_parallel_index:
             self.features[Lora].library.read = lambda path: "its files are on another machine"
+
+    def takes_part_in_sending_tokens(self):
+        return torch.distributed.get_rank(self.features[Pipeline].link._token_group) >= 0
 
     def break_the_first_stage(self):
         if self.features[Pipeline].link.is_first:

@@ -7,6 +7,7 @@ import torch
 
 from vllm_gaudi.cache.kernels.kernel import FilledCall, Kernel, product_limit
 from vllm_gaudi.cache.kernels.listed import kernels_of
+from vllm_gaudi.cache.kernels.shared import SharedPrefixes
 from vllm_gaudi.cache.layer import LayerAttention
 from vllm_gaudi.cache.long_lists import LongLists, in_pool_order
 from vllm_gaudi.cache.mixed import MixedAttention
@@ -126,7 +127,7 @@ class CardCache(PagedCache):
         return self._plan_decode(batch) or self._plan_mixed(batch)
 
     def _plan_decode(self, batch: FlatBatch) -> AttentionPlan | None:
-        """Gives None if the step has a chunk, or a list that is too long for the layer's own graph."""
+        """Gives None if the step has a chunk, or a list that is better read apart from the layer's own graph."""
         if batch.chunks:
             return None
         buckets = self.buckets
@@ -135,7 +136,7 @@ class CardCache(PagedCache):
         rows = round_up(buckets.rows, len(batch.decodes.rows))
         tokens = rows * batch.decode_query_len
         samples = buckets.for_samples(batch.num_samples)
-        if longest <= self._longest_gathered:
+        if longest <= self._longest_gathered and not self._shares_prefixes(batch, longest):
             shape = DecodeShape(tokens, samples, self._list_lengths(rows, round_up(buckets.blocks, longest)))
             return AttentionPlan(shape, [[block_list] for block_list in block_lists], [])
         block_list = block_lists[0]  # all are alike, if the layer can read them in place
@@ -145,7 +146,13 @@ class CardCache(PagedCache):
 
     @property
     def _longest_gathered(self) -> int:
-        return min(self._long_lists.longest_short, self.buckets.blocks[-1])
+        return self._long_lists.longest_short if self._long_lists.spans else self.buckets.blocks[-1]
+
+    def _shares_prefixes(self, batch: FlatBatch, longest: int) -> bool:
+        if longest <= self._long_lists.longest_short:
+            return False
+        kernels = (kernel for of_group in self._kernels_by_group for kernel in of_group)
+        return any(isinstance(kernel, SharedPrefixes) and kernel.plan(batch)[0] for kernel in kernels)
 
     def _layer_reads_in_place(self, blocks: int) -> bool:
         lists = self._long_lists

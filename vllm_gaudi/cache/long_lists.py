@@ -65,14 +65,12 @@ class LongLists:
 
     def fit(self, pool_blocks: int) -> None:
         """A list is also long if it is half of the pool."""
-        if pool_blocks <= self._fewest_blocks:  # as at start-up
-            return
         ladder = self.buckets.blocks
         wanted = max(self._fewest_blocks, min(self.launch_blocks, pool_blocks // 2))
         self.longest_short = max((size for size in ladder if size <= wanted), default=ladder[0])
         top = min(pool_blocks, self.most_spanned, 1 + self._most_listed)
         self.spans = ()
-        if self.reads_in_place and top > self.longest_short:
+        if self.reads_in_place and self.do_occur and top > self.longest_short:
             least_step = cdiv(self.launch_blocks, _SPANS_PER_DOUBLING)
             self.spans = make_ladder(self.longest_short, top, 0, _SPANS_PER_DOUBLING, least_step)[1:]
 

@@ -54,6 +54,7 @@ class Schedule:
     mixed: Step  # a prompt's middle chunk stands for all, since their cost grows evenly
     mixed_per_request: float
     in_flight: int  # sets of requests that take such steps at once, on different stages of a pipeline
+    running: int  # requests; the others wait
 
     @classmethod
     def of(cls, load: Load, most_requests: int, most_tokens: int, stages: int = 1) -> "Schedule":
@@ -64,12 +65,15 @@ class Schedule:
         # So many can decode before their answers would end more quickly than new prompts are read.
         fed = most_tokens * (load.output - 1) // (load.input + load.output - 1)
         room = most_tokens - min(rows - 1, fed)
-        prompts = max(1, min(room // load.input, ceil(rows / load.output)))
-        chunks = ceil(load.input / room)
-        chunk = load.input // chunks
-        beside = min(rows - prompts, fed, (load.output - 1) * prompts // chunks)
+        arriving = ceil(rows / load.output) * load.input  # tokens of the prompts that come at the same time
+        fills_each_step = rows - 1 > fed  # since prompts queue up
+        tokens = min(arriving, room) if fills_each_step else arriving // ceil(arriving / room)
+        prompts = ceil(tokens / load.input)
+        chunk = tokens // prompts
+        per_request = load.input / (prompts * chunk)
+        beside = min(rows - prompts, fed, int((load.output - 1) / per_request))
         mixed = Step(beside, load.mean_length, prompts, chunk, (load.input - chunk) // 2)
-        return cls(load, Step(rows, load.mean_length), mixed, chunks / prompts, in_flight)
+        return cls(load, Step(rows, load.mean_length), mixed, per_request, in_flight, running)
 
     def speed(self, decode_seconds: float, mixed_seconds: float) -> Speed:
         """The times are from one step of a set of requests to its next."""

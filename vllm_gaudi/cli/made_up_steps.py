@@ -6,10 +6,10 @@ from dataclasses import replace
 from itertools import cycle, islice
 
 import numpy as np
-from vllm.config import VllmConfig
+from vllm.config import ModelConfig, VllmConfig
 
 from vllm_gaudi.cache.pool import CacheGroup
-from vllm_gaudi.cli.load import Load, Step
+from vllm_gaudi.cli.load import Load, Schedule, Step
 from vllm_gaudi.errors import StartupError
 from vllm_gaudi.runner.runner import Runner
 from vllm_gaudi.step.buckets import cdiv
@@ -17,21 +17,30 @@ from vllm_gaudi.step.options import Options
 from vllm_gaudi.step.types import Request, StepPlan
 
 
-def require_steps_of_a_load(config: VllmConfig, load: Load) -> None:
-    if config.model_config.runner_type == "pooling":
+def require_steps_of_a_load(model: ModelConfig, speculates: bool, load: Load) -> None:
+    if model.runner_type == "pooling":
         raise StartupError("A load is of generated tokens, and this model pools.")
-    if config.speculative_config:
+    if speculates:
         raise StartupError("Speed under speculation depends on the drafts that are kept. Leave its config out.")
-    max_length = config.model_config.max_model_len
-    if load.input + load.output > max_length:
-        raise StartupError(f"--input and --output together exceed the {max_length:,} tokens of a request.")
+    if load.input + load.output > model.max_model_len:
+        raise StartupError(f"--input and --output together exceed the {model.max_model_len:,} tokens of a request.")
 
 
-def room_for(runner: Runner, load: Load) -> tuple[int, int]:
-    """Gives the most of a load's requests that can run at once, and the most tokens in a step."""
+def schedule_of(config: VllmConfig, load: Load, requests: int) -> Schedule:
+    """So many `requests` can run at once."""
+    require_steps_of_a_load(config.model_config, bool(config.speculative_config), load)
+    scheduler = config.scheduler_config
+    most_tokens = scheduler.max_num_scheduled_tokens or scheduler.max_num_batched_tokens
+    if 0 < scheduler.long_prefill_token_threshold < min(load.input, most_tokens):
+        raise StartupError("The steps of a load do not follow --long-prefill-token-threshold. Leave it out.")
+    return Schedule.of(load, requests, most_tokens, config.parallel_config.pipeline_parallel_size)
+
+
+def most_requests(runner: Runner, load: Load) -> int:
+    """Gives the most of a load's requests that can run at once."""
     limits = runner.buckets.limits
     pages = sum(_held_pages(group, load.mean_length, limits.block_size) for group in runner.cache.groups)
-    return min(limits.max_rows, (runner.cache.pages - 1) // pages), limits.max_tokens
+    return min(limits.max_rows, (runner.cache.pages - 1) // pages)
 
 
 def _held_pages(group: CacheGroup, tokens: int, block_size: int) -> int:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 _BY_REASON = {
-    "decode reads blocks through a list, so the cache needs no order": (
+    "decode chooses for each step whether to read the cache in place": (
         "VLLM_CONTIGUOUS_PA",
         "VLLM_DEFRAG",
         "VLLM_DEFRAG_THRESHOLD",

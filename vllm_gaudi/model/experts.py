@@ -47,8 +47,9 @@ class LayerExperts:
     # What follows is traced.
 
     def __call__(self, x: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
-        is_real = current_step().slot_mapping[:, None] > 0
-        return self.opaque.call(x, (self.tag,), (weights, torch.where(is_real, ids, self._nowhere)))
+        if self._kernels.moe_tuning:
+            ids = torch.where(current_step().slot_mapping[:, None] > 0, ids, self._nowhere)
+        return self.opaque.call(x, (self.tag,), (weights, ids))
 
     def _run_listed(self, x: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
         return self._listed.run(x, weights, ids, self._kernels, self._total)
@@ -64,6 +65,7 @@ class ExpertsOp(Opaque):
         super().__init__(None)
         self._by_tag = {layer.tag.untyped_storage(): layer for layer in layers}
         self._index_range = compiler.index_range
+        self._most_tokens = buckets.tokens[-1]
         # Any larger step is at least half real.
         smallest = (buckets.rows[0], buckets.rows[0] * buckets.limits.decode_query_len, buckets.tokens[0])
         self._fewer_rows = {size: [1 << power for power in range((size - 1).bit_length())] for size in smallest}
@@ -76,12 +78,17 @@ class ExpertsOp(Opaque):
         assert weights is not None and ids is not None
         tokens = inputs.shape[0]
         ladder = (*(rows for rows in self._fewer_rows.get(tokens, ()) if rows <= layer.most_gathered), tokens)
-        real_counts = current_step().real_counts
-        for rows in ladder[ladder.index(round_up(ladder, real_counts[0])) :]:
-            if rows <= layer.most_gathered:
-                result = layer.run_gathered(inputs, weights, ids, self._index_range(rows, "expert rows"))
-            else:
-                result = layer.run_listed(inputs, weights, ids)
-            if rows >= real_counts[-1]:
-                break
-        return result
+
+        def run_rows(rows: int) -> Tensor:
+            if rows > layer.most_gathered:
+                return layer.run_listed(inputs, weights, ids)
+            return layer.run_gathered(inputs, weights, ids, self._index_range(rows, "expert rows"))
+
+        real_tokens = current_step().real_tokens
+        if real_tokens is not None:
+            return run_rows(round_up(ladder, real_tokens))
+        for rows in ladder[:-1]:
+            run_rows(rows)
+        if tokens == self._most_tokens and 0 < layer.most_gathered < tokens:
+            run_rows(layer.most_gathered)  # since only the largest step's memory is measured
+        return run_rows(tokens)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import partial
+from typing import Generic, TypeVar
 
 import torch
 from torch import Tensor
@@ -12,17 +13,33 @@ from vllm_gaudi.ops.moe import FUSED_ACTIVATIONS, Experts, in_calls, tuning, wit
 from vllm_gaudi.ops.packed import BlockMatrix, Int4Matrix, Int4Rows, ScaledMatrix
 
 Widenable = Tensor | ScaledMatrix | BlockMatrix | Int4Matrix | Int4Rows
+Form = TypeVar("Form")
 
 
 @dataclass(frozen=True)
-class WidenedExperts:
-    """These work as `Experts` do. They are widened for each call, and run on the 16-bit kernel."""
+class PackedExperts(Generic[Form]):
+    """These work as `Experts` do."""
 
-    gate_up: list[Widenable]
-    down: list[Widenable]
+    gate_up: list[Form]
+    down: list[Form]
     activation: str
     first: int
     weight_on_input: bool
+
+
+class _OnOwnKernel(PackedExperts[Form]):
+    def run(self, x: Tensor, weights: Tensor, ids: Tensor, kernels: Kernels, total: int = 0) -> Tensor:
+        def run_rows(x: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
+            return in_calls(partial(self._call, x, weights, ids, total), len(self.down), kernels.experts_per_call)
+
+        return with_routing(run_rows, x, weights, ids, self.weight_on_input)
+
+    def _call(self, x: Tensor, weights: Tensor, ids: Tensor, total: int, start: int, stop: int) -> Tensor:
+        raise NotImplementedError
+
+
+class WidenedExperts(PackedExperts[Widenable]):
+    """They are widened for each call, and run on the 16-bit kernel."""
 
     def run(self, x: Tensor, weights: Tensor, ids: Tensor, kernels: Kernels, total: int = 0) -> Tensor:
         gate_up = [_widened(matrix, x.dtype) for matrix in self.gate_up]
@@ -35,24 +52,11 @@ def _widened(matrix: Widenable, dtype: torch.dtype) -> Tensor:
     return matrix if isinstance(matrix, Tensor) else matrix.widened(dtype).contiguous()
 
 
-@dataclass(frozen=True)
-class BlockExperts:
-    """These work as `Experts` do, on the kernel that takes FP8 weights with block scales.
+class BlockExperts(_OnOwnKernel[BlockMatrix]):
+    """They run on the kernel that takes FP8 weights with block scales.
 
     Activations stay in bfloat16.
     """
-
-    gate_up: list[BlockMatrix]
-    down: list[BlockMatrix]
-    activation: str
-    first: int
-    weight_on_input: bool
-
-    def run(self, x: Tensor, weights: Tensor, ids: Tensor, kernels: Kernels, total: int = 0) -> Tensor:
-        def run_rows(x: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
-            return in_calls(partial(self._call, x, weights, ids, total), len(self.down), kernels.experts_per_call)
-
-        return with_routing(run_rows, x, weights, ids, self.weight_on_input)
 
     def _call(self, x: Tensor, weights: Tensor, ids: Tensor, total: int, start: int, stop: int) -> Tensor:
         gate_up = self.gate_up[start:stop]
@@ -74,18 +78,11 @@ class BlockExperts:
         )
 
 
-@dataclass(frozen=True)
-class Fp8Experts:
-    """These work as `Experts` do, on the FP8 kernel.
+class Fp8Experts(PackedExperts[Fp8Matrix]):
+    """They run on the FP8 kernel.
 
     It rounds the input once, so the first expert's input scale serves all.
     """
-
-    gate_up: list[Fp8Matrix]
-    down: list[Fp8Matrix]
-    activation: str
-    first: int
-    weight_on_input: bool
 
     def run(self, x: Tensor, weights: Tensor, ids: Tensor, kernels: Kernels, total: int = 0) -> Tensor:
         def run_rows(x: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
@@ -128,24 +125,11 @@ class Fp8Experts:
         )
 
 
-@dataclass(frozen=True)
-class Int4Experts:
-    """These work as `Experts` do, on the kernel that widens only those that are chosen.
+class Int4Experts(_OnOwnKernel[Int4Rows]):
+    """They run on the kernel that widens only those that are chosen.
 
     It has no eager form, so `run` must be compiled.
     """
-
-    gate_up: list[Int4Rows]
-    down: list[Int4Rows]
-    activation: str
-    first: int
-    weight_on_input: bool
-
-    def run(self, x: Tensor, weights: Tensor, ids: Tensor, kernels: Kernels, total: int = 0) -> Tensor:
-        def run_rows(x: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
-            return in_calls(partial(self._call, x, weights, ids, total), len(self.down), kernels.experts_per_call)
-
-        return with_routing(run_rows, x, weights, ids, self.weight_on_input)
 
     def _call(self, x: Tensor, weights: Tensor, ids: Tensor, total: int, start: int, stop: int) -> Tensor:
         gate_up = self.gate_up[start:stop]

@@ -64,7 +64,7 @@ class Forward:
             shape=shape,
             host_attention=batch.host_attention,
             unused_zeros=[] if zeros is None else [zeros],
-            real_counts=batch.real_counts(batch.num_tokens, shape.tokens),
+            real_tokens=batch.unless_warming_up(batch.num_tokens),
             decode_query_len=self._decode_query_len,
             lists_in_place=isinstance(shape, DecodeShape) and shape.in_place,
         )

@@ -31,10 +31,14 @@ def every_shape(runner: Runner) -> Families:
 
 def _with_part_sizes(family: Sequence[Shape], part_sizes: list[tuple[int, ...]]) -> list[Shape]:
     """Only the layers' own recipes depend on them."""
+
+    def is_for_the_layers(shape: Shape) -> bool:
+        return len(shape.recipes()) == 1
+
     return [
         replace(shape, part_sizes=sizes)
         for shape in family
-        for sizes in (part_sizes if len(shape.recipes()) == 1 else part_sizes[:1])
+        for sizes in (part_sizes if is_for_the_layers(shape) else part_sizes[:1])
     ]
 
 

@@ -27,7 +27,7 @@ class StepContext:
     shape: Shape
     host_attention: HostAttention
     unused_zeros: list[Tensor]  # like the embeddings; whoever takes them out may write to them
-    real_counts: range  # that the tokens before the padding may have: one count, but in warm-up each
+    real_tokens: int | None  # before the padding. A step of warm-up has None, and stands for every count.
     decode_query_len: int = 1  # the tokens of each decoding request
     lists_in_place: bool = False  # as in `DecodeShape`
 

@@ -131,9 +131,9 @@ class Batch:
     stays_on_rank: bool = False
     warms_up: bool = False
 
-    def real_counts(self, real: int, padded: int) -> range:
-        """See `StepContext.real_counts`."""
-        return range(1, padded + 1) if self.warms_up else range(real, real + 1)
+    def unless_warming_up(self, real_tokens: int) -> int | None:
+        """See `StepContext.real_tokens`."""
+        return None if self.warms_up else real_tokens
 
 
 @dataclass(frozen=True)

@@ -39,7 +39,7 @@ def with_rounded_cache(judge, scales):
     return Judge(model)
 
 
-def assert_rounded_alike(judge, scales, answers):
+def assert_rounded_alike(judge, scales, answers, share=0.2):
     """A number on the edge between two codes may go either way, so this allows a fifth of what rounding changes."""
     rounded = with_rounded_cache(judge, scales)
     ours = []
@@ -48,7 +48,7 @@ def assert_rounded_alike(judge, scales, answers):
         expected = np.array(rounded.logprobs(tokens, output)[len(tokens) - 1 :])
         ours += list(abs(logprobs - expected))
         change += list(abs(judge.logprobs(tokens, output)[len(tokens) - 1 :] - expected))
-    assert np.mean(ours) < np.mean(change) / 5
+    assert np.mean(ours) < share * np.mean(change)
 
 
 def with_scales(folder, scales, pattern="self_attn.{}_scale", **config):
@@ -70,9 +70,16 @@ def asking_for_fp8(scales, strategy):
 @pytest.mark.parametrize("name", ["fp8_inc", pytest.param("fp8", marks=slow), pytest.param("fp8_e4m3", marks=slow)])
 def test_a_plain_checkpoint_has_scales_of_one(device_type, name):
     folder, judge = tiny("llama")
-    assert_rounded_alike(
-        judge, ONES, isolated(device_type, answer_in_batches, folder, kv_cache_dtype=name, **EAGER).answers
-    )
+    env = {**EAGER["env"], "VLLM_GAUDI_FP8_ATTENTION": "0"}
+    session = isolated(device_type, answer_in_batches, folder, kv_cache_dtype=name, **{**EAGER, "env": env})
+    assert_rounded_alike(judge, ONES, session.answers)
+
+
+@needs_standin
+def test_multiplying_in_fp8_changes_less_than_storing_in_it():
+    folder, judge = tiny("llama")
+    session = isolated("hpu", answer_in_batches, folder, kv_cache_dtype="fp8", **EAGER)
+    assert_rounded_alike(judge, ONES, session.answers, share=1)
 
 
 @needs_standin

@@ -22,7 +22,7 @@ from vllm_gaudi.step.shapes import CallType, KernelCall
 from vllm_gaudi.step.types import FlatBatch
 
 FEWEST_KEYS = 1024
-MOST_KEYS = 8192
+MOST_KEYS = 8192  # over the queries of a decode, which bounds the scores
 FEWEST_ROWS = 32
 MOST_CALLS = 32  # in a step. Decodes that would need more read their blocks by themselves.
 _QUERIES_PER_READ = 8  # the scores of so many queries take about as many bytes as the block
@@ -46,7 +46,8 @@ class SharedPrefixes(Kernel):
         self._long_lists = long_lists
         limits = self.buckets.limits
         self._width = limits.decode_query_len
-        most_blocks = min(cdiv(MOST_KEYS, limits.block_size), limits.blocks_per_request)
+        most_keys = max(FEWEST_KEYS, MOST_KEYS // self._width)
+        most_blocks = min(cdiv(most_keys, limits.block_size), limits.blocks_per_request)
         self._blocks = make_ladder(cdiv(FEWEST_KEYS, limits.block_size), most_blocks)
         self._queries = tuple(rows * self._width for rows in make_ladder(FEWEST_ROWS, limits.max_rows))
 

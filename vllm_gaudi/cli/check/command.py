@@ -62,7 +62,12 @@ def _checks(serve_flags: list[str], load: Load | None) -> Iterator[Result]:
             raise StartupError("A check compares with the checkpoint, so it cannot take --load-format dummy.")
 
         stage = "model"
-        engine_args.create_model_config()  # an unknown model fails here, before the kernels take their minutes
+        model = engine_args.create_model_config()  # an unknown model fails here, before the kernels take their minutes
+        if load:
+            stage = "speed"
+            from vllm_gaudi.cli.made_up_steps import require_steps_of_a_load
+
+            require_steps_of_a_load(model, bool(engine_args.speculative_config), load)
 
         stage = "device"
         _progress("Running the kernels")

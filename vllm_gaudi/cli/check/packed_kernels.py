@@ -14,8 +14,9 @@ from vllm_gaudi.cli.check.switches import skipped, way_around
 from vllm_gaudi.compile.compiler import Compiler
 from vllm_gaudi.device.base import Device
 from vllm_gaudi.ops.fp8 import FP8, FP8_MAX, Fp8BlockMatrix, Fp8Matrix
+from vllm_gaudi.ops.gathered_moe import StackedExperts
 from vllm_gaudi.ops.mxfp4 import GROUP, Mxfp4Experts, Mxfp4Matrix
-from vllm_gaudi.ops.packed import ScaledMatrix
+from vllm_gaudi.ops.packed import ScaledMatrix, tensors_of, with_each_tensor
 from vllm_gaudi.ops.packed_moe import BlockExperts, Fp8Experts, Int4Experts
 from vllm_gaudi.weights import formats
 from vllm_gaudi.weights.decode import round_to_fp8
@@ -114,15 +115,15 @@ def _int4(device: Device) -> Pairs:
         yield _on_device(device, packed.linear, x), matrix.linear(x)
 
 
+def _in_four_bits(rows: int, columns: int) -> ScaledMatrix:
+    codes, zeros = (torch.randint(-8, 8, (rows, count), dtype=torch.int8) for count in (columns, columns // 64))
+    return ScaledMatrix(codes, torch.rand(zeros.shape) / 50, zeros)
+
+
 def _int4_moe(device: Device) -> Pairs:
     weights, ids = torch.randn(64, 6).softmax(-1).topk(3)
     x = torch.randn(64, 256)
-
-    def matrix(rows: int, columns: int) -> ScaledMatrix:
-        codes, zeros = (torch.randint(-8, 8, (rows, count), dtype=torch.int8) for count in (columns, columns // 64))
-        return ScaledMatrix(codes, torch.rand(zeros.shape) / 50, zeros)
-
-    matrices = [[matrix(256, columns) for _ in range(4)] for columns in (256, 128)]
+    matrices = [[_in_four_bits(256, columns) for _ in range(4)] for columns in (256, 128)]
     packing = replace(_packing(device), int4_experts=True)
     packed: list[list[Any]] = [[packing(formats.awq(64), matrix) for matrix in each] for each in matrices]
     experts = Int4Experts(packed[0], packed[1], "silu", 2, False)
@@ -154,6 +155,38 @@ def _clamped_moe(device: Device, packed: bool) -> Pairs:
     yield actual, ops.mixture_of_experts(x, weights, ids, experts_on("cpu", torch.float32).widened(torch.float32))
 
 
+def _gathered(device: Device, weight: Callable[[int, int], tuple[Any, Tensor]]) -> Pairs:
+    """`weight` makes a packed matrix, and the same in float32."""
+    weights, ids = torch.randn(2, 4).softmax(-1).topk(3)
+    x = _tokens(device, static=False)[0][1:3]
+    matrices = [[weight(256, columns) for _ in range(4)] for columns in (256, 128)]
+
+    def stack(packed: list[Any]) -> Any:
+        alike = zip(*map(tensors_of, packed), strict=True)
+        return with_each_tensor(packed[0], lambda _: torch.stack([each.cpu() for each in next(alike)]).to(device.type))
+
+    gate_up, down = (stack([pair[0] for pair in each]) for each in matrices)
+    actual = _on_device(device, StackedExperts(gate_up, down, "silu", 0, False, 4).run, x, weights, ids)
+    gate_up, down = ([pair[1] for pair in each] for each in matrices)
+    yield actual, ops.mixture_of_experts(x, weights, ids, ops.Experts(gate_up, down))
+
+
+def _gathered_packed_experts(device: Device) -> Pairs:
+    def int4(rows: int, columns: int) -> tuple[Any, Tensor]:
+        matrix = _in_four_bits(rows, columns)
+        packing = replace(_packing(device), int4_kernel=device.kernels.int4)
+        return packing(formats.awq(64), matrix), matrix.widened(torch.float32)
+
+    def mxfp4(rows: int, columns: int) -> tuple[Any, Tensor]:
+        matrix = _mxfp4_weight(rows, columns)
+        return matrix, matrix.widened(torch.float32)
+
+    yield from _gathered(device, int4)
+    yield from _gathered(device, mxfp4)
+    if device.kernels.fp8_gemm:
+        yield from _gathered(device, partial(_fp8_weight, device, input_peak=None))
+
+
 def _fp8_cache(device: Device) -> Pairs:
     tensors = [torch.zeros(256, 2, 128, dtype=FP8, device=device.type) for _ in range(2)]
     cache = ops.KVCache.of(tensors, 128, device.fp8_limit)
@@ -176,6 +209,7 @@ _CASES: dict[str, tuple[str | None, Callable[[Device], Pairs]]] = {  # each with
     "4-bit experts": ("int4_moe", _int4_moe),
     "experts with biases": ("clamped_moe", partial(_clamped_moe, packed=False)),
     "MXFP4 experts": ("mxfp4_moe", partial(_clamped_moe, packed=True)),
+    "gathered packed experts": ("gathered_experts", _gathered_packed_experts),
     "FP8 cache": (None, _fp8_cache),
 }
 

@@ -23,6 +23,7 @@ from vllm_gaudi.config.fused_kernels import FUSED_KERNELS
 from vllm_gaudi.errors import StartupError
 
 _CLEARLY_QUICKER = 0.9
+_MOST_ROWS = 1024
 Costs = dict[str, list[StepCost]]  # of some steps, on each stage
 
 
@@ -35,14 +36,14 @@ def check_speed(engine_args: EngineArgs, load: Load) -> Iterator[Result]:
     """Unless the user sets them, the limits are those of the load."""
     if engine_args.max_model_len is None:
         engine_args.max_model_len = min(load.input + load.output, engine_args.create_model_config().max_model_len)
-    engine_args.max_num_seqs = engine_args.max_num_seqs or load.concurrency
+    engine_args.max_num_seqs = engine_args.max_num_seqs or min(load.concurrency, _MOST_ROWS)
     timing = in_own_process(time_steps, engine_args, load, {}, None)
-    generation = next((name for name in RATES if (timing.generation or "").lower().startswith(name)), None)
-    if generation is None:
+    try:
+        estimates = _estimates_for(engine_args, timing)
+    except Exception as error:
         yield from _lines(timing, None)
-        yield Result("estimate", "skip", f"there is none for {timing.generation or 'the CPU'}")
+        yield Result("estimate", "skip", " ".join(str(error).split()))
         return
-    estimates = in_own_process(_estimate, engine_args, CardModel(generation, timing.total_bytes), timing.steps)
     yield from _lines(timing, estimates.usual)
     for variable, costs in estimates.without.items():
         changed = {name: timing.steps[name] for name in costs}
@@ -55,6 +56,13 @@ def check_speed(engine_args: EngineArgs, load: Load) -> Iterator[Result]:
             )
     remark = " It is for compiled graphs, so not for --enforce-eager." if engine_args.enforce_eager else ""
     yield Result("estimate", "ok", error_range(PUBLISHED_OVER_ESTIMATED) + remark)
+
+
+def _estimates_for(engine_args: EngineArgs, timing: Timing) -> Estimates:
+    generation = next((name for name in RATES if (timing.generation or "").lower().startswith(name)), None)
+    if generation is None:
+        raise StartupError(f"there is none for {timing.generation or 'the CPU'}")
+    return in_own_process(_estimate, engine_args, CardModel(generation, timing.total_bytes), timing.steps)
 
 
 def _lines(timing: Timing, costs: Costs | None) -> Iterator[Result]:
@@ -85,24 +93,20 @@ def _estimate(engine_args: EngineArgs, card: CardModel, steps: dict[str, Step]) 
     def costs_on(workers: list[PlannedWorker]) -> Costs:
         return {name: estimate_step(workers, step).by_stage for name, step in steps.items()}
 
-    workers = _planned_workers(engine_args, card)
-    usual = costs_on(workers)
+    start = plan_start(engine_args, card)
+    if start.lack:
+        raise StartupError(f"there is none, since the plan does not fit. {start.lack}")
+    usual = costs_on(start.workers)
     without = {}
-    for path in _paths_of(workers[0]):
+    for path in _paths_of(start.workers[0]):
         variable = FUSED_KERNELS[path].variable
         os.environ[variable] = "0"
-        costs = costs_on(_planned_workers(engine_args, card))
+        other = plan_start(engine_args, card)
+        costs = {} if other.lack else costs_on(other.workers)
         del os.environ[variable]
         if changed := {name: cost for name, cost in costs.items() if cost != usual[name]}:
             without[variable] = changed
     return Estimates(usual, without)
-
-
-def _planned_workers(engine_args: EngineArgs, card: CardModel) -> list[PlannedWorker]:
-    start = plan_start(engine_args, card)
-    if start.lack:
-        raise StartupError(f"There is no estimate, since the plan does not fit. {start.lack}")
-    return start.workers
 
 
 def _paths_of(worker: PlannedWorker) -> list[str]:

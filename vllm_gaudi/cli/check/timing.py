@@ -12,7 +12,7 @@ from vllm import LLMEngine
 from vllm.engine.arg_utils import EngineArgs
 
 from vllm_gaudi.cli.load import Load, Schedule, Step
-from vllm_gaudi.cli.made_up_steps import admitted, require_steps_of_a_load, room_for
+from vllm_gaudi.cli.made_up_steps import admitted, most_requests, schedule_of
 from vllm_gaudi.device.base import Device
 from vllm_gaudi.device.card import Card
 from vllm_gaudi.runner.runner import Runner
@@ -52,10 +52,9 @@ def time_steps(engine_args: EngineArgs, load: Load, variables: dict[str, str], o
     engine = LLMEngine.from_engine_args(engine_args)
     try:
         config = engine.vllm_config
-        require_steps_of_a_load(config, load)
         parallel = config.parallel_config
-        generation, total_bytes, *room = engine.collective_rpc("describe", args=(load.input, load.output))[0]
-        schedule = Schedule.of(load, room[0], room[1], parallel.pipeline_parallel_size)
+        generation, total_bytes, requests = engine.collective_rpc("describe", args=(load.input, load.output))[0]
+        schedule = schedule_of(config, load, requests)
         steps = only or steps_of(schedule, bool(config.cache_config.enable_prefix_caching))
         by_rank = {name: engine.collective_rpc("time_step", args=(list(step),)) for name, step in steps.items()}
     finally:
@@ -70,9 +69,9 @@ class TimedWorker:
     runner: Runner
     hardware: Device
 
-    def describe(self, input_tokens: int, output_tokens: int) -> tuple[str | None, int, int, int]:
+    def describe(self, input_tokens: int, output_tokens: int) -> tuple[str | None, int, int]:
         generation = self.hardware.generation if isinstance(self.hardware, Card) else None
-        return generation, self.hardware.memory()[1], *room_for(self.runner, Load(input_tokens, output_tokens))
+        return generation, self.hardware.memory()[1], most_requests(self.runner, Load(input_tokens, output_tokens))
 
     def time_step(self, step: Sequence) -> float:
         """Each is launched before the last is read, as in serving."""

@@ -29,9 +29,9 @@ def plan(
     print(report.as_json() if as_json else report.as_text(), file=output)
     if report.served is None:
         return _NO_VERDICT
-    if report.speed.why_no_estimate:
-        return _BAD_REQUEST
-    return 0 if report.fits else 1
+    if not report.fits:
+        return 1
+    return _BAD_REQUEST if report.speed.why_no_estimate else 0
 
 
 def _fill(report: Report, serve_flags: list[str], load: Load | None) -> None:
@@ -47,8 +47,6 @@ def _fill(report: Report, serve_flags: list[str], load: Load | None) -> None:
         leave_this_machines_device()
         engine_args, _ = read_serve_flags(serve_flags)
         start = plan_start(engine_args, card)
-        if load and not start.lack:
-            report.speed = _speed(start, load, bool(engine_args.enforce_eager))
     except PlanError as error:
         report.served = report.fits = None
         report.reason = " ".join(str(error).split())
@@ -59,6 +57,8 @@ def _fill(report: Report, serve_flags: list[str], load: Load | None) -> None:
     report.served = True
     report.fits = start.lack is None
     report.reason = start.lack or ""
+    if load:
+        report.speed = _speed(start, load, bool(engine_args.enforce_eager))
     report.replicas = engine_args.data_parallel_size
     report.cards = start.config.parallel_config.world_size
     report.max_model_len = start.config.model_config.max_model_len
@@ -76,12 +76,17 @@ def _speed(start: "Start", load: Load, is_eager: bool) -> SpeedReport:
     from vllm_gaudi.cli.plan.speed.estimate import estimate, warmup_minutes
     from vllm_gaudi.cli.plan.speed.rates import PUBLISHED_OVER_ESTIMATED
 
+    if start.lack:
+        return SpeedReport(why_no_estimate="It must fit first.")
     if is_eager:
         return SpeedReport(why_no_estimate="It is made for compiled graphs, so leave --enforce-eager out.")
     try:
         estimated = estimate(start.workers, load)
+        minutes = warmup_minutes(start.workers)
     except StartupError as refusal:
         return SpeedReport(why_no_estimate=str(refusal))
+    except Exception as error:
+        return SpeedReport(why_no_estimate=" ".join(f"It failed with {type(error).__name__}: {error}".split()))
     speed = estimated.speed()
     steps = [
         StepReport(
@@ -95,10 +100,11 @@ def _speed(start: "Start", load: Load, is_eager: bool) -> SpeedReport:
     ]
     return SpeedReport(
         load=str(load),
+        running=estimated.schedule.running,
         tokens_per_second=round(speed.tokens_per_second, 1),
         time_to_first_token_ms=round(1e3 * speed.seconds_to_first_token, 2),
         time_per_token_ms=round(1e3 * speed.seconds_per_token, 2),
-        warmup_minutes=round(warmup_minutes(start.workers), 1),
+        warmup_minutes=round(minutes, 1),
         published_over_estimated=PUBLISHED_OVER_ESTIMATED,
         steps=steps,
     )

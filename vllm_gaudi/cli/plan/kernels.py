@@ -123,7 +123,7 @@ def _experts(
     """Tokens are taken to choose evenly among all experts. Only those that are chosen are read."""
     step = current_step()
     top_k = ids.shape[1]
-    tokens = len(ids) * step.real_counts[-1] / step.shape.tokens
+    tokens = len(ids) * (step.real_tokens or step.shape.tokens) / step.shape.tokens
     total = max(get_current_vllm_config().model_config.get_num_experts(), len(down), top_k)
     used = max(1, round(len(down) * (1 - (1 - top_k / total) ** tokens)))
     rows = ceil(tokens * top_k * len(down) / total / used)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 _ASSUMPTIONS = (
+    "The speeds and times are estimates. Their range holds for steps that are bound by the card, not by the host.",
     "Requests are greedy, share no prefix, use no adapter and have no image. Tokens choose evenly among experts.",
     "The warm-up is a first one, with no recipe cached. Its time rests on one published figure.",
 )
@@ -22,6 +23,7 @@ class SpeedReport:
     """Its fields are those of the JSON. They are null unless an estimate was asked for, and made."""
 
     load: str | None = None
+    running: int | None = None  # of its requests; the others wait
     tokens_per_second: float | None = None
     time_to_first_token_ms: float | None = None
     time_per_token_ms: float | None = None
@@ -38,19 +40,24 @@ class SpeedReport:
             return ["", f"There is no estimate of its speed. {self.why_no_estimate}"]
         if self.tokens_per_second is None or self.published_over_estimated is None:
             return []
-        least, most = (self.tokens_per_second * factor for factor in self.published_over_estimated)
+        least, most = self.published_over_estimated
+
+        def with_range(value: float | None, form: str, factors: tuple[float, float] = (1 / most, 1 / least)) -> str:
+            return "{}, or from {} to {}".format(*(form.format((value or 0) * factor) for factor in (1, *factors)))
+
         return [
             "",
             f"An estimate for {self.load}. None of it was measured on a card.",
-            f"  Tokens a second      {self.tokens_per_second:,.0f}, or from {least:,.0f} to {most:,.0f}",
-            f"  Time to first token  {self.time_to_first_token_ms:,.0f} ms",
-            f"  Time a token         {self.time_per_token_ms:,.1f} ms",
+            f"  Running at once      {self.running:,}; any others wait",
+            f"  Tokens a second      {with_range(self.tokens_per_second, '{:,.0f}', (least, most))}",
+            f"  Time to first token  {with_range(self.time_to_first_token_ms, '{:,.0f} ms')}",
+            f"  Time a token         {with_range(self.time_per_token_ms, '{:,.1f} ms')}",
             f"  Warm-up              roughly {self.warmup_minutes:,.0f} minutes",
             *(
                 f"  A step of {step.step} takes {step.milliseconds:,.1f} ms, and is bound by {step.bound_by}."
                 for step in self.steps
             ),
-            f"  Reading the weights and the cache once would take {self.steps[0].least_milliseconds:,.1f} ms.",
+            f"  Reading the weights and the cache once takes at least {self.steps[0].least_milliseconds:,.1f} ms.",
             error_range(self.published_over_estimated),
         ]
 

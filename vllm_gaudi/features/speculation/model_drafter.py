@@ -38,8 +38,9 @@ class ModelDrafter(Drafter):
         row_range = self._index_range(batch.shape.drafting[0], "tokens")
         needs = options.needs(batch.sampling_rows)
         table = options.on_device() if Needs.DRAW in needs else None
-        filters = Filters(options.vocabulary, self._device)
-        way = filters.for_batch(needs, len(row_range)) if Needs.FILTER in needs else None
+        way = None
+        if Needs.FILTER in needs:
+            way = Filters(options.vocabulary, self._device).for_batch(needs, len(row_range))
         for index in range(self.progress.decode_query_len - 1):
             if index >= self.lag:  # one that lags has read the last token already
                 states = self._run_pass(hidden, row_range)
@@ -71,7 +72,7 @@ class ModelDrafter(Drafter):
             shape=DecodeShape(rows),
             host_attention=batch.drafting_attention,
             unused_zeros=zeros,
-            real_counts=batch.real_counts(len(batch.sampling), rows),
+            real_tokens=batch.unless_warming_up(len(batch.sampling)),
         )
 
     # What follows is traced.

@@ -34,7 +34,7 @@ class Pipeline(Feature):
     def build(self, assembly: Assembly) -> None:
         assert isinstance(assembly.tokens, PlainTokens), "a pipeline has no drafts"
         group = get_pp_group()
-        token_group = self._new_group(group.ranks)
+        token_group = self._group_of_ends(group.ranks)
         self.link = PipelineLink(
             group.device_group, token_group, group.ranks, group.rank_in_group, assembly.tokens.on_device
         )
@@ -43,14 +43,17 @@ class Pipeline(Feature):
         if not self.link.is_last:
             assembly.head = Head(self.setup.config.model_config.get_vocab_size())
 
-    def _new_group(self, ranks: list[int]) -> torch.distributed.ProcessGroup:
-        """Each rank must take part in making the groups of all pipelines."""
+    def _group_of_ends(self, ranks: list[int]) -> torch.distributed.ProcessGroup:
+        """A card's first transfer in a group waits for all its members, so the middle stages must not be among them.
+
+        Each rank must take part in making the groups of all pipelines.
+        """
         parallel = self.setup.config.parallel_config
         width = parallel.tensor_parallel_size
         pipelines = [list(range(first, parallel.world_size, width)) for first in range(width)]
         seconds = parallel.distributed_timeout_seconds
         timeout = timedelta(seconds=seconds) if seconds else None
-        groups = [torch.distributed.new_group(members, timeout=timeout) for members in pipelines]
+        groups = [torch.distributed.new_group([each[0], each[-1]], timeout=timeout) for each in pipelines]
         return groups[pipelines.index(ranks)]
 
     def after_warm_up(self, runner: Runner, shape: Shape) -> None:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from vllm_gaudi.cache.layer import attention_layers
 from vllm_gaudi.cli.load import Load, Schedule, Speed, Step, seconds_of_a_round
-from vllm_gaudi.cli.made_up_steps import admitted, require_steps_of_a_load, room_for
+from vllm_gaudi.cli.made_up_steps import admitted, most_requests, schedule_of
 from vllm_gaudi.cli.plan.speed.rates import CALIBRATION, RATES, Calibration
 from vllm_gaudi.cli.plan.speed.recorder import Launch, Recorder
 from vllm_gaudi.cli.plan.speed.roofline import StepCost, cost_of
@@ -17,7 +17,7 @@ from vllm_gaudi.cli.plan.worker import PlannedWorker
 class StepEstimate(NamedTuple):
     step: Step
     by_stage: list[StepCost]
-    reading_seconds: float  # of the weights that it uses and of its requests' cache, once; not calibrated
+    least_seconds: float  # to read the weights that it uses and its decodes' cache once; not calibrated
 
     @property
     def slowest(self) -> StepCost:
@@ -25,10 +25,6 @@ class StepEstimate(NamedTuple):
 
     def seconds(self, in_flight: int = 1, calibration: Calibration = CALIBRATION) -> float:
         return seconds_of_a_round([cost.seconds(calibration) for cost in self.by_stage], in_flight)
-
-    @property
-    def least_seconds(self) -> float:
-        return self.reading_seconds * CALIBRATION.slowdown
 
 
 @dataclass(frozen=True)
@@ -43,8 +39,7 @@ class Estimate:
 
 
 def estimate(workers: Sequence[PlannedWorker], load: Load) -> Estimate:
-    require_steps_of_a_load(workers[0].vllm_config, load)
-    schedule = Schedule.of(load, *room_for(workers[0].runner, load), len(workers))
+    schedule = schedule_of(workers[0].vllm_config, load, most_requests(workers[0].runner, load))
     return Estimate(schedule, estimate_step(workers, schedule.decode), estimate_step(workers, schedule.mixed))
 
 

@@ -53,7 +53,7 @@ COLLECTIVE_SECONDS = 20e-6
 UNTUNED_EXPERTS = 1.22  # times as long without the kernel's tuning arguments
 MXFP4_LANES = 60  # for each weight of an expert that is used
 
-LAUNCH_SECONDS = 50e-6  # of the host. Published figures imply 23 to 105 µs, and none of the speeds depends on it.
+LAUNCH_SECONDS = 50e-6  # of the host. No speed of the calibration depends on it.
 
 # vLLM's scheduling and output processing, timed beside the stand-in.
 STEP_SECONDS = 0.5e-3
@@ -61,11 +61,11 @@ REQUEST_SECONDS = 15e-6
 
 
 class Calibration(NamedTuple):
-    matrix_slowdown: float  # of the time that is reckoned for the matrix engines
-    slowdown: float  # of all other time that is reckoned from the rates
+    tile_slowdown: float  # of the time that is reckoned for a product's tiles
+    slowdown: float  # of that for the memory, the vector engines and the links
     expert_seconds: float  # in each call of the fused kernel, for each expert that it holds, used or not
 
 
 # `make bench ARGS=calibration` gives these two.
-CALIBRATION = Calibration(matrix_slowdown=0.7, slowdown=1.4, expert_seconds=2e-6)
+CALIBRATION = Calibration(tile_slowdown=0.7, slowdown=1.4, expert_seconds=2e-6)
 PUBLISHED_OVER_ESTIMATED = (0.5, 2.3)  # the least and the most, among the figures that the calibration has not seen

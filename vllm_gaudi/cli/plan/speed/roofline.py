@@ -1,9 +1,9 @@
 """Turns a step's launches into time."""
 
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from math import ceil
+from math import ceil, prod
 from typing import NamedTuple
 
 import torch
@@ -26,22 +26,43 @@ class Kernel(NamedTuple):
     moved: int  # bytes to and from the memory
 
 
+class EngineSeconds(NamedTuple):
+    """Holds a kernel's times by the rates. It takes the longest, once they are calibrated."""
+
+    memory: float = 0
+    products: float = 0  # at the best rate that has been measured
+    tiles: float = 0  # of the same products
+    vector: float = 0
+    links: float = 0
+
+    def slowest(self, calibration: Calibration) -> tuple[float, str]:
+        return max(
+            (self.memory * calibration.slowdown, MEMORY),
+            (max(self.products, self.tiles * calibration.tile_slowdown), MATRIX),
+            (self.vector * calibration.slowdown, VECTOR),
+            (self.links * calibration.slowdown, LINKS),
+        )
+
+
 @dataclass(frozen=True)
 class StepCost:
     """Holds a step's times, by what causes them. None is calibrated yet."""
 
-    reckoned: dict[str, float]  # from the rates
-    fixed: dict[str, float]  # from times that others have measured
+    kernels: Counter[EngineSeconds]
+    collectives: int
     held_experts: float  # in all calls of the fused kernel; more if that is not tuned
     launches: int
     requests: int
     delayed: bool  # whether the host works on the next step meanwhile
 
     def on_card(self, calibration: Calibration = CALIBRATION) -> dict[str, float]:
-        seconds = {**self.fixed, EXPERTS: self.held_experts * calibration.expert_seconds}
-        for cause, reckoned in self.reckoned.items():
-            slowdown = calibration.matrix_slowdown if cause == MATRIX else calibration.slowdown
-            seconds[cause] = reckoned * slowdown + self.fixed.get(cause, 0)
+        seconds = dict.fromkeys((MEMORY, MATRIX, VECTOR), 0.0)
+        seconds[LINKS] = self.collectives * rates.COLLECTIVE_SECONDS
+        seconds[KERNELS] = (self.kernels.total() - self.collectives) * rates.KERNEL_SECONDS
+        seconds[EXPERTS] = self.held_experts * calibration.expert_seconds
+        for kernel, count in self.kernels.items():
+            longest, cause = kernel.slowest(calibration)
+            seconds[cause] += count * longest
         return seconds
 
     def seconds(self, calibration: Calibration = CALIBRATION) -> float:
@@ -57,29 +78,28 @@ class StepCost:
 
 
 def cost_of(launches: Sequence[Launch], card: Rates, ranks: int, requests: int, delayed: bool) -> StepCost:
-    reckoned: defaultdict[str, float] = defaultdict(float)
-    fixed: defaultdict[str, float] = defaultdict(float)
+    kernels: Counter[EngineSeconds] = Counter()
+    collectives = 0
     held_experts = 0.0
     for kernel in kernels_of(launches, card):
         first = kernel.ops[0]
         if first.sent:  # each rank sends a share to each other one, and then its sum
-            reckoned[LINKS] += 2 * first.sent / ranks / card.link
-            fixed[LINKS] += rates.COLLECTIVE_SECONDS
-            continue
-        times = engine_seconds(kernel, card)
-        slowest = max(times, key=times.__getitem__)
-        reckoned[slowest] += times[slowest] * first.slowdown
-        fixed[KERNELS] += rates.KERNEL_SECONDS
-        held_experts += first.held_experts * first.slowdown
-    return StepCost(dict(reckoned), dict(fixed), held_experts, len(launches), requests, delayed)
+            kernels[EngineSeconds(links=2 * first.sent / ranks / card.link)] += 1
+            collectives += 1
+        else:
+            kernels[EngineSeconds(*(first.slowdown * each for each in _engine_seconds(kernel, card)))] += 1
+            held_experts += first.held_experts * first.slowdown
+    return StepCost(kernels, collectives, held_experts, len(launches), requests, delayed)
 
 
-def engine_seconds(kernel: Kernel, card: Rates) -> dict[str, float]:
-    return {
-        MEMORY: kernel.moved / card.memory,
-        MATRIX: sum(_product_seconds(product, card) for op in kernel.ops for product in op.products),
-        VECTOR: sum(op.lanes for op in kernel.ops) / card.lanes,
-    }
+def _engine_seconds(kernel: Kernel, card: Rates) -> EngineSeconds:
+    products = [product for op in kernel.ops for product in op.products]
+    return EngineSeconds(
+        memory=kernel.moved / card.memory,
+        products=sum(2 * prod(sizes) / card.flops[dtype] for *sizes, dtype in products),
+        tiles=sum(_tile_seconds(product, card) for product in products),
+        vector=sum(op.lanes for op in kernel.ops) / card.lanes,
+    )
 
 
 def kernels_of(launches: Sequence[Launch], card: Rates) -> Iterator[Kernel]:
@@ -129,7 +149,7 @@ def _fuse(ops: Sequence[Op]) -> list[list[Op]]:
     return list(filter(None, kernels))
 
 
-def _product_seconds(product: Product, card: Rates) -> float:
+def _tile_seconds(product: Product, card: Rates) -> float:
     """A tile takes a cycle for each step along the inner axis, however few of its results are wanted."""
     batch, rows, inner, columns, dtype = product
     narrow, wide = sorted((rows, columns))
@@ -140,4 +160,4 @@ def _product_seconds(product: Product, card: Rates) -> float:
     else:
         rounds = batch * ceil(narrow / 256) * ceil(wide / 256) / card.large_tiles
     cycles = max(card.least_cycles, inner * card.flops[torch.bfloat16] / card.flops[dtype])
-    return max(rounds * cycles / card.clock, 2 * batch * rows * inner * columns / card.flops[dtype])
+    return rounds * cycles / card.clock
