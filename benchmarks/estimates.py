@@ -18,7 +18,7 @@ from vllm_gaudi.cli.load import Load, Step
 from vllm_gaudi.cli.plan.card import CardModel
 from vllm_gaudi.cli.plan.command import CARD_GIB
 from vllm_gaudi.cli.plan.speed.estimate import Estimate, StepEstimate, estimate, estimate_step
-from vllm_gaudi.cli.plan.speed.rates import CALIBRATION, Calibration
+from vllm_gaudi.cli.plan.speed.rates import Calibration
 from vllm_gaudi.cli.plan.start import leave_this_machines_device, plan_start
 from vllm_gaudi.cli.plan.worker import PlannedWorker
 
@@ -134,7 +134,7 @@ def fit(figures: Sequence[Compared]) -> dict[str, Any]:
     def ratios(some: Sequence[Compared], calibration: Calibration) -> list[float]:
         return [figure.tokens_per_second / _estimated(figure, made, calibration) for _, figure, made in some]
 
-    axes = (_steps(0.2, 1.6, 0.1), _steps(1, 1.8, 0.05), _steps(0.5e-6, 5e-6, 0.5e-6))
+    axes = (_steps(1, 1.8, 0.05), _steps(0.5e-6, 5e-6, 0.5e-6))
     grid = map(Calibration._make, product(*axes))
     best = min(grid, key=lambda each: sum(math.log(ratio) ** 2 for ratio in ratios(seen, each)))
     unseen = ratios([each for each in figures if each[0].model in models[1::2]], best)
@@ -156,7 +156,6 @@ def fit(figures: Sequence[Compared]) -> dict[str, Any]:
     }
 
 
-UNCALIBRATED = CALIBRATION._replace(tile_slowdown=1, slowdown=1)
 GOALS = {
     "8b": (Server("Llama-3.1-8B", "gaudi3"), Step(128, 2048)),
     "70b": (Server("Llama-3.3-70B", "gaudi3", f"{_FP8} -tp 2"), Step(192, 4096)),
@@ -173,7 +172,6 @@ def described(made: StepEstimate) -> dict[str, Any]:
     cost = made.slowest
     return {
         "ms": round(1e3 * made.seconds(), 1),
-        "uncalibrated_ms": round(1e3 * made.seconds(calibration=UNCALIBRATED), 1),
         "limit_ms": round(1e3 * made.least_seconds, 1),
         "launches": cost.launches,
         "bound_by": cost.bound,

@@ -16,7 +16,7 @@ from vllm_gaudi.step.buckets import Buckets, Ladder, cdiv, make_ladder, round_up
 LAUNCH_BYTES = 128 << 20  # a card reads so many while the host makes a launch
 FEWEST_TOKENS = 8192  # in a long list
 GATHER_READS = 3  # a gathered block is read, written, and read again
-_SPANS_PER_DOUBLING = 4
+_SPANS_PER_DOUBLING = 8
 
 
 @dataclass

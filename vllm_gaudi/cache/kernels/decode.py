@@ -21,6 +21,8 @@ from vllm_gaudi.step.layout import BLOCKS, QUERIES, Queries, count_records, offs
 from vllm_gaudi.step.shapes import CallType, KernelCall, SizedSections
 from vllm_gaudi.step.types import FlatBatch, Spans
 
+FEWEST_KEYS = 4096  # that a group lists. Gathering so many takes a card less time than the launch does.
+
 
 def _sections(queries: int, blocks: int) -> SizedSections:
     return [(QUERIES, queries), (BLOCKS, blocks)]
@@ -39,7 +41,8 @@ class DecodeGroups(Kernel):
 
     @property
     def gathered_sizes(self) -> Ladder:
-        return up_to(self.buckets.blocks, self.buckets.limits.max_rows * self.visible.most_blocks_of_decode())
+        sizes = up_to(self.buckets.blocks, self.buckets.limits.max_rows * self.visible.most_blocks_of_decode())
+        return tuple(size for size in sizes[:-1] if size * self.visible.block_size >= FEWEST_KEYS) + sizes[-1:]
 
     def plan(self, batch: FlatBatch) -> tuple[list[FilledCall], FlatBatch]:
         return self.calls(batch.decodes), batch.without_decodes()
@@ -64,7 +67,7 @@ class DecodeGroups(Kernel):
             stop = int(list_ends.searchsorted(list_start + self.buckets.blocks[-1], side="right"))
             own = slice(list_start, int(list_ends[stop - 1]))
             queries = self.queries_of(Spans(*(column[first:stop] for column in decodes)), first)
-            call = self._call(DECODE_GROUP, round_up(self.buckets.blocks, own.stop - own.start))
+            call = self._call(DECODE_GROUP, round_up(self.gathered_sizes, own.stop - own.start))
             yield FilledCall(call, [queries, BlockList(ids[own], owners[own] - first, starts[own])])
             first = stop
             list_start = own.stop

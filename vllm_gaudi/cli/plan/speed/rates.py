@@ -10,11 +10,6 @@ from vllm_gaudi.ops.fp8 import FP8
 class Rates(NamedTuple):
     memory: float  # bytes a second, at the 85% of the peak that Intel's compiler assumes
     flops: dict[torch.dtype, float]  # of the matrix engines. Only those of bfloat16 have been measured.
-    clock: float
-    large_tiles: int  # of 256 x 256 results, at once
-    small_tiles: int  # of 128 x 128
-    joins_small_tiles: bool  # whether a product with few rows can spread its columns over those
-    least_cycles: int  # of a tile
     lanes: float  # vector operations a second on 16 bits
     on_chip: float  # bytes of a result that need not go through the memory: a quarter of the SRAM
     link: float  # bytes a second to each other card
@@ -24,11 +19,6 @@ RATES = {
     "gaudi2": Rates(
         memory=2.09e12,
         flops={torch.bfloat16: 410e12, torch.float16: 410e12, FP8: 800e12, torch.float32: 70e12},
-        clock=1.65e9,
-        large_tiles=2,
-        small_tiles=4,
-        joins_small_tiles=True,
-        least_cycles=64,
         lanes=5.5e12,
         on_chip=12e6,
         link=37.5e9,
@@ -36,11 +26,6 @@ RATES = {
     "gaudi3": Rates(
         memory=3.13e12,
         flops={torch.bfloat16: 1241e12, torch.float16: 340e12, FP8: 1400e12, torch.float32: 170e12},
-        clock=1.6e9,
-        large_tiles=8,
-        small_tiles=16,
-        joins_small_tiles=False,
-        least_cycles=256,
         lanes=14.3e12,
         on_chip=24e6,
         link=75e9,
@@ -61,11 +46,10 @@ REQUEST_SECONDS = 15e-6
 
 
 class Calibration(NamedTuple):
-    tile_slowdown: float  # of the time that is reckoned for a product's tiles
-    slowdown: float  # of that for the memory, the vector engines and the links
+    slowdown: float  # of the times that are reckoned for the memory, the vector engines and the links
     expert_seconds: float  # in each call of the fused kernel, for each expert that it holds, used or not
 
 
 # `make bench ARGS=calibration` gives these two.
-CALIBRATION = Calibration(tile_slowdown=0.7, slowdown=1.4, expert_seconds=2e-6)
-PUBLISHED_OVER_ESTIMATED = (0.5, 2.3)  # the least and the most, among the figures that the calibration has not seen
+CALIBRATION = Calibration(slowdown=1.1, expert_seconds=2.5e-6)
+PUBLISHED_OVER_ESTIMATED = (0.5, 2.0)  # the least and the most, among the models that the calibration has not seen

@@ -3,14 +3,12 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from math import ceil, prod
+from math import prod
 from typing import NamedTuple
-
-import torch
 
 from vllm_gaudi.cli.plan.speed import rates
 from vllm_gaudi.cli.plan.speed.rates import CALIBRATION, Calibration, Rates
-from vllm_gaudi.cli.plan.speed.recorder import Launch, Op, Product
+from vllm_gaudi.cli.plan.speed.recorder import Launch, Op
 
 MEMORY = "memory bandwidth"
 MATRIX = "the matrix engines"
@@ -31,14 +29,13 @@ class EngineSeconds(NamedTuple):
 
     memory: float = 0
     products: float = 0  # at the best rate that has been measured
-    tiles: float = 0  # of the same products
     vector: float = 0
     links: float = 0
 
     def slowest(self, calibration: Calibration) -> tuple[float, str]:
         return max(
             (self.memory * calibration.slowdown, MEMORY),
-            (max(self.products, self.tiles * calibration.tile_slowdown), MATRIX),
+            (self.products, MATRIX),
             (self.vector * calibration.slowdown, VECTOR),
             (self.links * calibration.slowdown, LINKS),
         )
@@ -97,7 +94,6 @@ def _engine_seconds(kernel: Kernel, card: Rates) -> EngineSeconds:
     return EngineSeconds(
         memory=kernel.moved / card.memory,
         products=sum(2 * prod(sizes) / card.flops[dtype] for *sizes, dtype in products),
-        tiles=sum(_tile_seconds(product, card) for product in products),
         vector=sum(op.lanes for op in kernel.ops) / card.lanes,
     )
 
@@ -147,17 +143,3 @@ def _fuse(ops: Sequence[Op]) -> list[list[Op]]:
         kernels[place].append(op)
         place_of[op] = place
     return list(filter(None, kernels))
-
-
-def _tile_seconds(product: Product, card: Rates) -> float:
-    """A tile takes a cycle for each step along the inner axis, however few of its results are wanted."""
-    batch, rows, inner, columns, dtype = product
-    narrow, wide = sorted((rows, columns))
-    if wide <= 128:
-        rounds = batch / card.small_tiles
-    elif card.joins_small_tiles:
-        rounds = batch * ceil(narrow / 128) * ceil(wide / 256) / card.small_tiles
-    else:
-        rounds = batch * ceil(narrow / 256) * ceil(wide / 256) / card.large_tiles
-    cycles = max(card.least_cycles, inner * card.flops[torch.bfloat16] / card.flops[dtype])
-    return rounds * cycles / card.clock
