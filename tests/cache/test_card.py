@@ -117,7 +117,7 @@ def test_a_window_lists_only_its_own_blocks():
     prepare = planner(limits, (PLAIN, replace(PLAIN, window=256))).prepare
     assert prepare(step_on_one_prefix(limits, [32000] * 8, [1] * 8)).shape.block_lists == (2048, 8 * 3)
     _, windowed = prepare(step_on_one_prefix(limits, [32000] * 2, [1, 256])).shape.attention_calls
-    assert [call.blocks for call in windowed] == [4, 4]
+    assert [call.blocks for call in windowed] == [32, 4]  # the smallest group of decodes, and a tile
 
 
 def test_a_shortened_context_drops_buckets_and_stays_covered():

@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.toy import LIMITS
 from vllm_gaudi.cache import long_lists
-from vllm_gaudi.cache.kernels import shared
+from vllm_gaudi.cache.kernels import decode, shared
 from vllm_gaudi.step.buckets import Ladders
 
 TOY_BLOCK_BYTES = 2048
@@ -18,6 +18,7 @@ LONG = {"limits": replace(LIMITS, gather_blocks=52), "ladders": Ladders(blocks=[
 def all_lists_are_long(monkeypatch):
     monkeypatch.setattr(long_lists, "FEWEST_TOKENS", 32)
     monkeypatch.setattr(long_lists, "LAUNCH_BYTES", 4 * TOY_BLOCK_BYTES)
+    monkeypatch.setattr(decode, "FEWEST_KEYS", 32)
     monkeypatch.setattr(shared, "FEWEST_KEYS", 32)
     monkeypatch.setattr(shared, "MOST_KEYS", 64)
 

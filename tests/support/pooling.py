@@ -99,12 +99,15 @@ def open_pooler(folder, pooler_config, task=None, **options):
 def pool(llm, task, texts=TEXTS, second_texts=None):
     """Embeddings are normalized, and scores are raw."""
     from vllm import PoolingParams
+    from vllm.entrypoints.pooling.scoring.utils import compress_token_type_ids
+
+    def of_pair(text, second):
+        types = [int(position >= second) for position in range(len(text))]
+        return {"compressed_token_type_ids": compress_token_type_ids(types)}
 
     params = [
-        PoolingParams(
-            use_activation=task.endswith("embed"), extra_kwargs=second and {"compressed_token_type_ids": second}
-        )
-        for second in second_texts or [None] * len(texts)
+        PoolingParams(use_activation=task.endswith("embed"), extra_kwargs=second and of_pair(text, second))
+        for text, second in zip(texts, second_texts or [None] * len(texts), strict=True)
     ]
     outputs = llm.encode([{"prompt_token_ids": text} for text in texts], params, pooling_task=task, use_tqdm=False)
     return [output.outputs.data.float().tolist() for output in outputs]

@@ -91,6 +91,7 @@ def pool_with_bad_options(folder, **options):
         ([5, -1], {}, "vocabulary"),
         ([5], {"skip_reading_prefix_cache": False}, "cached tokens"),
         ([5], {"extra_kwargs": {"compressed_token_type_ids": "1"}}, "a position"),
+        ([5], {"extra_kwargs": {"compressed_token_type_ids": [0, -1]}}, "a position"),
         ([5], {"late_interaction_params": LateInteractionParams("score_doc", "key")}, "late-interaction"),
     ):
         with pytest.raises(VLLMValidationError, match=message):

@@ -22,7 +22,7 @@ class PoolingRequest(NamedTuple):
     """Holds what a request wants in place of a next token."""
 
     of_every_token: bool = False  # or else of one vector
-    second_text: int | None = None  # the position at which that of a pair begins
+    second_text: slice = slice(0)  # the positions of that of a pair
     params: Any = None  # for the host's pooler
 
 

@@ -25,8 +25,8 @@ class SecondTexts(Part):
         types = np.zeros(step.batch.num_tokens, np.int32)
         for run in step.prompt_runs:
             asked = step.requests[run.row].attached(PoolingRequest)
-            if asked and asked.second_text is not None:
-                types[run.first_token : run.first_token + run.length][asked.second_text :] = 1
+            if asked:
+                types[run.first_token : run.first_token + run.length][asked.second_text] = 1
         step.records[TOKEN_TYPES] = TokenTypes(types)
 
     def inputs(self, step: StepReader) -> dict[str, Tensor]:

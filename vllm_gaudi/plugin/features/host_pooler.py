@@ -19,7 +19,7 @@ from vllm_gaudi.errors import StartupError, refuse_any
 from vllm_gaudi.features.pooling.config import PoolingConfig, PoolingRequest, Reduction
 from vllm_gaudi.plugin.compat.settled import present
 from vllm_gaudi.plugin.features.saved_head import install_saved_head, saved_width
-from vllm_gaudi.plugin.frontend.pooling_options import SECOND_TEXT, TOKEN_TASKS
+from vllm_gaudi.plugin.frontend.pooling_options import TOKEN_TASKS, second_text_of
 from vllm_gaudi.plugin.platform.images import TEXT_ALONE
 from vllm_gaudi.step.types import Request
 
@@ -66,9 +66,7 @@ class HostPooler:
 
     def to_pooling(self, params: PoolingParams) -> PoolingRequest:
         self._pooler.get_pooling_updates(present(params.task)).apply(params)
-        return PoolingRequest(
-            params.task not in self._reduced_tasks, (params.extra_kwargs or {}).get(SECOND_TEXT), params
-        )
+        return PoolingRequest(params.task not in self._reduced_tasks, second_text_of(params), params)
 
     @torch.inference_mode()
     def _finish(self, requests: Sequence[Request], states: Sequence[Tensor]) -> list[Tensor]:
