@@ -38,7 +38,7 @@ COLLECTIVE_SECONDS = 20e-6
 UNTUNED_EXPERTS = 1.22  # times as long without the kernel's tuning arguments
 MXFP4_LANES = 60  # for each weight of an expert that is used
 
-LAUNCH_SECONDS = 50e-6  # of the host. No speed of the calibration depends on it.
+LAUNCH_SECONDS = 50e-6  # of the host. Hardly any published speed depends on it.
 
 # vLLM's scheduling and output processing, timed beside the stand-in.
 STEP_SECONDS = 0.5e-3
@@ -51,5 +51,5 @@ class Calibration(NamedTuple):
 
 
 # `make bench ARGS=calibration` gives these two.
-CALIBRATION = Calibration(slowdown=1.1, expert_seconds=2.5e-6)
+CALIBRATION = Calibration(slowdown=1.15, expert_seconds=2.5e-6)
 PUBLISHED_OVER_ESTIMATED = (0.5, 2.0)  # the least and the most, among the models that the calibration has not seen
