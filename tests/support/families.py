@@ -102,12 +102,25 @@ HYBRID = {
     ),
     "lfm2": ("lfm2", {"layer_types": ["conv", _FULL], "tie_word_embeddings": True, **_LFM2_SIZES}),
 }
+HYBRID["nemotron_3"] = (  # its experts have no gate
+    "nemotron_h",
+    {
+        **HYBRID["nemotron_h"][1],
+        "hybrid_override_pattern": "ME*E",
+        "n_routed_experts": 16,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 64,
+        "moe_shared_expert_intermediate_size": 96,
+        "routed_scaling_factor": 2.5,
+    },
+)
 FAMILIES = {**WINDOWED, **MULTI_AXIS, **HYBRID}
 # Built from the same layers, or on Intel's list. Only the slow tests run these.
 RELATIVES = {
     "gemma4_with_towers": ("gemma4", {**WINDOWED["gemma4_e4b"][1], "pad_token_id": 287}),
     "qwen3_vl_moe": ("qwen3_vl_moe", {**MULTI_AXIS["qwen3_vl"][1], **_QWEN_EXPERTS, **_NO_SHARED_EXPERT}),
     "lfm2_moe": ("lfm2_moe", {**HYBRID["lfm2"][1], **_QWEN_EXPERTS, "num_dense_layers": 1}),
+    "nemotron_3_latent": ("nemotron_h", {**HYBRID["nemotron_3"][1], "moe_latent_size": 64}),
     "zamba2": (
         "zamba2",
         {

@@ -173,6 +173,11 @@ def _with_order(name):
     return groups
 
 
+def _auto_round(packing, write, sym):
+    config = {"bits": 4, "group_size": GROUP, "sym": sym, "data_type": "int", "packing_format": f"auto_round:{packing}"}
+    return Scheme({"quant_method": "auto-round", **config}, write)
+
+
 _AWQ = {"quant_method": "awq", "bits": 4, "group_size": GROUP, "zero_point": True, "version": "gemm"}
 SCHEMES = {
     "fp8-static": fp8("static"),
@@ -190,6 +195,13 @@ SCHEMES = {
     "modelopt-block": modelopt(
         "FP8_PB_WO", numbers("float", 8, "block", block_structure=[128, 128]), lambda scales: scales[:, None, :, None]
     ),
+    "fbgemm": _fp8(
+        {"quant_method": "fbgemm_fp8", "activation_scale_ub": 1200.0, "modules_to_not_convert": ["lm_head"]},
+        FP8_CHANNEL,
+    ),
+    "mxfp4": compressed("mxfp4-pack-quantized", numbers("float", 4, "group", group_size=32, scale_dtype=torch.uint8)),
+    "auto-round-gptq": _auto_round("auto_gptq", gptq().write, sym=True),
+    "auto-round-awq": _auto_round("auto_awq", _write_awq, sym=False),
     "awq": Scheme(_AWQ, _write_awq),
     "gptq": gptq(),
     "gptq-asymmetric": gptq(sym=False),

@@ -16,7 +16,7 @@ from vllm_gaudi.weights import formats
 from vllm_gaudi.weights.formats import ALL, PER_CHANNEL, PER_TENSOR
 from vllm_gaudi.weights.incoming import IncomingMatrix, Projection
 from vllm_gaudi.weights.packing import Packing
-from vllm_gaudi.weights.share import Share, Span, refuse_cut_blocks
+from vllm_gaudi.weights.share import Share, Span, in_whole_blocks
 
 LAYOUTS = {
     "fp8-static": formats.fp8(PER_TENSOR, "static"),
@@ -30,6 +30,7 @@ LAYOUTS = {
     "w4a16-reordered": formats.packed_integers(4, GROUP, True, True),
     "w8a16": formats.packed_integers(8, ALL, True, False),
     "w8a8-static": formats.int8(PER_TENSOR, True),
+    "mxfp4": formats.mxfp4("weight_packed"),
     "awq": formats.awq(GROUP),
     "gptq": formats.gptq(4, GROUP, True, False, 1),
     "gptq-asymmetric": formats.gptq(4, GROUP, False, False, 1),
@@ -216,12 +217,27 @@ def test_an_input_scale_of_zero_is_refused_only_if_no_neighbour_has_one():
 @pytest.mark.parametrize(
     ("scheme", "rows", "columns", "cut"),
     [
-        ("fp8-block", Span(24, 24, 48), whole(40), "24 of its 48 outputs"),
-        ("fp8-block", whole(40), Span(0, 24, 48), "24 of its 48 inputs"),
+        ("fp8-block", Span(25, 25, 50), whole(40), "25 of its 50 outputs"),
+        ("fp8-block", whole(40), Span(0, 25, 50), "25 of its 50 inputs"),
         ("awq", Span(0, 12, 24), whole(32), "qweight has blocks of 8"),
         ("gptq", whole(32), Span(0, 24, 48), "scales has blocks of 16"),
     ],
 )
 def test_a_split_that_cuts_a_block_is_refused(scheme, rows, columns, cut):
     with pytest.raises(StartupError, match=f"block of layer: .*{cut}.* Lower it."):
-        refuse_cut_blocks("layer", LAYOUTS[scheme], Share(rows, columns), "Lower it.")
+        in_whole_blocks("layer", LAYOUTS[scheme], [Share(rows, columns)], "Lower it.")
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_each_part_of_a_cut_fp8_block_keeps_its_scale(seed):
+    rng = random.Random(seed)
+    ranks = rng.choice([2, 3, 8])
+    length = rng.choice([8, 12, 24, 34])
+    spans = (Span.of_rank(length, length * ranks, rng.randrange(ranks), ranks), whole(rng.choice([32, 40, 41])))
+    share = Share(*rng.sample(spans, 2))
+    tensors, twin = SCHEMES["fp8-block"].write(uneven(torch.randn(share.rows.whole, share.columns.whole)))
+    layout = in_whole_blocks("layer", LAYOUTS["fp8-block"], [share], "")
+    incoming = IncomingMatrix(layout, [Projection("layer", share)], ON_HOST)
+    for name, tensor in tensors.items():
+        incoming.add(0, name, tensor)
+    torch.testing.assert_close(incoming.take(), twin[share.rows.entries(1), share.columns.entries(1)])

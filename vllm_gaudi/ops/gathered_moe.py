@@ -14,11 +14,10 @@ from torch import Tensor
 from vllm_gaudi.ops.fp8 import Fp8Matrix, kernel_dtype, product_of_codes, rounded
 from vllm_gaudi.ops.gather import gather_rows
 from vllm_gaudi.ops.moe import activate, with_routing
-from vllm_gaudi.ops.mxfp4 import Mxfp4Matrix
 from vllm_gaudi.ops.packed import Int4Matrix, ScaledMatrix, tensors_of, view_of, with_each_tensor
 from vllm_gaudi.ops.packed_moe import Widenable
 
-Stack = Widenable | Mxfp4Matrix | Fp8Matrix
+Stack = Widenable | Fp8Matrix
 
 
 @dataclass(frozen=True)
@@ -70,7 +69,7 @@ def _linear(x: Tensor, stack: Stack, biases: Tensor | None, chosen: Tensor) -> T
     return output if biases is None else output + biases.index_select(0, chosen).to(x.dtype)
 
 
-def _widened(stack: Widenable | Mxfp4Matrix, dtype: torch.dtype) -> Tensor:
+def _widened(stack: Widenable, dtype: torch.dtype) -> Tensor:
     """Gives [matrices, rows, columns]. They are widened as one matrix."""
     if isinstance(stack, Tensor):
         return stack

@@ -19,6 +19,7 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 FUSED_ACTIVATIONS = {"silu": "silu", "gelu_tanh": "gelu", "relu": "relu"}  # the kernel has no exact GELU
 CLAMPED = "swigluoai"  # with biases; its gate is in the even rows
+UNGATED = "relu2_no_mul"  # the square of a ReLU. Such an expert has no gate's rows.
 CLAMP_LIMIT = 7.0
 CLAMP_SLOPE = 1.702
 _CHUNK_SIZE = 256  # the best that others have found on Gaudi 2, for few tokens and for many
@@ -28,7 +29,7 @@ _CHUNK_SIZE = 256  # the best that others have found on Gaudi 2, for few tokens 
 class Experts:
     """Holds the experts on this device: entry i is global expert `first + i`."""
 
-    gate_up: list[Tensor]  # each [2 * inner, hidden], gate rows first
+    gate_up: list[Tensor]  # each [2 * inner, hidden], gate rows first; half of that if UNGATED
     down: list[Tensor]  # each [hidden, inner]
     activation: str = "silu"
     first: int = 0
@@ -37,7 +38,7 @@ class Experts:
     down_bias: Sequence[Tensor] = ()
 
     def __post_init__(self) -> None:
-        known = (*ACTIVATIONS, CLAMPED)
+        known = (*ACTIVATIONS, CLAMPED, UNGATED)
         if self.activation not in known:
             raise ValueError(f"expert activation must be one of {', '.join(known)}, not {self.activation!r}")
         if not len(self.gate_up_bias) == len(self.down_bias) == (len(self.down) if self.activation == CLAMPED else 0):
@@ -77,12 +78,9 @@ def mixture_of_experts(
     """
 
     def run(x: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
-        if fused and experts.activation in FUSED_ACTIVATIONS:
-            return in_calls(partial(_fused, x, weights, ids, experts, total), len(experts.down), experts_per_call)
-        if fused and experts.activation == CLAMPED:
-            return in_calls(
-                partial(_fused_clamped, x, weights, ids, experts, total), len(experts.down), experts_per_call
-            )
+        if fused and experts.activation in FUSED_CALLS:
+            call = partial(FUSED_CALLS[experts.activation], x, weights, ids, experts, total)
+            return in_calls(call, len(experts.down), experts_per_call)
         if x.device.type == "cpu":
             biases = [*experts.gate_up_bias, *experts.down_bias]
             local = ids - experts.first
@@ -148,7 +146,32 @@ def _fused_clamped(
     )
 
 
+def _fused_ungated(
+    x: Tensor, weights: Tensor, ids: Tensor, experts: Experts, total: int, start: int, stop: int
+) -> Tensor:
+    """The kernel needs a gate. A ReLU's square is that ReLU times its input, so each matrix serves as its own."""
+    up = experts.gate_up[start:stop]
+    return torch.ops.hpu.mixture_of_experts.default(
+        x,
+        ids,
+        weights,
+        up,
+        up,
+        experts.down[start:stop],
+        True,  # permuted_weights
+        "relu",
+        experts.first + start,
+        experts.first + stop - 1,
+        **tuning(total),
+    )
+
+
+FUSED_CALLS = {**dict.fromkeys(FUSED_ACTIVATIONS, _fused), CLAMPED: _fused_clamped, UNGATED: _fused_ungated}
+
+
 def activate(gate_and_up: Tensor, activation: str) -> Tensor:
+    if activation == UNGATED:
+        return F.relu(gate_and_up).square()
     if activation != CLAMPED:
         gate, up = gate_and_up.chunk(2, dim=-1)
         return ACTIVATIONS[activation](gate) * up

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import partial
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from vllm_gaudi.ops.kernels import Kernels
@@ -25,6 +26,9 @@ class Mxfp4Matrix:
         sizes = torch.maximum(steps / 2, torch.maximum(steps - 2, 2 * steps - 8))  # 0, 0.5, 1, 1.5, 2, 3, 4, 6
         scales = (self.exponents.float() - 127).exp2()
         return (torch.where(codes < 8, sizes, -sizes) * scales[..., None]).flatten(1).to(dtype)
+
+    def linear(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        return F.linear(x, self.widened(x.dtype), bias)
 
 
 @dataclass(frozen=True)

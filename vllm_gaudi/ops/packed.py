@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from vllm_gaudi.ops.fp8 import Fp8BlockMatrix, Fp8Matrix, kernel_dtype
+from vllm_gaudi.ops.mxfp4 import Mxfp4Matrix
 
 
 @dataclass(frozen=True)
@@ -107,7 +108,7 @@ def bridge_offers_group_index() -> bool:
     )
 
 
-Packed = ScaledMatrix | BlockMatrix | Int4Matrix | Int4Rows | Fp8Matrix | Fp8BlockMatrix
+Packed = ScaledMatrix | BlockMatrix | Int4Matrix | Int4Rows | Mxfp4Matrix | Fp8Matrix | Fp8BlockMatrix
 Matrix = Tensor | Packed
 AnyMatrix = TypeVar("AnyMatrix")
 

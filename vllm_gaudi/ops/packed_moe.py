@@ -10,9 +10,10 @@ from torch import Tensor
 from vllm_gaudi.ops.fp8 import Fp8Matrix
 from vllm_gaudi.ops.kernels import Kernels
 from vllm_gaudi.ops.moe import FUSED_ACTIVATIONS, Experts, in_calls, tuning, with_routing
+from vllm_gaudi.ops.mxfp4 import GROUP, Mxfp4Matrix
 from vllm_gaudi.ops.packed import BlockMatrix, Int4Matrix, Int4Rows, ScaledMatrix
 
-Widenable = Tensor | ScaledMatrix | BlockMatrix | Int4Matrix | Int4Rows
+Widenable = Tensor | ScaledMatrix | BlockMatrix | Int4Matrix | Int4Rows | Mxfp4Matrix
 Form = TypeVar("Form")
 
 
@@ -150,4 +151,28 @@ class Int4Experts(_OnOwnKernel[Int4Rows]):
             experts_max=self.first + stop - 1,
             is_signed=False,
             **tuning(total),
+        )
+
+
+class PlainMxfp4Experts(_OnOwnKernel[Mxfp4Matrix]):
+    """They have no biases, and take bfloat16. Their kernel has no eager form, so `run` must be compiled."""
+
+    def _call(self, x: Tensor, weights: Tensor, ids: Tensor, total: int, start: int, stop: int) -> Tensor:
+        gate_up = self.gate_up[start:stop]
+        down = self.down[start:stop]
+        return torch.ops.hpu.mixture_of_experts.mxfp4_fused_weights(
+            x,
+            ids.int(),
+            weights,
+            [matrix.codes for matrix in gate_up],
+            [matrix.codes for matrix in down],
+            [matrix.exponents for matrix in gate_up],
+            [matrix.exponents for matrix in down],
+            block_size=GROUP,
+            permuted_weights=True,
+            activation=FUSED_ACTIVATIONS[self.activation],
+            experts_min=self.first + start,
+            experts_max=self.first + stop - 1,
+            is_fp4=True,
+            **{"chunk_size": 0, "total_experts": 0, **tuning(total)},
         )

@@ -8,6 +8,7 @@ from torch import Tensor
 from vllm_gaudi.ops.fp8 import FP8, FP8_MAX
 from vllm_gaudi.ops.packed import ScaledMatrix
 from vllm_gaudi.weights.formats import Format, Stored
+from vllm_gaudi.weights.fp4 import widen_to_fp8
 from vllm_gaudi.weights.share import Share
 
 
@@ -20,6 +21,8 @@ def decode(layout: Format, tensors: Mapping[str, Tensor], share: Share) -> Scale
     columns = share.columns.length
     if codes.dtype == torch.int32:
         codes = _unpack(layout, layout.codes, codes)[:rows, :columns]
+    elif layout.is_mxfp4:
+        codes = widen_to_fp8(codes)
     scales = tensors[layout.scales.name]
 
     zeros = None

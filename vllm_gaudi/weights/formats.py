@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from vllm_gaudi.ops.fp8 import FP8
+from vllm_gaudi.ops.mxfp4 import GROUP
 
 ALL = None
 
@@ -18,6 +19,7 @@ class Stored:
     columns: int | None = 1
     dtype: torch.dtype | None = None  # None for any float
     transposed: bool = False
+    split: int = 1  # an entry of the checkpoint stands for so many of ours along each axis
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,10 @@ class Format:
         return [stored for stored in (self.codes, self.scales, self.zeros, self.groups, self.input_scale) if stored]
 
     @property
+    def is_mxfp4(self) -> bool:
+        return self.codes.dtype == torch.uint8
+
+    @property
     def awaited(self) -> list[Stored]:
         """Gives the tensors that are read if the checkpoint has them."""
         return [*self.needed, self.optional_groups] if self.optional_groups else self.needed
@@ -63,7 +69,17 @@ def fp8(cover: Cover, inputs: str | None, scale_name: str = "weight_scale") -> F
         scales=Stored(scale_name, *cover),
         input_scale=Stored("input_scale", ALL, ALL) if static else None,
         fp8_inputs=inputs is not None,
-        unused=() if static else ("input_scale",),
+        unused=() if static else ("input_scale", "input_scale_ub"),
+    )
+
+
+def mxfp4(codes_name: str) -> Format:
+    """Its scales are exponents. Activations stay in 16 bits."""
+    return Format(
+        codes=Stored(codes_name, 1, 2, torch.uint8),
+        scales=Stored("weight_scale", 1, GROUP, torch.uint8),
+        bits=4,
+        unused=("weight_shape",),
     )
 
 

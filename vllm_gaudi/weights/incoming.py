@@ -18,6 +18,7 @@ from vllm_gaudi.weights.packing import Packing, copy_of
 from vllm_gaudi.weights.share import Share, cut
 
 _PLAIN_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+_SMALL_EXPONENT = 115
 _REPAIR = "Download or quantize the model again."
 _made_up: MutableMapping[object, Matrix] = weakref.WeakValueDictionary()  # one matrix of each form
 
@@ -73,6 +74,8 @@ class IncomingMatrix:
         for index, projection in enumerate(self.projections):
             for stored in layout.needed:
                 value = torch.tensor(1e-4) if stored.dtype is None else torch.tensor(int(stored is layout.codes))
+                if layout.is_mxfp4 and stored is layout.scales:
+                    value = torch.tensor(_SMALL_EXPONENT)
                 value = value.to(self.packing.host, stored.dtype or torch.float32)
                 self.add(index, stored.name, value.expand(projection.share.whole_shape(stored)))
         _made_up[form] = self.take()

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from vllm_gaudi.ops.fp8 import FP8, FP8_MAX, Fp8BlockMatrix, Fp8Matrix, kernel_dtype
+from vllm_gaudi.ops.mxfp4 import Mxfp4Matrix
 from vllm_gaudi.ops.packed import (
     BlockMatrix,
     Int4Matrix,
@@ -18,6 +19,7 @@ from vllm_gaudi.ops.packed import (
     with_each_tensor,
 )
 from vllm_gaudi.weights.formats import Format
+from vllm_gaudi.weights.fp4 import narrow_to_pairs
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,9 @@ class Packing:
     def __call__(self, layout: Format, matrix: ScaledMatrix, input_scale: Tensor | None = None) -> Matrix:
         if not self.stays_packed:
             return self.plain(matrix.widened(self.dtype))
+        if layout.is_mxfp4:
+            exponents = matrix.scales.to(torch.float8_e8m0fnu).view(torch.uint8)
+            return self._upload(Mxfp4Matrix(narrow_to_pairs(matrix.codes), exponents))
         fits_int4_experts = matrix.groups is None and matrix.codes.shape[1] % 8 == 0 and self.dtype == torch.bfloat16
         if layout.bits == 4 and self.int4_experts and fits_int4_experts:
             return self._upload(_as_int4_rows(matrix))

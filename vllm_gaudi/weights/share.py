@@ -1,5 +1,8 @@
 """Cuts one rank's share out of a checkpoint's tensors, while they are still packed."""
 
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import product
 from typing import NamedTuple
 
 import torch
@@ -8,6 +11,8 @@ from torch import Tensor
 from vllm_gaudi.errors import StartupError
 from vllm_gaudi.ops.fp8 import FP8
 from vllm_gaudi.weights.formats import Format, Stored
+
+_SPLITS = (2, 4, 8)  # of a block along each axis. Any finer, and the scales would take much memory.
 
 
 class Span(NamedTuple):
@@ -41,26 +46,41 @@ class Share(NamedTuple):
 
     def whole_shape(self, stored: Stored) -> tuple[int, int]:
         """Gives the tensor's shape as the checkpoint has it."""
-        shape = (self.rows.all_entries(stored.rows), self.columns.all_entries(stored.columns))
+        rows, columns = (cover and cover * stored.split for cover in (stored.rows, stored.columns))
+        shape = (self.rows.all_entries(rows), self.columns.all_entries(columns))
         return shape[::-1] if stored.transposed else shape
 
 
-def refuse_cut_blocks(name: str, layout: Format, share: Share, advice: str) -> None:
-    for stored in layout.needed:
+def in_whole_blocks(name: str, layout: Format, shares: Sequence[Share], advice: str) -> Format:
+    """Gives a format in which no share cuts a block. An FP8 block may be split, since each part can keep its scale."""
+    if not (cut_block := _cut_block(layout, shares)):
+        return layout
+    scales = layout.scales
+    if layout.codes.dtype == FP8 and scales and scales.rows and scales.columns:
+        for split in (each for each in _SPLITS if not (scales.rows % each or scales.columns % each)):
+            finer = replace(scales, rows=scales.rows // split, columns=scales.columns // split, split=split)
+            if not _cut_block(replace(layout, scales=finer), shares):
+                return replace(layout, scales=finer)
+    raise StartupError(f"Tensor parallel would cut a quantization block of {name}: {cut_block}. {advice}")
+
+
+def _cut_block(layout: Format, shares: Sequence[Share]) -> str | None:
+    for share, stored in product(shares, layout.needed):
         columns = None if layout.groups and _is_read_by_group(layout, stored) else stored.columns
         for span, cover, axis in ((share.rows, stored.rows, "outputs"), (share.columns, columns, "inputs")):
             if cover and span.length < span.whole and span.length % cover:
-                raise StartupError(
-                    f"Tensor parallel would cut a quantization block of {name}: each rank gets {span.length} of its "
-                    f"{span.whole} {axis}, and {stored.name} has blocks of {cover}. {advice}"
+                return (
+                    f"each rank gets {span.length} of its {span.whole} {axis}, and {stored.name} has blocks of {cover}"
                 )
+    return None
 
 
 def cut(name: str, layout: Format, stored: Stored, tensor: Tensor, share: Share) -> Tensor:
     """Gives a copy of the share, with rows first. Scales come out in float32, one for each row."""
-    if stored is layout.scales and layout.codes.dtype == FP8 and tensor.dtype == torch.uint8:
+    if stored is layout.scales and layout.codes.dtype in (FP8, torch.uint8) and tensor.dtype == torch.uint8:
         tensor = tensor.view(torch.float8_e8m0fnu).float()  # each byte is an exponent
-    _require_dtype(name, stored, tensor)
+    else:
+        _require_dtype(name, stored, tensor)
     if stored is layout.scales and stored.rows is None and tensor.numel() > 1:  # some checkpoints do not say so
         stored = Stored(stored.name, 1, stored.columns)
     shape = share.whole_shape(stored)
@@ -71,6 +91,8 @@ def cut(name: str, layout: Format, stored: Stored, tensor: Tensor, share: Share)
         )
     tensor = tensor.reshape(shape)
     tensor = tensor.T if stored.transposed else tensor
+    if stored.split > 1:
+        tensor = tensor.repeat_interleave(stored.split, 0).repeat_interleave(stored.split, 1)
 
     columns = share.columns.uncut() if _is_read_by_group(layout, stored) else share.columns
     tensor = tensor[:, columns.entries(stored.columns)]

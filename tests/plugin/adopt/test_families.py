@@ -69,6 +69,8 @@ def test_in_bfloat16_it_is_as_near_to_float32_as_transformers_is(device_type, na
         ("gpt_oss", False),
         ("granite4", False),  # it has fewer groups than ranks
         pytest.param("gpt_oss", True, marks=slow),
+        pytest.param("nemotron_3", True, marks=slow),
+        pytest.param("nemotron_3_latent", False, marks=slow),
         *(pytest.param(name, False, marks=slow) for name in ("qwen3_5", "qwen3_next", "nemotron_h", "falcon_h1")),
         *(pytest.param(name, False, marks=slow) for name in ("lfm2", "gemma4_moe", "gemma4_e4b")),
     ],
@@ -82,11 +84,13 @@ def test_two_ranks(name, expert_parallel):
     [
         ("nemotron_h", "fp8-static", 1),
         pytest.param("nemotron_h", "compressed-fp8-channel", 2, marks=slow),
+        pytest.param("nemotron_3", "modelopt-static", 1, marks=slow),
+        pytest.param("nemotron_3", "w4a16", 1, marks=slow),
         pytest.param("qwen3_next", "fp8-dynamic", 1, marks=slow),
         pytest.param("qwen3_5", "compressed-fp8-channel", 2, marks=slow),
     ],
 )
-def test_a_hybrid_with_fp8_weights(device_type, name, scheme, ranks):
+def test_a_hybrid_with_quantized_weights(device_type, name, scheme, ranks):
     folder, twin = quantized(name, scheme)
     options = {"tensor_parallel_size": ranks, **EAGER, **flags_of(name)}
     answers = isolated(device_type, answer_under_pressure, folder, **options).answers

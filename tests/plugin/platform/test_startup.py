@@ -77,12 +77,6 @@ def test_unsupported_models_are_refused_by_name(tmp_path, kind, architecture, na
         ),
         ("olmo_hybrid", "OlmoHybridForCausalLM", {"num_key_value_heads": 4}, "GatedDeltaNetAttention layers"),
         ("gemma3n_text", "Gemma3nForCausalLM", {"num_kv_shared_layers": 0}, "per-layer inputs"),
-        (
-            "nemotron_h",
-            "NemotronHForCausalLM",
-            {"hybrid_override_pattern": "ME*E"},
-            "(experts without a gate|activation relu2)",
-        ),
     ],
 )
 def test_other_kinds_of_layer_are_refused_by_name_before_any_weight_is_read(

@@ -8,6 +8,10 @@ from vllm_gaudi.weights import formats
 EXPECTED = {
     "gptq-v2-by-format": formats.gptq(4, GROUP, False, False, 2),
     "fp8-block-exponents": formats.fp8((BLOCK, BLOCK), "dynamic", "weight_scale_inv"),
+    "fbgemm": formats.fp8(formats.PER_CHANNEL, "dynamic"),
+    "mxfp4": formats.mxfp4("weight_packed"),
+    "auto-round-gptq": formats.gptq(4, GROUP, True, False, 1),
+    "auto-round-awq": formats.awq(GROUP),
     "w4a16-reordered-dynamic": formats.packed_integers(4, GROUP, True, True),
 }
 

@@ -103,6 +103,15 @@ def test_in_16_bits(device_type, scheme, dtype):
 
 
 @needs_standin
+@slow
+def test_mxfp4_experts_compiled_on_their_kernel():
+    folder, twin = quantized("qwen3_moe", "mxfp4")
+    session = isolated("hpu", answer_in_batches, folder, dtype="bfloat16", env={"STANDIN_BREAK": "moe"})
+    assert_rounds_like_transformers(twin, "bfloat16", session.answers)
+    session.assert_served_compiled()
+
+
+@needs_standin
 @pytest.mark.parametrize("dtype", ["bfloat16", pytest.param("float16", marks=slow)])
 def test_the_fp8_kernels_in_16_bits(dtype):
     check("hpu", "qwen3_moe", "fp8-at-load", dtype=dtype)
@@ -136,6 +145,11 @@ def test_each_way_around_the_kernels_is_exact(scheme, env):
 )
 def test_two_ranks(device_type, name, scheme, expert_parallel):
     check(device_type, name, scheme, tensor_parallel_size=2, enable_expert_parallel=expert_parallel)
+
+
+@slow
+def test_four_ranks_that_cut_the_experts_fp8_blocks():
+    check(DEVICES[-1], "qwen3_moe", "fp8-block", tensor_parallel_size=4)
 
 
 def forms_of_blocks(folder):

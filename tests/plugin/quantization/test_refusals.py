@@ -21,7 +21,9 @@ CASES = [
     ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, {}, "method modelopt_fp4"),
     ({**FP8, "fmt": "e5m2"}, {}, "FP8 weights in e5m2"),
     ({**FP8, "activation_scheme": "odd"}, {}, "fp8 config .*activation scheme odd"),
-    ({**FP8, "store_dtype": "mxfp4"}, {}, "experts in mxfp4"),
+    ({**FP8, "store_dtype": "nvfp4"}, {}, "experts in nvfp4"),
+    ({**SCHEMES["auto-round-gptq"].config, "bits": 2}, {}, "2 bits in the packing auto_round:auto_gptq"),
+    ({**SCHEMES["auto-round-gptq"].config, "data_type": "mx_fp"}, {}, "auto-round config|data type mx_fp"),
     ({**AWQ, "version": "gemv"}, {}, "AWQ's layout gemv"),
     ({**AWQ, "zero_point": False}, {}, "AWQ without zero points"),
     ({**AWQ, "bits": 8}, {}, "awq config .*8"),
@@ -93,10 +95,10 @@ def test_a_missing_or_infinite_tensor(spoil, message):
 
 
 def test_a_split_that_cuts_an_experts_block():
-    config = {**SCHEMES["fp8-block"].config, "weight_block_size": [32, 32]}
+    config = {**AWQ, "group_size": 32}
     folder = rewritten(tiny("qwen3_moe")[0], quantization_config=config)
     assert re.search(
-        "would cut .* 16 of its 32 outputs.* --enable-expert-parallel", refusal(folder, tensor_parallel_size=2)
+        "would cut .* 16 of its 32 inputs.* --enable-expert-parallel", refusal(folder, tensor_parallel_size=2)
     )
 
 

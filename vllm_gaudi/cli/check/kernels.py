@@ -12,6 +12,7 @@ from vllm_gaudi.cli.check.results import Result, compared, failure
 from vllm_gaudi.cli.check.switches import skipped, way_around
 from vllm_gaudi.compile.compiler import Compiler
 from vllm_gaudi.device.base import Device
+from vllm_gaudi.ops.moe import UNGATED
 from vllm_gaudi.ops.noise import exponential_from_bits, exponential_noise
 from vllm_gaudi.ops.partial import merge
 from vllm_gaudi.ops.prefill_attention import SoftmaxMode
@@ -68,6 +69,11 @@ def _experts(fused: bool, x: Tensor, weights: Tensor, ids: Tensor, *matrices: Te
     return ops.mixture_of_experts(x, weights, ids, experts, fused=fused)
 
 
+def _ungated_experts(fused: bool, x: Tensor, weights: Tensor, ids: Tensor, *matrices: Tensor) -> Tensor:
+    experts = ops.Experts(list(matrices[:6]), list(matrices[6:]), UNGATED, first=4)
+    return ops.mixture_of_experts(x, weights, ids, experts, fused=fused)
+
+
 def _noise(fused: bool, keys: Tensor, positions: Tensor, extreme_bits: Tensor) -> Tensor:
     """Gives the noise as logarithms, since it is the tiny values that decide whether an unlikely token wins."""
     usual = exponential_noise(keys, positions, 4096)
@@ -97,6 +103,7 @@ def _cases(mode: SoftmaxMode) -> list[Case]:
         Case("FusedSDPA", "sdpa", partial(_prefill, mode), tile),
         Case("FusedSDPA in slices", "sdpa_slices", partial(_slices, mode), long_run),
         Case("mixture_of_experts", "moe", _experts, (normal(64, 256), weights, ids, *matrices)),
+        Case("experts without a gate", "moe", _ungated_experts, (normal(64, 256), weights, ids, *matrices[:12])),
         Case("paged attention", None, _decode, (normal(2, 8, 128), torch.tensor([200, 30]), *cache, *two_tables)),
         Case("sampling noise", None, _noise, (keys, torch.arange(4), extreme_bits)),
     ]

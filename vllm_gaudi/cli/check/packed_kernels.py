@@ -17,7 +17,7 @@ from vllm_gaudi.ops.fp8 import FP8, FP8_MAX, Fp8BlockMatrix, Fp8Matrix
 from vllm_gaudi.ops.gathered_moe import StackedExperts
 from vllm_gaudi.ops.mxfp4 import GROUP, Mxfp4Experts, Mxfp4Matrix
 from vllm_gaudi.ops.packed import ScaledMatrix, tensors_of, with_each_tensor
-from vllm_gaudi.ops.packed_moe import BlockExperts, Fp8Experts, Int4Experts
+from vllm_gaudi.ops.packed_moe import BlockExperts, Fp8Experts, Int4Experts, PlainMxfp4Experts
 from vllm_gaudi.weights import formats
 from vllm_gaudi.weights.decode import round_to_fp8
 from vllm_gaudi.weights.packing import Packing
@@ -153,6 +153,11 @@ def _clamped_moe(device: Device, packed: bool) -> Pairs:
     run = experts.run if packed else experts.widened(torch.bfloat16).run
     actual = _on_device(device, partial(run, kernels=device.kernels), x, weights, ids)
     yield actual, ops.mixture_of_experts(x, weights, ids, experts_on("cpu", torch.float32).widened(torch.float32))
+    if packed:
+        unbiased = PlainMxfp4Experts(experts.gate_up, experts.down, "silu", 2, False)
+        gate_up, down = ([matrix.widened(torch.float32) for matrix in each] for each in matrices)
+        actual = _on_device(device, partial(unbiased.run, kernels=device.kernels), x, weights, ids)
+        yield actual, ops.mixture_of_experts(x, weights, ids, ops.Experts(gate_up, down, first=2))
 
 
 def _gathered(device: Device, weight: Callable[[int, int], tuple[Any, Tensor]]) -> Pairs:

@@ -25,6 +25,7 @@ _EXPERT_FORMS = {  # with the vector operations for each weight that is used
     "fused_weights": 0,
     "bias_fused_weights": 0,
     "bias_mxfp4_fused_weights": MXFP4_LANES,
+    "mxfp4_fused_weights": MXFP4_LANES,
     "int4_fused_weights": _WIDENING_LANES,
     "fp8_fused_weights": 0,
     "fp8_fused_weights_dynamic": 0,
@@ -44,6 +45,7 @@ def replace_the_bridges_kernels() -> None:
         apply_rotary_pos_emb=partial(_like_input, "rotary"),
     )
     forms = {name: _op(partial(_experts, lanes)) for name, lanes in _EXPERT_FORMS.items()}
+    forms["default"] = _op(_experts_in_three_lists)
     torch.ops.hpu = SimpleNamespace(  # type: ignore[attr-defined]
         mixture_of_experts=SimpleNamespace(**forms),
         sdpa_recomp_fwd=_op(_attention_with_sums),
@@ -118,6 +120,7 @@ def _experts(
     *others: object,
     chunk_size: int = 0,
     total_experts: int = 0,
+    up: Sequence[Tensor] = (),  # if they are not among `gate_up`
     **named_others: object,
 ) -> Tensor:
     """Tokens are taken to choose evenly among all experts. Only those that are chosen are read."""
@@ -128,7 +131,7 @@ def _experts(
     used = max(1, round(len(down) * (1 - (1 - top_k / total) ** tokens)))
     rows = ceil(tokens * top_k * len(down) / total / used)
     hidden = x.shape[1]
-    inner = len(gate_up[0]) // 2
+    inner = len(up[0]) if up else len(gate_up[0]) // 2
     op = Op(
         "experts",
         lanes=used * 3 * hidden * inner * lanes_per_weight,
@@ -136,9 +139,15 @@ def _experts(
         held_experts=len(down),
         slowdown=1.0 if chunk_size else UNTUNED_EXPERTS,
     )
-    matrices = [*gate_up, *down]
+    matrices = [*gate_up, *up, *down]
     sizes = [bytes_of(matrix) * (place % len(down) < used) for place, matrix in enumerate(matrices)]
     return _made_by(op, [x, *matrices], weights.new_empty(x.shape), [bytes_of(x), *sizes])
+
+
+def _experts_in_three_lists(
+    x: Tensor, ids: Tensor, weights: Tensor, gate: Sequence[Tensor], up: Sequence[Tensor], *others: Any, **named: Any
+) -> Tensor:
+    return _experts(0, x, ids, weights, gate, *others, up=up, **named)
 
 
 def _cast(x: Tensor, scale: Tensor, stochastic: bool, with_peak: bool, dtype: torch.dtype) -> tuple[Tensor, None]:

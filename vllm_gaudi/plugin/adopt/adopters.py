@@ -7,7 +7,6 @@ from collections.abc import Iterable, Iterator
 
 from torch import nn
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
-from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
 from vllm.model_executor.layers.fused_moe.runner.moe_runner_interface import MoERunnerInterface
 
 from vllm_gaudi.device.base import Device
@@ -92,9 +91,8 @@ def refusing_unbuildable_layers() -> Iterator[None]:
     except Exception as error:
         frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
         built = [frame.f_locals.get("self") for frame in frames if frame.f_code.co_name == "__init__"]
-        ungated = any(isinstance(each, FusedMoEConfig) and not each.is_act_and_mul for each in built)
         is_complex = _NO_COMPLEX_NUMBERS in str(error)
-        refuse_any({**_unknown(built), "experts without a gate": ungated, COMPLEX_TOWER: is_complex})
+        refuse_any({**_unknown(built), COMPLEX_TOWER: is_complex})
         raise
 
 

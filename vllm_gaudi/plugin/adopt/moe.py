@@ -18,9 +18,9 @@ from vllm_gaudi.log import logger
 from vllm_gaudi.model.experts import ExpertsOp, HeldExperts, LayerExperts, ListedExperts
 from vllm_gaudi.ops import Experts, Gating, Kernels, Routing, select_gating
 from vllm_gaudi.ops.gathered_moe import StackedExperts, views_of
-from vllm_gaudi.ops.moe import ACTIVATIONS, CLAMPED, FUSED_ACTIVATIONS
+from vllm_gaudi.ops.moe import ACTIVATIONS, CLAMPED, FUSED_CALLS, UNGATED
 from vllm_gaudi.ops.mxfp4 import Mxfp4Experts
-from vllm_gaudi.ops.packed_moe import Fp8Experts, Int4Experts, WidenedExperts
+from vllm_gaudi.ops.packed_moe import Fp8Experts, Int4Experts, PlainMxfp4Experts, WidenedExperts
 from vllm_gaudi.plugin.adopt.adopter import Adopter, type_name
 from vllm_gaudi.plugin.compat.settled import present
 from vllm_gaudi.plugin.quantization.experts import QuantizedExperts, first_expert
@@ -49,7 +49,7 @@ class GaudiMoERunner(MoERunner):
             f"expert routing by {router}": router not in _KNOWN_ROUTERS,
             "expert routing by hash": getattr(self.router, "_hash_indices_table", None) is not None,
             f"expert scoring by {layer.scoring_func}": layer.scoring_func not in ("softmax", "sigmoid"),
-            f"the expert activation {activation}": activation not in (*ACTIVATIONS, CLAMPED),
+            f"the expert activation {activation}": activation not in (*ACTIVATIONS, CLAMPED, UNGATED),
             f"experts with biases under {activation}": config.has_bias and activation != CLAMPED,
             f"experts without biases under {activation}": not config.has_bias and activation == CLAMPED,
             "experts with their own limits on the activation": any(
@@ -97,9 +97,9 @@ class GaudiMoERunner(MoERunner):
         stacked = self.stacked
         if stacked is None or (isinstance(self.experts, Fp8Experts) and not self.kernels.fp8_gemm):
             return 0
-        is_mxfp4 = isinstance(self.experts, Mxfp4Experts)
+        is_mxfp4 = isinstance(self.experts, Mxfp4Experts | PlainMxfp4Experts)
         widens_all = isinstance(self.experts, WidenedExperts) or (is_mxfp4 and not self.lacks_eager_form)
-        has_kernel = self.kernels.moe and stacked.activation in (*FUSED_ACTIVATIONS, CLAMPED)
+        has_kernel = self.kernels.moe and stacked.activation in FUSED_CALLS
         if widens_all or not (has_kernel or is_mxfp4):
             choices = stacked.count // 2
         elif is_mxfp4:  # its kernel is slow for each expert that is chosen
@@ -110,7 +110,9 @@ class GaudiMoERunner(MoERunner):
 
     @property
     def lacks_eager_form(self) -> bool:
-        return isinstance(self.experts, Int4Experts) or (isinstance(self.experts, Mxfp4Experts) and self.experts.fused)
+        if isinstance(self.experts, Mxfp4Experts):
+            return self.experts.fused
+        return isinstance(self.experts, Int4Experts | PlainMxfp4Experts)
 
     def _select_forward(self) -> Callable[..., object]:
         return self._run_experts

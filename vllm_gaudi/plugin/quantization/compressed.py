@@ -10,6 +10,7 @@ from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBa
 from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors import CompressedTensorsConfig
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
+from vllm_gaudi.plugin.quantization.experts import projection_names
 from vllm_gaudi.plugin.quantization.names import unserved
 from vllm_gaudi.plugin.quantization.served import Served, StoredConfig
 from vllm_gaudi.weights import formats
@@ -43,7 +44,7 @@ class CompressedTensors(Served, CompressedTensorsConfig):
         if not isinstance(layer, RoutedExperts):
             return self._format(self.get_scheme_dict(layer, name))
         linear = nn.Linear(1, 1, device="meta")  # what each projection is to the checkpoint
-        projections = (layer.ckpt_gate_proj_name, layer.ckpt_up_proj_name, layer.ckpt_down_proj_name)
+        projections = projection_names(layer)
         layouts = {self._format(self.get_scheme_dict(linear, f"{name}.0.{projection}")) for projection in projections}
         if len(layouts) > 1:
             raise unserved(f"experts whose projections are in different schemes, as those of {name} are")
@@ -76,6 +77,8 @@ def _reordered_groups(config: StoredConfig) -> list[StoredConfig]:
 def _served_format(
     storage: str, weights: QuantizationArgs, inputs: QuantizationArgs | None, reordered: bool
 ) -> Format | None:
+    if storage == "mxfp4-pack-quantized" and weights.symmetric and (inputs is None or inputs.dynamic is True):
+        return formats.mxfp4("weight_packed")
     cover = _cover(weights)
     if cover is None or weights.dynamic:
         return None

@@ -7,10 +7,11 @@ from typing import Any, ClassVar
 from torch import nn
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.linear import ReplicatedLinear
-from vllm.model_executor.layers.quantization import register_quantization_config
+from vllm.model_executor.layers.quantization import DEPRECATED_QUANTIZATION_METHODS, register_quantization_config
 from vllm.model_executor.layers.quantization.auto_awq import AutoAWQConfig
 from vllm.model_executor.layers.quantization.auto_gptq import AutoGPTQConfig
 from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
+from vllm.model_executor.layers.quantization.fbgemm_fp8 import FBGEMMFp8Config
 from vllm.model_executor.layers.quantization.fp8 import Fp8Config
 from vllm.model_executor.layers.quantization.modelopt import ModelOptFp8Config
 from vllm.model_executor.layers.quantization.mxfp4 import GptOssMxfp4Config
@@ -19,9 +20,10 @@ from vllm.model_executor.layers.quantization.utils.quant_utils import is_layer_s
 from vllm.model_executor.models.utils import WeightsMapper
 from vllm.scalar_type import scalar_types
 
+from vllm_gaudi.plugin.quantization.auto_round import AutoRound
 from vllm_gaudi.plugin.quantization.compressed import CompressedTensors
 from vllm_gaudi.plugin.quantization.mxfp4 import Mxfp4ExpertsMethod
-from vllm_gaudi.plugin.quantization.names import AWQ_NAMES, GPTQ_NAMES, unserved
+from vllm_gaudi.plugin.quantization.names import AUTO_ROUND, AWQ_NAMES, GPTQ_NAMES, unserved
 from vllm_gaudi.plugin.quantization.served import Served, StoredConfig
 from vllm_gaudi.weights import formats
 from vllm_gaudi.weights.formats import PER_CHANNEL, PER_TENSOR, Format
@@ -29,7 +31,7 @@ from vllm_gaudi.weights.formats import PER_CHANNEL, PER_TENSOR, Format
 
 class Fp8(Served, Fp8Config):
     def read_further(self, config: StoredConfig) -> None:
-        if self.store_dtype not in (None, "fp8"):
+        if self.store_dtype not in (None, "fp8", "mxfp4"):
             raise unserved(f"experts in {self.store_dtype}")
         if config.get("fmt") not in (None, "e4m3", "float8_e4m3fn"):
             raise unserved(f"FP8 weights in {config['fmt']}")
@@ -37,6 +39,8 @@ class Fp8(Served, Fp8Config):
     def format_of(self, layer: nn.Module, name: str) -> Format | None:
         if is_layer_skipped(name, self.ignored_layers, self.packed_modules_mapping):
             return None
+        if self.store_dtype == "mxfp4" and isinstance(layer, RoutedExperts):
+            return formats.mxfp4("weight")
         if self.weight_block_size:
             rows, columns = self.weight_block_size
             return formats.fp8((rows, columns), self.activation_scheme, "weight_scale_inv")
@@ -49,6 +53,15 @@ class Fp8AtLoad(Served, Fp8Config):
     def format_of(self, layer: nn.Module, name: str) -> Format | None:
         """Replicated layers are small. Most are routers, where rounding would send tokens to other experts."""
         return None if isinstance(layer, ReplicatedLinear) else formats.FP8_AT_LOAD
+
+
+class Fbgemm(Served, FBGEMMFp8Config):
+    """Its upper bound for an activation's scale is not used, so no activation saturates."""
+
+    def format_of(self, layer: nn.Module, name: str) -> Format | None:
+        if is_layer_skipped(name, self.ignore_list, self.packed_modules_mapping):
+            return None
+        return formats.fp8(PER_CHANNEL, "dynamic")
 
 
 class ModelOpt(Served, ModelOptFp8Config):
@@ -113,20 +126,13 @@ class Gptq(Served, AutoGPTQConfig):
 
     def format_of(self, layer: nn.Module, name: str) -> Format | None:
         """The rules name the checkpoint's modules, and one layer may hold several. Unquantized ones fit any format."""
-        rules = [self._rule_for(module) for module in self._modules_in(layer, name)]
+        rules = [self._rule_for(module) for module in self.modules_in(layer, name)]
         if all(rule is None for rule in rules):  # a rule that was written for vLLM may name the whole layer
             rules = [get_dynamic_override(self, name)]
         layouts = {self._format(rule or {}, name) for rule in rules if rule is not False}
         if len(layouts) > 1:
             raise unserved(f"GPTQ rules that give the matrices of {name}, which run as one, different schemes")
         return layouts.pop() if layouts else None
-
-    def _modules_in(self, layer: nn.Module, name: str) -> list[str]:
-        if isinstance(layer, RoutedExperts):
-            projections = (layer.ckpt_gate_proj_name, layer.ckpt_up_proj_name, layer.ckpt_down_proj_name)
-            return [f"{name}.{expert}.{each}" for expert in range(layer.global_num_experts) for each in projections]
-        own_name = name.rpartition(".")[2]
-        return [name.removesuffix(own_name) + each for each in self.packed_modules_mapping.get(own_name, [own_name])]
 
     def _rule_for(self, module: str) -> Any:
         """Gives the changes to the scheme, False for a module that is not quantized, or None."""
@@ -172,9 +178,13 @@ def register_configs() -> None:
         "fp8": Fp8,
         "compressed-tensors": CompressedTensors,
         "modelopt": ModelOpt,
+        "fbgemm_fp8": Fbgemm,
+        AUTO_ROUND: AutoRound,
         "gpt_oss_mxfp4": Mxfp4,
         **dict.fromkeys(AWQ_NAMES, Awq),
         **dict.fromkeys(GPTQ_NAMES, Gptq),
     }
     for name, config_class in classes.items():
         register_quantization_config(name)(config_class)
+        if name in DEPRECATED_QUANTIZATION_METHODS:  # only vLLM's own kernels are
+            DEPRECATED_QUANTIZATION_METHODS.remove(name)

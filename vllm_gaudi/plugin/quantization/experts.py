@@ -18,8 +18,9 @@ from vllm_gaudi.ops import Experts
 from vllm_gaudi.ops.fp8 import Fp8Matrix
 from vllm_gaudi.ops.gathered_moe import StackedExperts
 from vllm_gaudi.ops.moe import FUSED_ACTIVATIONS
+from vllm_gaudi.ops.mxfp4 import KERNEL_DTYPE, Mxfp4Matrix
 from vllm_gaudi.ops.packed import BlockMatrix, Int4Rows
-from vllm_gaudi.ops.packed_moe import BlockExperts, Fp8Experts, Int4Experts, WidenedExperts
+from vllm_gaudi.ops.packed_moe import BlockExperts, Fp8Experts, Int4Experts, PlainMxfp4Experts, WidenedExperts
 from vllm_gaudi.plugin.quantization.load_targets import (
     add_fillable_load_target,
     add_load_target,
@@ -30,7 +31,7 @@ from vllm_gaudi.plugin.quantization.load_targets import (
 from vllm_gaudi.weights.formats import Format
 from vllm_gaudi.weights.incoming import Projection
 from vllm_gaudi.weights.packing import Packing
-from vllm_gaudi.weights.share import Share, Span, refuse_cut_blocks
+from vllm_gaudi.weights.share import Share, Span, in_whole_blocks
 from vllm_gaudi.weights.stack import IncomingStack
 
 _ADVICE = "Pass --enable-expert-parallel, which keeps experts whole, or lower --tensor-parallel-size."
@@ -39,6 +40,7 @@ _KINDS: dict[type, Callable[..., ListedExperts]] = {
     BlockMatrix: BlockExperts,
     Int4Rows: Int4Experts,
     Fp8Matrix: Fp8Experts,
+    Mxfp4Matrix: PlainMxfp4Experts,
 }
 
 
@@ -49,9 +51,8 @@ class QuantizedExperts(FusedMoEMethodBase):
             raise unsupported("quantized experts with biases, other than in MXFP4,")
         self.layout = layout
         is_fused = moe_config.activation.value in FUSED_ACTIVATIONS
-        self.packing = (
-            packing if is_fused else replace(packing, fp8_kernel=False, block_kernel=None, int4_experts=False)
-        )
+        without_kernels = replace(packing, fp8_kernel=False, block_kernel=None, int4_experts=False, mxfp4_kernel=False)
+        self.packing = packing if is_fused else without_kernels
         self.dummy = dummy
         self.greatest_input_scale = 0.0  # of gate and up, on other ranks too, so that all round alike
 
@@ -70,8 +71,7 @@ class QuantizedExperts(FusedMoEMethodBase):
         )
         inward = Share(inner, hidden)
         outward = Share(hidden, inner)
-        for share in (inward, outward):
-            refuse_cut_blocks(layer.layer_name, self.layout, share, _ADVICE)
+        self.layout = in_whole_blocks(layer.layer_name, self.layout, (inward, outward), _ADVICE)
 
         first = first_expert(layer)
         self.own_ids = range(first, first + num_experts)
@@ -81,9 +81,9 @@ class QuantizedExperts(FusedMoEMethodBase):
                 [Projection(f"{layer.layer_name}.{expert}.{name}", share) for name in names] for expert in self.own_ids
             ]
 
-        gate_up = projections(inward, layer.ckpt_gate_proj_name, layer.ckpt_up_proj_name)
-        self.gate_up = IncomingStack(self.layout, gate_up, self.packing)
-        self.down = IncomingStack(self.layout, projections(outward, layer.ckpt_down_proj_name), self.packing)
+        *gate_up, down = projection_names(layer)
+        self.gate_up = IncomingStack(self.layout, projections(inward, *gate_up), self.packing)
+        self.down = IncomingStack(self.layout, projections(outward, down), self.packing)
 
         scalars = [stored.name for stored in self.layout.needed if stored.rows is stored.columns is None]
         for target, name in self._load_targets().items():
@@ -132,7 +132,8 @@ class QuantizedExperts(FusedMoEMethodBase):
     def _receive_filled(self, layer: nn.Module) -> None:
         for target, name in self._load_targets().items():
             if (value := filled_with(layer, target)) is not None:
-                shards = ("w1", "w3") if target.startswith("w13") else ("w2",)
+                inward = ("w1", "w3") if self.moe.is_act_and_mul else ("w1",)
+                shards = inward if target.startswith("w13") else ("w2",)
                 for expert, shard in product(self.own_ids, shards):
                     self._receive(name, None, value, target, shard, expert)
 
@@ -144,6 +145,8 @@ class QuantizedExperts(FusedMoEMethodBase):
         gate_up, gate_up_stack = self.gate_up.take()
         down, down_stack = self.down.take()
         kind = _kind_of(layer, set(map(type, gate_up + down)))
+        if kind is PlainMxfp4Experts and not (self.packing.mxfp4_kernel and self.packing.dtype == KERNEL_DTYPE):
+            kind = WidenedExperts
         if kind is Fp8Experts and self.layout.input_scale:
             greatest = torch.tensor(self.greatest_input_scale * self.packing.stretch, dtype=torch.float32)
             gate_up[0] = replace(gate_up[0], input_scale=greatest.to(self.packing.device))
@@ -165,6 +168,11 @@ def _kind_of(layer: RoutedExperts, forms: set[type]) -> Callable[..., ListedExpe
     if Fp8Matrix in forms:
         raise StartupError(f"Only some experts of {layer.layer_name} are in FP8. Set VLLM_GAUDI_FUSED_FP8_MOE=0.")
     return WidenedExperts
+
+
+def projection_names(layer: RoutedExperts) -> list[str]:
+    """Gives the checkpoint's names of an expert's matrices. The last leads out."""
+    return [name for name in (layer.ckpt_gate_proj_name, layer.ckpt_up_proj_name, layer.ckpt_down_proj_name) if name]
 
 
 def first_expert(layer: RoutedExperts) -> int:

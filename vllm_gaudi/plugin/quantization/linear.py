@@ -14,7 +14,7 @@ from vllm_gaudi.plugin.quantization.load_targets import add_load_target, remove_
 from vllm_gaudi.weights.formats import PLAIN, Format
 from vllm_gaudi.weights.incoming import IncomingMatrix, Projection
 from vllm_gaudi.weights.packing import Packing
-from vllm_gaudi.weights.share import Share, Span, refuse_cut_blocks
+from vllm_gaudi.weights.share import Share, Span, in_whole_blocks
 
 ShardId = str | int | tuple[int, ...] | None
 
@@ -41,9 +41,9 @@ class QuantizedLinear(LinearMethodBase):
         projections = []
         for index, (rows, all_rows) in enumerate(zip(output_partition_sizes, whole_sizes(layer), strict=True)):
             name = layer.prefix if len(output_partition_sizes) == 1 else f"{layer.prefix} (part {index + 1})"
-            share = Share(Span.of_rank(rows, all_rows, *ranks), columns)
-            refuse_cut_blocks(name, self.layout, share, "Lower --tensor-parallel-size.")
-            projections.append(Projection(name, share))
+            projections.append(Projection(name, Share(Span.of_rank(rows, all_rows, *ranks), columns)))
+        shares = [projection.share for projection in projections]
+        self.layout = in_whole_blocks(layer.prefix, self.layout, shares, "Lower --tensor-parallel-size.")
         self.incoming = IncomingMatrix(self.layout, projections, self.packing)
 
         # Some models reorder a tensor's outputs as they load it, along the axis that this attribute names.

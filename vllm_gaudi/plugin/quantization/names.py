@@ -9,7 +9,8 @@ from vllm_gaudi.errors import StartupError
 
 AWQ_NAMES = ("auto_awq", "awq", "awq_marlin")
 GPTQ_NAMES = ("auto_gptq", "gptq", "gptq_marlin")
-_SERVED = ("fp8", "compressed-tensors", "modelopt", "gpt_oss_mxfp4", *AWQ_NAMES, *GPTQ_NAMES)
+AUTO_ROUND = "auto-round"  # vLLM would rename it to inc, by which Intel's plugin means another thing
+_SERVED = ("fp8", "fbgemm_fp8", "compressed-tensors", "modelopt", "gpt_oss_mxfp4", AUTO_ROUND, *AWQ_NAMES, *GPTQ_NAMES)
 _INTEL_NAMES = {"awq_hpu": "awq", "gptq_hpu": "gptq"}
 _ADVICE = (
     "Use a checkpoint in FP8, int8, AWQ, GPTQ or W4A16 (docs/quantization.md has the formats), or a 16-bit one with "
@@ -23,7 +24,7 @@ def unserved(what: str) -> StartupError:
 
 def require_served(method: str) -> None:
     if method == "inc":
-        raise unserved("the quantization method inc (Intel Neural Compressor and AutoRound); FP8 needs no calibration")
+        raise unserved("the quantization method inc (Intel Neural Compressor); FP8 needs no calibration")
     if method in _INTEL_NAMES:  # with the right checkpoint it has been renamed by now
         raise StartupError(
             f"--quantization {method} needs a checkpoint whose config.json names the method {_INTEL_NAMES[method]}. "
@@ -40,13 +41,15 @@ class _IntelNames(QuantizationConfig):
     def override_quantization_method(  # type: ignore[override]
         cls, hf_quant_cfg: dict[str, Any], user_quant: str | None, hf_config: object = None
     ) -> str | None:
+        stored = hf_quant_cfg.get("quant_method", "")
+        if stored == AUTO_ROUND and user_quant in (None, "inc", AUTO_ROUND):
+            return AUTO_ROUND
         if user_quant == "inc":
             require_served(user_quant)
-        stored = hf_quant_cfg.get("quant_method", "")
         method = _INTEL_NAMES.get(user_quant or stored)
         return f"auto_{method}" if method and stored in (method, f"{method}_hpu") else None
 
 
 def register_intel_names() -> None:
-    for name in _INTEL_NAMES:
+    for name in (*_INTEL_NAMES, AUTO_ROUND):
         register_quantization_config(name)(_IntelNames)

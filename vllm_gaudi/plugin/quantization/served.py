@@ -12,7 +12,7 @@ from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMetho
 from vllm.model_executor.layers.quantization.base_config import QuantizationConfig, QuantizeMethodBase
 
 from vllm_gaudi.plugin.quantization.cache_scales import CacheScales
-from vllm_gaudi.plugin.quantization.experts import QuantizedExperts
+from vllm_gaudi.plugin.quantization.experts import QuantizedExperts, projection_names
 from vllm_gaudi.plugin.quantization.linear import QuantizedLinear
 from vllm_gaudi.plugin.quantization.names import unserved
 from vllm_gaudi.weights.formats import Format
@@ -63,6 +63,14 @@ class Served(QuantizationConfig):
     def format_of(self, layer: nn.Module, name: str) -> Format | None:
         """Gives the format of a linear layer or of experts, or None if the config says that they are not quantized."""
         raise NotImplementedError
+
+    def modules_in(self, layer: nn.Module, name: str) -> list[str]:
+        """Gives the names of the checkpoint's modules that one of vLLM's layers holds."""
+        if isinstance(layer, RoutedExperts):
+            experts = range(layer.global_num_experts)
+            return [f"{name}.{expert}.{each}" for expert in experts for each in projection_names(layer)]
+        own_name = name.rpartition(".")[2]
+        return [name.removesuffix(own_name) + each for each in self.packed_modules_mapping.get(own_name, [own_name])]
 
     def get_quant_method(self, layer: nn.Module, prefix: str) -> QuantizeMethodBase | None:
         loading = self.loading

@@ -64,6 +64,11 @@ def _experts(x, ids, weights, w12, w3, permuted_weights, activation, experts_min
     return unless_broken(tuning.get("name", "moe"), out.to(x.dtype))
 
 
+def _experts_in_three_lists(x, ids, weights, w1, w2, w3, permuted_weights, *tail, **tuning):
+    w12 = [torch.cat(pair, dim=0 if permuted_weights else 1) for pair in zip(w1, w2, strict=True)]
+    return _experts(x, ids, weights, w12, w3, permuted_weights, *tail, **tuning)
+
+
 def _block_experts(x, ids, weights, w12, w3, w12_scales, w3_scales, block_size, *tail, **tuning):
     """Only the weights are in FP8. A last block may be short."""
     if {x.dtype, *(scales.dtype for scales in (*w12_scales, *w3_scales))} != {torch.bfloat16}:
@@ -130,7 +135,7 @@ def _with_biases(x, ids, weights, w12, w3, w12_bias, w3_bias, *, permuted_weight
     return unless_broken(own["name"], out.to(x.dtype))
 
 
-def _mxfp4_experts(x, ids, weights, w12, w3, w12_bias, w3_bias, w12_scales, w3_scales, *, block_size, is_fp4, **others):
+def _widened_mxfp4(x, ids, w12, w3, w12_scales, w3_scales, block_size, is_fp4):
     if not torch.ops.standin.is_in_graph():
         raise NotImplementedError("the MXFP4 kernel has no eager form")
     if ids.dtype != torch.int32 or x.dtype != torch.bfloat16:
@@ -144,8 +149,17 @@ def _mxfp4_experts(x, ids, weights, w12, w3, w12_bias, w3_bias, w12_scales, w3_s
         numbers = values[torch.stack((codes % 16, codes // 16), dim=-1).flatten(1).long()]
         return torch.ldexp(numbers, exponents.int().repeat_interleave(block_size, dim=1) - 127)
 
-    w12, w3 = list(map(widened, w12, w12_scales)), list(map(widened, w3, w3_scales))
+    return list(map(widened, w12, w12_scales)), list(map(widened, w3, w3_scales))
+
+
+def _mxfp4_experts(x, ids, weights, w12, w3, w12_bias, w3_bias, w12_scales, w3_scales, *, block_size, is_fp4, **others):
+    w12, w3 = _widened_mxfp4(x, ids, w12, w3, w12_scales, w3_scales, block_size, is_fp4)
     return _with_biases(x, ids, weights, w12, w3, w12_bias, w3_bias, name="mxfp4_moe", **others)
+
+
+def _plain_mxfp4_experts(x, ids, weights, w12, w3, w12_scales, w3_scales, *, block_size, is_fp4, **others):
+    w12, w3 = _widened_mxfp4(x, ids, w12, w3, w12_scales, w3_scales, block_size, is_fp4)
+    return _experts(x, ids.long(), weights, w12, w3, name="mxfp4_moe", **others)
 
 
 _BIASED = (
@@ -167,6 +181,13 @@ for _schema, _kernel in {
     "mixture_of_experts.fused_weights(Tensor hidden_states, Tensor expert_routing_table, Tensor router_weights, "
     "Tensor[] w12, Tensor[] w3, bool permuted_weights, str activation, int experts_min, int experts_max, "
     "*, int chunk_size=0, int total_experts=0) -> Tensor": _experts,
+    "mixture_of_experts(Tensor hidden_states, Tensor expert_routing_table, Tensor router_weights, Tensor[] w1, "
+    "Tensor[] w2, Tensor[] w3, bool permuted_weights, str activation, int experts_min, int experts_max, "
+    "*, int chunk_size=0, int total_experts=0) -> Tensor": _experts_in_three_lists,
+    "mixture_of_experts.mxfp4_fused_weights(Tensor hidden_states, Tensor expert_routing_table, Tensor router_weights, "
+    "Tensor[] w12, Tensor[] w3, Tensor[] d_scale_w12, Tensor[] d_scale_w3, *, int block_size, bool permuted_weights, "
+    "str activation, int experts_min, int experts_max, bool is_fp4, int chunk_size=0, "
+    "int total_experts=0) -> Tensor": _plain_mxfp4_experts,
     "mixture_of_experts.fp8_fused_weights_blockwise(Tensor hidden_states, Tensor expert_routing_table, "
     "Tensor router_weights, Tensor[] w12, Tensor[] w3, Tensor[] d_scale_w12, Tensor[] d_scale_w3, int block_size, "
     "bool permuted_weights, str activation, int experts_min, int experts_max, "

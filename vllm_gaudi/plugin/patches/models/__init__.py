@@ -10,5 +10,6 @@ MODULES = (
     "no_mtp_layers",
     "other_stages",
     "saved_embedders",
+    "ungated_experts",
     "untiled_images",
 )
