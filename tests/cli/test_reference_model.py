@@ -73,7 +73,8 @@ def test_each_family_gives_the_logits_of_the_whole_model(names):
 
 @pytest.mark.slow
 def test_a_quantized_checkpoint_gives_the_logits_of_its_twin():
-    assert_like_their_judges([quantized("mixtral", "fp8-block"), quantized("llama", "awq"), mxfp4()], engine_config)
+    cases = [("mixtral", "fp8-block"), ("mixtral", "mxfp4"), *(("llama", each) for each in ("awq", "auto-round-gptq"))]
+    assert_like_their_judges([*(quantized(*case) for case in cases), mxfp4()], engine_config)
 
 
 def stack_experts(tensors):

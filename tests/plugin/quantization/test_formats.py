@@ -102,6 +102,24 @@ def test_in_16_bits(device_type, scheme, dtype):
     assert_rounds_like_transformers(twin, dtype, served(device_type, folder, dtype=dtype))
 
 
+@slow
+def test_mxfp4_experts_in_an_fp8_checkpoint():
+    source, twin = quantized("qwen3_moe", "mxfp4")
+    plain = twin.model.state_dict()
+
+    def keep_only_the_experts_packed(tensors):
+        for key in [key for key in tensors if key.endswith("weight_packed")]:
+            name = key.removesuffix("_packed")
+            tensors[name] = tensors.pop(key)
+            if ".experts." not in name:
+                tensors[name] = plain[name]
+                del tensors[f"{name}_scale"]
+
+    config = {**SCHEMES["fp8-block"].config, "store_dtype": "mxfp4"}
+    folder = rewritten(source, keep_only_the_experts_packed, quantization_config=config)
+    assert_answers(twin, served(DEVICES[-1], folder))
+
+
 @needs_standin
 @slow
 def test_mxfp4_experts_compiled_on_their_kernel():

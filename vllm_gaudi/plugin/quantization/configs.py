@@ -39,7 +39,7 @@ class Fp8(Served, Fp8Config):
     def format_of(self, layer: nn.Module, name: str) -> Format | None:
         if is_layer_skipped(name, self.ignored_layers, self.packed_modules_mapping):
             return None
-        if self.store_dtype == "mxfp4" and isinstance(layer, RoutedExperts):
+        if self.store_dtype == "mxfp4" and (isinstance(layer, RoutedExperts) or ".experts." in name):
             return formats.mxfp4("weight")
         if self.weight_block_size:
             rows, columns = self.weight_block_size
