@@ -38,7 +38,7 @@ class TextTiles(Opaque):
         self._index_range = compiler.index_range
         rows = buckets.spare_token + 1
         self._inputs = compiler.buffer((rows, sum(self._heads), spec.head_size), spec.dtype)
-        self._results = self._inputs.new_zeros(rows, *self.result_size)
+        self._results = self._inputs.new_zeros(rows, spec.heads, spec.head_size)
         self._attend = compiler.compile(self._attend_tile)
 
     def call(self, inputs: Tensor, stored: Stored, extras: OpExtras) -> Tensor:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from math import prod
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -89,7 +90,8 @@ def _advance_in_place(terms: Terms, rows: Tensor, positions: Tensor, state: Tens
         return by_token.new_zeros(state.shape[0], *by_token.shape[1:]).index_copy(0, rows.long(), by_token)
 
     old = torch.where(by_row(positions == 0)[:, None, None, None], 0, state).float()
-    output, new = advance_one(Terms(*[None if term is None else by_row(term) for term in terms]), old)
+    spread: list[Any] = [None if term is None else by_row(term) for term in terms]
+    output, new = advance_one(Terms(*spread), old)
     state.copy_(new)
     return output.index_select(0, rows)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -117,7 +118,7 @@ def _experts(device: Device, tokens: int, run: Callable[[StackedExperts, ops.Exp
 def _gathered_experts(device: Device) -> Pairs:
     """Larger steps give the fused kernel views of the same stacks."""
     yield from _experts(device, 2, lambda stacked, listed: stacked.run)
-    yield from _experts(device, 64, lambda stacked, listed: lambda *routed: listed.run(*routed, device.kernels))
+    yield from _experts(device, 64, lambda stacked, listed: partial(listed.run, kernels=device.kernels))
 
 
 def _tuned_experts(device: Device) -> Pairs:

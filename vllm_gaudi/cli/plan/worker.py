@@ -70,6 +70,10 @@ class PlannedWorker(GaudiWorker):
         self._require_room("The weights", 0, memory.WEIGHT_FLAGS)
         return models
 
+    def determine_available_memory(self) -> int:
+        """A real stage that fails here ends its process, which in a plan holds all stages and further plans."""
+        return memory.cache_bytes(self.runner, self.vllm_config, self.settings)
+
     def initialize_from_config(self, kv_cache_config: Any) -> None:
         """It gets the configs of all ranks, since no wrapper stands before it."""
         before = self.hardware.ledger.used

@@ -28,6 +28,7 @@ def mark_large_scores(model: nn.Module, rounds_scores: bool, always: bool, on_an
     """
     marked = 0
     large: list[Any] = []
+    layer: Any
     for owner in model.modules():
         for layer in owner.children():
             rule = _rule_of(layer)

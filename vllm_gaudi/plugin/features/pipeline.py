@@ -2,7 +2,7 @@
 
 import functools
 from datetime import timedelta
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -54,7 +54,7 @@ class Pipeline(Feature):
         seconds = parallel.distributed_timeout_seconds
         timeout = timedelta(seconds=seconds) if seconds else None
         groups = [torch.distributed.new_group([each[0], each[-1]], timeout=timeout) for each in pipelines]
-        return groups[pipelines.index(ranks)]
+        return cast(torch.distributed.ProcessGroup, groups[pipelines.index(ranks)])  # a middle stage never uses it
 
     def after_warm_up(self, runner: Runner, shape: Shape) -> None:
         """Opens the ranks' connections before a request needs them."""
