@@ -175,7 +175,12 @@ def _with_order(name):
 
 def _auto_round(packing, write, sym):
     config = {"bits": 4, "group_size": GROUP, "sym": sym, "data_type": "int", "packing_format": f"auto_round:{packing}"}
-    return Scheme({"quant_method": "auto-round", **config}, write)
+
+    def write_without_an_index(weight):
+        tensors, twin = write(weight)
+        return {name: tensor for name, tensor in tensors.items() if name != "g_idx"}, twin
+
+    return Scheme({"quant_method": "auto-round", **config}, write_without_an_index)
 
 
 _AWQ = {"quant_method": "awq", "bits": 4, "group_size": GROUP, "zero_point": True, "version": "gemm"}

@@ -1,5 +1,7 @@
 """Each way in which a config can say the same thing must give the same format."""
 
+from dataclasses import replace
+
 from tests.support.devices import DEVICES
 from tests.support.processes import isolated
 from tests.support.schemes import BLOCK, GROUP, SCHEMES
@@ -10,7 +12,7 @@ EXPECTED = {
     "fp8-block-exponents": formats.fp8((BLOCK, BLOCK), "dynamic", "weight_scale_inv"),
     "fbgemm": formats.fp8(formats.PER_CHANNEL, "dynamic"),
     "mxfp4": formats.mxfp4("weight_packed"),
-    "auto-round-gptq": formats.gptq(4, GROUP, True, False, 1),
+    "auto-round-gptq": replace(formats.gptq(4, GROUP, True, False, 1), optional_groups=None),
     "auto-round-awq": formats.awq(GROUP),
     "w4a16-reordered-dynamic": formats.packed_integers(4, GROUP, True, True),
 }

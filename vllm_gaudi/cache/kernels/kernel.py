@@ -69,12 +69,12 @@ class Workspace:
         self._can_merge = False
 
     def make_room_to_merge(self) -> None:
-        """Merged results are also kept in float32, so that rounding does not add up over many calls."""
+        """What rounding takes from a merged result is kept too, so that it does not add up over many calls."""
         if not self._can_merge:
             self._can_merge = True
-            self._merged = torch.zeros_like(self.results, dtype=torch.float32)
+            self._remainders = torch.zeros_like(self.results)
             # Each log sum, and then 1 if its result has been merged.
-            self._sums = self._merged.new_zeros(*self.results.shape[:2], 2)
+            self._sums = self.results.new_zeros(*self.results.shape[:2], 2, dtype=torch.float32)
 
     # What follows is traced.
 
@@ -96,12 +96,13 @@ class Workspace:
     def merge(self, token_indexes: Tensor, attended: Partial) -> None:
         token_indexes = token_indexes.long()
         log_sum, is_merged = self._sums.index_select(0, token_indexes).chunk(2, dim=-1)
-        first = self.results.index_select(0, token_indexes).float()
-        so_far = torch.where(is_merged > 0, self._merged.index_select(0, token_indexes), first)
+        remainder = torch.where(is_merged > 0, self._remainders.index_select(0, token_indexes), 0)
+        so_far = self.results.index_select(0, token_indexes).float() + remainder
         merged = merge(Partial(so_far, log_sum), Partial(attended.output.float(), attended.log_sum))
-        self._merged.index_copy_(0, token_indexes, merged.output)
+        rounded = merged.output.to(self.results.dtype)
+        self._remainders.index_copy_(0, token_indexes, (merged.output - rounded).to(rounded.dtype))
         self._sums.index_copy_(0, token_indexes, F.pad(merged.log_sum, (0, 1), value=1))
-        self.finish(token_indexes, merged.output)
+        self.finish(token_indexes, rounded)
 
 
 class Kernel:

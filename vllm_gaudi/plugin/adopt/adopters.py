@@ -6,6 +6,7 @@ import traceback
 from collections.abc import Iterable, Iterator
 
 from torch import nn
+from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.model_executor.layers.fused_moe.runner.moe_runner_interface import MoERunnerInterface
 
@@ -69,6 +70,9 @@ def refuse_unknown_layers(model: nn.Module) -> None:
                 for layer in model.modules()
                 if type_name(type(layer)) in _FOR_GPUS
             },
+            "value heads of another size than key heads": any(
+                isinstance(layer, Attention) and layer.head_size_v != layer.head_size for layer in model.modules()
+            ),
             "per-layer inputs of this model's kind": has_other_layer_inputs(model),
             "state layers with a time_step_limit": _limits_time_steps(getattr(model, "config", None)),
         }

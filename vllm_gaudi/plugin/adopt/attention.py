@@ -57,8 +57,6 @@ def _adopt(layer: Attention, device: Device) -> None:
     """Attention is not a pluggable layer, so the instance changes class."""
     if not isinstance(layer.impl, AttentionArguments):
         raise unsupported(f"attention layers on the backend {type(layer.impl).__name__}")
-    if layer.head_size_v != layer.head_size:
-        raise unsupported("value heads of another size than key heads")
     rule = AttentionRule(
         scale=float(layer.impl.scale),
         window=layer.sliding_window,

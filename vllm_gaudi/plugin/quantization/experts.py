@@ -48,7 +48,7 @@ class QuantizedExperts(FusedMoEMethodBase):
     def __init__(self, moe_config: FusedMoEConfig, layout: Format, packing: Packing, dummy: bool) -> None:
         super().__init__(moe_config)
         if moe_config.has_bias:
-            raise unsupported("quantized experts with biases, other than in MXFP4,")
+            raise unsupported("quantized experts with biases, other than in GPT-OSS's own format mxfp4,")
         self.layout = layout
         is_fused = moe_config.activation.value in FUSED_ACTIVATIONS
         without_kernels = replace(packing, fp8_kernel=False, block_kernel=None, int4_experts=False, mxfp4_kernel=False)
