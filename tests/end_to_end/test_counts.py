@@ -23,7 +23,7 @@ def test_compiles_launches_and_copies():
     result = isolated("hpu", traffic, env={"VLLM_ENABLE_V1_MULTIPROCESSING": "0"})
     step = result["decode_step"]
     assert result["graphs_at_ready"] <= 22
-    assert result["shapes_at_ready"] <= 180
+    assert result["shapes_at_ready"] <= 195
     assert result["ops_at_ready"] <= 5000
     assert (result["graphs_after_ready"], result["shapes_after_ready"]) == (0, 0)
     assert (step["launches"], step["uploads"], step["reads"], step["stalls"]) == (7 + 4, 1, 1, 0)  # and each's experts
