@@ -10,7 +10,7 @@ opaque op in every step.
 from torch import Tensor, nn
 
 from vllm_gaudi.cache.fp8_scales import Fp8Scales
-from vllm_gaudi.cache.spec import AttentionSpec, GroupPlace, LayerWeights
+from vllm_gaudi.cache.spec import AttentionSpec, GroupPlace, LayerWeights, join_extras
 from vllm_gaudi.compile.compiler import share
 from vllm_gaudi.ops import KVCache
 from vllm_gaudi.ops.bounds import BOUND
@@ -88,9 +88,10 @@ class LayerAttention:
         if step.block_ranges:
             return weights.projected(self._attend_decodes(weights.absorbed(query), place))
         stored = self.cache.tensors()
+        extras = join_extras(weights, place)
         if self.opaque_absorbs:
-            return self.opaque.call(query, stored, (*weights, *place))
-        return weights.projected(self.opaque.call(weights.absorbed(query), stored, (*weights, *place)))
+            return self.opaque.call(query, stored, extras)
+        return weights.projected(self.opaque.call(weights.absorbed(query), stored, extras))
 
     def _attend_decodes(self, query: Tensor, place: GroupPlace) -> Tensor:
         step = current_step()

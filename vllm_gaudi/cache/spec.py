@@ -83,6 +83,11 @@ class GroupPlace(NamedTuple):
     record_offset: Tensor | None = None  # of its other sections
 
 
+def join_extras(weights: LayerWeights, place: GroupPlace) -> OpExtras:
+    """It names each weight. Under torch 2.11, a layer that unpacks a lasting named tuple cannot be replayed."""
+    return (weights.sinks, weights.to_keys, weights.to_values, *place)
+
+
 def split_extras(extras: OpExtras) -> tuple[LayerWeights, GroupPlace]:
     """The opaque op takes the two in one row."""
     count = len(LayerWeights._fields)
