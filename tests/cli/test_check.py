@@ -290,7 +290,8 @@ def test_each_current_software_gets_every_fused_kernel(monkeypatch, software):
     monkeypatch.setenv("STANDIN_SOFTWARE", software)
     kernels = asdict(open_device("hpu").kernels)
     assert kernels.pop("experts_per_call") is None
-    assert [name for name, is_on in kernels.items() if not is_on] == []
+    lacking = ["int4_moe"] if ON_0_26 else []  # the stand-in's ops are those of the software that it was imported as
+    assert [name for name, is_on in kernels.items() if not is_on] == lacking
 
 
 @pytest.mark.parametrize(
