@@ -14,7 +14,7 @@ PATTERN = "(ab|cd){8}"
 def test_a_grammar_sees_each_token_in_time_beside_other_requests():
     model = tiny("llama", num_hidden_layers=3)
     with Server(DEVICES[0], "--pipeline-parallel-size 3 --enforce-eager", model, EAGER["env"]) as server:
-        assert server.ask_workers("takes_part_in_sending_tokens") == [True, False, True]  # or a card would hang
+        assert server.ask_workers("takes_part_in_sending_tokens") == ["True", "False", "True"]  # or a card would hang
         options = {"structured_outputs": {"regex": PATTERN}, "ignore_eos": False}
         jobs = [lambda text=text: server.complete(text, 20, **options)["text"] for text in ("one", "two", "three")]
         *texts, _ = together(
