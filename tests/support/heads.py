@@ -10,11 +10,16 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import nn
 
+from tests.support.families import flags_of
 from tests.support.models import BASE, VOCABULARY, scratch, tiny
 from tests.support.quantized import FEW_EXPERTS, rewritten
 from tests.support.speculation import DRAFTS
 
 WIDTH = BASE["hidden_size"]
+
+
+def text_model(judge):
+    return getattr(judge.model.model, "language_model", judge.model.model)
 
 
 class Head(nn.Module):
@@ -25,18 +30,19 @@ class Head(nn.Module):
         self.folder = folder
         self.judge = judge
         self.config = judge.model.config
+        self.flags = {}
         torch.manual_seed(1)
 
     def target_states(self, tokens):
         return self.judge.model.model(torch.tensor([tokens])).last_hidden_state
 
     def embed(self, ids):
-        return self.judge.model.model.embed_tokens(torch.tensor([ids]))
+        return text_model(self.judge).embed_tokens(torch.tensor([ids]))
 
     def places(self, x):
         length = x.shape[1]
         return {
-            "position_embeddings": self.judge.model.model.rotary_emb(x, torch.arange(length)[None]),
+            "position_embeddings": text_model(self.judge).rotary_emb(x, torch.arange(length)[None]),
             "attention_mask": torch.full((length, length), -torch.inf).triu(1)[None, None],
         }
 
@@ -135,9 +141,40 @@ class Mtp(Head):
         return self.shared_head.head(x), x
 
 
+class QwenMtp(Head):
+    """Its weights are in its target's checkpoint, under `mtp`. Its layer is the third of a deeper model."""
+
+    def __init__(self, name):
+        super().__init__(*tiny(name))
+        kinds = ("linear_attention", "full_attention", "full_attention")
+        deeper_folder, deeper = tiny(name, num_hidden_layers=3, layer_types=kinds)
+        layers = text_model(deeper).layers
+        norms = (copy.deepcopy(layer.input_layernorm) for layer in layers)
+        self.pre_fc_norm_embedding, self.pre_fc_norm_hidden, self.norm = norms
+        self.fc = nn.Linear(2 * WIDTH, WIDTH, bias=False)
+        own = {f"mtp.{key}": each for key, each in self.state_dict().items()}
+        saved = load_file(Path(deeper_folder, "model.safetensors"))
+        own |= {
+            f"mtp.layers.0.{key.split('.layers.2.')[1]}": each for key, each in saved.items() if ".layers.2." in key
+        }
+        self.block = layers[2]
+        counts = {"num_nextn_predict_layers": 1, "mtp_num_hidden_layers": 1}
+        if text := json.loads(Path(self.folder, "config.json").read_text()).get("text_config"):
+            counts = {"text_config": {**text, **counts}}
+        self.folder = rewritten(self.folder, lambda tensors: tensors.update(own), **counts)
+        self.asked = {"method": "mtp", "num_speculative_tokens": DRAFTS}
+        self.flags = flags_of(name)
+
+    def forward(self, ids, states):
+        x = self.fc(torch.cat((self.pre_fc_norm_embedding(self.embed(ids)), self.pre_fc_norm_hidden(states)), dim=-1))
+        x = self.norm(self.block(x, **self.places(x)))
+        return self.judge.model.lm_head(x), x
+
+
 HEADS = {"eagle": Eagle, "eagle3": Eagle3, "mtp": Mtp}
+HYBRID_HEADS = {name: functools.partial(QwenMtp, name) for name in ("qwen3_5", "qwen3_5_moe", "qwen3_next")}
 
 
 @functools.cache
 def head(method):
-    return HEADS[method]()
+    return {**HEADS, **HYBRID_HEADS}[method]()

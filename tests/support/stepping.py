@@ -30,11 +30,11 @@ def run_jobs(llm, jobs, most_steps=2000):
         if engine.has_unfinished_requests():
             results.update((int(result.request_id), result) for result in engine.step() if result.finished)
         if len(results) == len(jobs):
-            return [_read(results[number]) for number in range(len(jobs))]
+            return [read_result(results[number]) for number in range(len(jobs))]
     raise AssertionError(f"only the jobs {sorted(results)} have finished")
 
 
-def _read(result):
+def read_result(result):
     output = result.outputs[0]
     values = [report[token].logprob for token, report in zip(output.token_ids, output.logprobs, strict=True)]
     return list(result.prompt_token_ids), list(output.token_ids), values

@@ -7,6 +7,7 @@ import numpy as np
 
 from vllm_gaudi.cache.block_table import BlockTable
 from vllm_gaudi.cache.pool import CacheGroup
+from vllm_gaudi.cache.state.rows import RowState
 from vllm_gaudi.device.base import Device
 from vllm_gaudi.step.buckets import Buckets
 from vllm_gaudi.step.context import HostAttention
@@ -29,6 +30,7 @@ class Cache:
     layout: Layout
     groups: Sequence[CacheGroup] = ()
     block_tables: Sequence[BlockTable] = ()
+    state: RowState | None = None
     pages = 0  # in the pool
 
     @property

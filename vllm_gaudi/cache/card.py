@@ -35,7 +35,7 @@ def _plan_calls(kernels: Sequence[Kernel], batch: FlatBatch) -> list[FilledCall]
 
 def _most_records(kernels: Sequence[Kernel], limits: Limits) -> int:
     """A request either decodes or has a chunk, so this tries each split between the two."""
-    most_chunks = min(limits.max_rows, limits.max_tokens // 2)
+    most_chunks = min(limits.max_rows, limits.max_tokens)
     return max(
         sum(kernel.most_records(limits.max_rows - chunks, chunks) for kernel in kernels)
         for chunks in range(most_chunks + 1)
@@ -104,7 +104,7 @@ class CardCache(PagedCache):
         specs = [layer.spec for layer in self.layers if self._attention_group_of[layer] in self._long_groups]
         if not specs:
             return LongLists(self.buckets, launch_blocks=0, most_spanned=0, reads_in_place=False)
-        opaque_layers = len(self.layers) + (self.state.layer_count if self.state else 0)
+        opaque_layers = len(self.layers) + (len(self.state.layers) if self.state else 0)
         widens = any(
             spec.rule.large_scores
             or (not product_limit(spec, self.device) if spec.fp8 else spec.dtype == torch.float16)

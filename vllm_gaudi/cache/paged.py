@@ -57,7 +57,7 @@ class PagedCache(Cache):
         self.state = state
         self.groups = groups or [CacheGroup([layer for layer in layers if layer.writes])]
         self.grouped = len(self.groups) > 1
-        assert not (buckets.limits.drafts and (self.grouped or state)), "drafts need one block table, and no state"
+        assert not (buckets.limits.drafts and self.grouped), "drafts need one block table"
         self.block_tables = [BlockTable(buckets.limits, group.blocks_per_page) for group in self.groups]
         self.specs = list(dict.fromkeys(layer.spec for layer in layers))  # by attention type
         group_of = {layer: index for index, group in enumerate(self.groups) for layer in group.layers}
@@ -72,6 +72,8 @@ class PagedCache(Cache):
         types = [group.attention_type for group in listed]
         sizes = [GroupSize(each, most_records[each] if most_records else 0) for each in types]
         self.layout = Layout(self.buckets, sizes, self.grouped, self.state.most_records() if self.state else 0)
+        if self.state:
+            self.state.connect(self.layout)
 
     def _connect(self, by_type: Sequence[Opaque]) -> None:
         for layer, attention_group in self._attention_group_of.items():

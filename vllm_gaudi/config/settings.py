@@ -55,6 +55,7 @@ class Settings(BaseModel):
     verify_replay: bool = Field(False, alias="VLLM_GAUDI_VERIFY_REPLAY")
     stall_seconds: float = Field(60.0, gt=0, alias="VLLM_GAUDI_STALL_SECONDS")
     reserved_memory: float = Field(0.0, ge=0, lt=1, alias="VLLM_GRAPH_RESERVED_MEM")
+    snapshot_share: float = Field(0.25, gt=0, lt=1, alias="VLLM_GAUDI_SNAPSHOT_SHARE")
     strategy: Annotated[Literal["exp", "lin", "pad"], Lowercase] | None = Field(None, alias="VLLM_BUCKETING_STRATEGY")
     exponential: bool | None = Field(None, alias="VLLM_EXPONENTIAL_BUCKETING")
     bucket_file: Path | None = Field(None, alias="VLLM_BUCKETING_FROM_FILE")

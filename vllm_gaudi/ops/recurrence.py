@@ -13,7 +13,7 @@ from torch import Tensor
 
 from vllm_gaudi.ops.l2_norm import L2Form, l2_norm
 
-CHUNK = 64  # tokens that are worked on at once; a power of two
+CHUNK = 64  # tokens of a prompt that are worked on at once
 
 
 class Terms(NamedTuple):
@@ -102,20 +102,25 @@ def _read(states: Tensor, probes: Tensor) -> Tensor:
     return (states * probes[..., None]).sum(-2)
 
 
-def advance_run(terms: Terms, real: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
-    """Advances one state by consecutive tokens, whose number is a multiple of CHUNK.
+def advance_run(terms: Terms, real: Tensor, state: Tensor, chunk_size: int = CHUNK) -> tuple[Tensor, Tensor]:
+    """Advances one state by consecutive tokens, whose number is a multiple of `chunk_size`.
 
-    Those that are not `real` [tokens] leave it alone.
+    Those that are not `real` [tokens, 1 or heads] leave it alone.
     """
-    query, value = _by_chunk(terms.query), _by_chunk(terms.value)
-    key = _by_chunk(torch.where(real[:, None, None], terms.key, 0))
-    decayed = _by_chunk(torch.where(real[:, None], terms.log_decay, 0)).cumsum(-1)[..., None]  # since the chunk began
-    places = torch.arange(CHUNK, dtype=torch.int32, device=real.device)
+
+    def by_chunk(x: Tensor) -> Tensor:
+        """Turns [tokens, heads, ...] into [chunks, heads, chunk size, ...]."""
+        return x.unflatten(0, (-1, chunk_size)).transpose(1, 2)
+
+    query, value = by_chunk(terms.query), by_chunk(terms.value)
+    key = by_chunk(torch.where(real[..., None], terms.key, 0))
+    decayed = by_chunk(torch.where(real, terms.log_decay, 0)).cumsum(-1)[..., None]  # since the chunk began
+    places = torch.arange(chunk_size, dtype=torch.int32, device=real.device)
     between = torch.where(places[:, None] >= places, decayed - decayed.mT, -torch.inf).exp()  # [query, key]
 
     erased = None  # times the chunk's first state: what each token takes away from its value
     if terms.strength is not None:
-        strength = _by_chunk(terms.strength)[..., None]
+        strength = by_chunk(terms.strength)[..., None]
         solver = _invert_unit_lower(key @ key.mT * between * strength, places)
         value = solver @ (value * strength)
         erased = solver @ (key * strength * decayed.exp())
@@ -133,11 +138,6 @@ def advance_run(terms: Terms, real: Tensor, state: Tensor) -> tuple[Tensor, Tens
     return _with_bypass(terms, torch.cat(outputs, dim=1).transpose(0, 1)), state
 
 
-def _by_chunk(x: Tensor) -> Tensor:
-    """Turns [tokens, heads, ...] into [chunks, heads, CHUNK, ...]."""
-    return x.unflatten(0, (-1, CHUNK)).transpose(1, 2)
-
-
 def _invert_unit_lower(matrix: Tensor, places: Tensor) -> Tensor:
     """Gives the inverse of the identity plus what lies below the diagonal.
 
@@ -147,7 +147,7 @@ def _invert_unit_lower(matrix: Tensor, places: Tensor) -> Tensor:
     """
     inverse = (places[:, None] == places).float()
     size = 1
-    while size < CHUNK:
+    while size < len(places):
         blocks = places // size
         joins = (blocks[:, None] == blocks + 1) & (blocks % 2 == 0)
         inverse = inverse - inverse @ torch.where(joins, matrix, 0) @ inverse

@@ -10,7 +10,7 @@ from vllm_gaudi.runner.rows import Rows
 from vllm_gaudi.step.layout import SAMPLES, TOKENS, Contents, Samples, Tokens
 from vllm_gaudi.step.part import StepWriter
 from vllm_gaudi.step.progress import LastTokens
-from vllm_gaudi.step.types import FlatBatch, Run, Spans, StepPlan
+from vllm_gaudi.step.types import FlatBatch, Run, SnapshotUse, Spans, StepPlan
 
 
 class TokensOnDevice(Protocol):
@@ -35,6 +35,9 @@ class TokenSource:
         assert min(plan.num_scheduled_tokens) > 0, "the plan holds a request without tokens"
         rows = list(map(known.by_request_id.__getitem__, plan.request_ids))
         return np.array((rows, plan.num_computed_tokens, plan.num_scheduled_tokens))
+
+    def _snapshots(self, plan: StepPlan, known: Rows) -> dict[int, SnapshotUse]:
+        return {known.by_request_id[request_id]: use for request_id, use in plan.snapshots.items()}
 
     def _with_prompts(self, decodes: Tokens, prompt_runs: list[Run], num_tokens: int, known: Rows) -> Tokens:
         """Single tokens name their row, unless they are among the `prompt_runs`."""
@@ -61,10 +64,15 @@ class PlainTokens(TokenSource):
 
     def flatten(self, plan: StepPlan, known: Rows) -> StepWriter:
         scheduled = self._scheduled(plan, known)
-        if max(plan.num_scheduled_tokens) > 1:
-            scheduled = scheduled[:, np.argsort(scheduled[2] > 1, kind="stable")]
+        snapshots = self._snapshots(plan, known)
+        num_decodes = len(plan.request_ids)
+        if snapshots or max(plan.num_scheduled_tokens) > 1:
+            is_chunk = scheduled[2] > 1
+            if snapshots:  # which only a chunk can use
+                is_chunk |= np.isin(scheduled[0], list(snapshots))
+            scheduled = scheduled[:, np.argsort(is_chunk, kind="stable")]
+            num_decodes -= int(is_chunk.sum())
         rows, starts, lengths = scheduled
-        num_decodes = plan.num_scheduled_tokens.count(1)
         last_tokens = lengths.cumsum() - 1
         ends = starts + lengths
         admitted_lengths = known.admitted_length[rows]
@@ -84,9 +92,10 @@ class PlainTokens(TokenSource):
         positions = starts[:num_decodes]
         batch = FlatBatch(
             decodes=Spans(decode_rows, positions, positions),
-            chunks=[run for run in prompt_runs if run.length > 1],
+            chunks=[run for run in prompt_runs if run.first_token >= num_decodes],
             num_tokens=sum(plan.num_scheduled_tokens),
             num_samples=len(sampling_rows),
+            snapshots=snapshots,
         )
         decodes = Tokens(~decode_rows, positions, self._slot_mapping(decode_rows, positions))
         records: Contents = {

@@ -64,7 +64,7 @@ class StateRows(NamedTuple):
     """Says whose state is advanced, and from where."""
 
     rows: Column
-    positions: Column
+    positions: Column  # under speculation, only a bound for them
 
 
 Records = TypeVar("Records", bound=tuple[Column, ...])
@@ -176,7 +176,7 @@ class Layout:
             [(BLOCKS, shape.drafting[1 + attention_type])] if shape.drafting else []
             for attention_type in self.drafting_types
         ]
-        return [*attention_groups, state] if self._has_state else attention_groups + drafting
+        return [*attention_groups, state, *drafting] if self._has_state else attention_groups + drafting
 
     def pack(self, shape: Shape, contents: Contents, listed: Sequence[Filled]) -> np.ndarray:
         """Gives the used part of the buffer. A section that is given no records holds padding alone.

@@ -12,6 +12,7 @@ from vllm_gaudi.step.options import Options
 from vllm_gaudi.step.shapes import Recipe, Shape
 
 Attachment = TypeVar("Attachment")
+MOST_SAVED = 3  # snapshots, by one chunk
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,13 @@ class Request:
         return self.options.prompt_logprobs is not None and len(self.token_ids) == self.prompt_length
 
 
+class SnapshotUse(NamedTuple):
+    """Says which snapshots of the state layers a chunk reads and writes. No step does both to the same one."""
+
+    loaded: int  # the one that it starts from, or 0 for none
+    saved: Mapping[int, int]  # by the number of the request's tokens that each is to have seen
+
+
 @dataclass(frozen=True)
 class StepPlan:
     """Holds the scheduler's decision. Requests are released, admitted and given blocks, in that order."""
@@ -46,6 +54,7 @@ class StepPlan:
     request_ids: Sequence[str] = ()  # the requests that run, with for each:
     num_computed_tokens: Sequence[int] = ()  # the position of its first token, if no draft in flight is rejected
     num_scheduled_tokens: Sequence[int] = ()
+    snapshots: Mapping[str, SnapshotUse] = field(default_factory=dict)
     stays_on_rank: bool = False  # as the steps of warm-up do, which each rank runs by itself
 
 
@@ -88,6 +97,7 @@ class FlatBatch:
     decode_query_len: int = 1  # of a decode: its own token and its drafts
     drafting: Spans | None = None  # of the drafter's passes: one for each sample
     last_visible: np.ndarray | None = None  # if any token sees the rest of an image: the last position that each sees
+    snapshots: Mapping[int, SnapshotUse] = field(default_factory=dict)  # by row
 
     def without_decodes(self) -> "FlatBatch":
         return replace(self, decodes=Spans(*(column[:0] for column in self.decodes)))

@@ -12,12 +12,14 @@ from tests.support.devices import load_bridge, needs_standin, open_device
 from tests.support.ngrams import plain_ngram_drafts
 from tests.support.toy import LIMITS, RULE, VOCABULARY, Toy, plan, request, toy_runner
 from tests.support.toy_drafters import ByHead, ByModel, ByNgrams, ByOracle, ToyHead
+from tests.support.toy_hybrid import STATE_KINDS, Hybrid
 from vllm_gaudi.compile.compiler import count_traces
 from vllm_gaudi.runner.quick_warmup import QuickWarmup
 from vllm_gaudi.runner.warmup import every_shape, own_recipe, warm_up
 from vllm_gaudi.step.buckets import cdiv
 
 BLOCKS = 60
+SPOILER = 13
 THINKING = {"thinking_start": (3,), "thinking_ends": ((4, 5),)}
 PLAIN_OPTIONS = [
     {},
@@ -150,8 +152,12 @@ def without_speculation(seed, rules, plain):
 
 
 def assert_same(scheduler, seed, rules=RULES[0], plain=False):
-    for name, expected in without_speculation(seed, rules, plain).items():
-        job = scheduler.jobs[name]
+    assert_same_jobs(scheduler.jobs, without_speculation(seed, rules, plain))
+
+
+def assert_same_jobs(jobs, expected_jobs):
+    for name, expected in expected_jobs.items():
+        job = jobs[name]
         assert job.output[: job.wanted] == expected.output[: job.wanted], job.options
         np.testing.assert_allclose(job.logprobs[: job.wanted], expected.logprobs[: job.wanted], atol=2e-3)
 
@@ -170,6 +176,35 @@ def test_no_drafter_changes_a_token(device, seed, drafts, delayed, chance):
     assert scheduler.verified > 30
     share = scheduler.accepted / scheduler.verified
     assert share == chance if chance in (0, 1) else 0.1 < share < 0.9
+
+
+def hybrid(device, kind, spoiled=0.0, **options):
+    model = Hybrid([kind]).runner_parts(device)["model"]
+    model.embed.weight[SPOILER] += spoiled
+    return toy_runner(device, model=model, blocks=BLOCKS, **options)
+
+
+@pytest.mark.parametrize("kind", STATE_KINDS)
+@pytest.mark.parametrize(("seed", "drafts", "delayed"), [(0, 2, True), (1, 1, False), (2, 7, True)])
+def test_a_state_keeps_only_the_accepted_drafts(device, kind, seed, drafts, delayed):
+    expected = serve(hybrid(open_device("cpu"), kind), seed, options=PLAIN_OPTIONS).jobs
+    texts = {name: job.prompt + job.output for name, job in expected.items()}
+    scheduler = serve(hybrid(device, kind, drafting=ByOracle(drafts, texts, 0.7)), seed, delayed, PLAIN_OPTIONS)
+    assert_same_jobs(scheduler.jobs, expected)
+    assert 0.1 < scheduler.accepted / scheduler.verified < 0.9
+
+
+@pytest.mark.parametrize("kind", STATE_KINDS)
+def test_a_draft_that_overflows_spoils_no_state(device, kind):
+    def output_beside(value):
+        runner = hybrid(device, kind, value, drafting=ByOracle(3, {"a": [SPOILER] * 40}, 1.0))
+        options = {"allowed_token_ids": range(SPOILER), "logprobs": 0}
+        steps = [plan([request("a", [1, 2, 3], **options)], {"a": [1, 2]}, a=(0, 3))]
+        steps += [plan(a=(start, 4)) for start in range(3, 8)]
+        results = [runner.execute_model(step) and runner.sample_tokens()() for step in steps]
+        return [result.logprobs.values[0, 0] for result in results]
+
+    np.testing.assert_allclose(output_beside(float("nan")), output_beside(0.0), atol=1e-5)
 
 
 @pytest.mark.parametrize("seed", range(3))

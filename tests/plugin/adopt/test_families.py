@@ -106,14 +106,12 @@ def answers_on_one_prefix(folder, **options):
     return answers, again.num_cached_tokens
 
 
-@pytest.mark.parametrize(("name", "cached"), [("granite4", 0), ("gemma4", 64), pytest.param("gpt_oss", 80, marks=slow)])
-def test_prefix_caching_is_right_or_says_that_it_is_off(name, cached):
+@pytest.mark.parametrize(("name", "cached"), [("gemma4", 64), pytest.param("gpt_oss", 80, marks=slow)])
+def test_prefix_caching_beside_windows(name, cached):
     folder, judge = tiny(name)
-    with Child(DEVICES[-1], answers_on_one_prefix, folder, **EAGER) as child:
-        answers, hit = child.result()
-        assert child.log.count("Prefix caching is off") == (not cached)
+    answers, hit = isolated(DEVICES[-1], answers_on_one_prefix, folder, **EAGER)
     assert_answers(judge, answers)
-    assert hit >= cached if cached else hit == 0
+    assert hit >= cached
 
 
 def answers_in_few_blocks(folder, **options):

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support.devices import DEVICES
-from tests.support.heads import HEADS, head
+from tests.support.heads import HEADS, HYBRID_HEADS, head
 from tests.support.models import tiny
 from tests.support.offline import (
     EAGER,
@@ -43,6 +43,7 @@ def drafts_at_each_step(folder, **options):
 
 def check_head(device_type, method, **options):
     own = head(method)
+    options = {**own.flags, **options}
     answers, seen = isolated(device_type, drafts_at_each_step, own.folder, speculative_config=own.asked, **options)
     assert_answers(own.judge, answers)
     assert len(seen) > 80
@@ -56,8 +57,15 @@ def test_a_heads_drafts_are_those_of_a_plain_loop(device_type, method):
     check_head(device_type, method, **EAGER)
 
 
+@pytest.mark.parametrize(
+    "name", ["qwen3_next", *(pytest.param(name, marks=slow) for name in ("qwen3_5", "qwen3_5_moe"))]
+)
+def test_the_same_beside_state_layers(name):
+    check_head(DEVICES[0], name, **EAGER)
+
+
 @slow
-@pytest.mark.parametrize("method", HEADS)
+@pytest.mark.parametrize("method", [*HEADS, *HYBRID_HEADS])
 def test_a_head_on_two_ranks(method):
     check_head(DEVICES[-1], method, tensor_parallel_size=2, **EAGER)
 
@@ -173,8 +181,7 @@ def eagle_with(method="eagle", change=None, **config):
 @pytest.mark.parametrize(
     ("pairing", "named"),
     [
-        (lambda: (tiny("lfm2")[0], NGRAMS), "speculative decoding with state layers"),
-        (lambda: (tiny("llama")[0], by_model(tiny("lfm2")[0])), "speculative decoding with state layers"),
+        (lambda: (tiny("llama")[0], by_model(tiny("lfm2")[0])), "a drafter with state layers"),
         (lambda: (tiny("llama")[0], by_model(tiny("llama", vocab_size=320)[0])), "the same vocabulary size"),
         (lambda: (tiny("deepseek_v3")[0], by_model(deepseek_without_mtp())), "without MTP layers"),
         (lambda: eagle_with(hidden_size=64), "hidden size of 64"),

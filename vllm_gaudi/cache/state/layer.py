@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
+from vllm_gaudi.cache.state.drafts import Pending, advance_with_drafts
 from vllm_gaudi.cache.state.spec import StateSpec
 from vllm_gaudi.step.context import current_step
 from vllm_gaudi.step.layout import STATE_ROWS
@@ -18,6 +19,8 @@ class LayerState:
 
     # `RowState` sets these.
     states: Stored
+    pending: Stored = ()  # under speculation: the fields of `Pending`
+    snapshots: Stored = ()  # with a prefix cache: like the states, with an entry for each snapshot
     opaque: Opaque  # shared by all layers of this spec
 
     def __init__(self, spec: StateSpec, weights: Sequence[Tensor]) -> None:
@@ -28,9 +31,12 @@ class LayerState:
         """Turns [tokens, channels + gates] into [tokens, result size]."""
         step = current_step()
         if not step.block_ranges:
-            return self.opaque.call(inputs, self.states, self.weights)
-        rows, positions = STATE_ROWS.read(step.buffer, step.token_range + step.record_offsets[-1])
-        return self.spec.advance_decodes(inputs, rows, positions, self.states, self.weights)
+            return self.opaque.call(inputs, self.states + self.pending + self.snapshots, self.weights)
+        listed = STATE_ROWS.read(step.buffer, step.token_range + step.record_offsets[-1])
+        if self.pending:
+            pending = Pending(self.pending[0], self.pending[1])
+            return advance_with_drafts(self.spec, inputs, listed, step.positions, self.states, pending, self.weights)
+        return self.spec.advance_decodes(inputs, listed.rows, listed.positions, self.states, self.weights)
 
 
 def state_layers(module: nn.Module) -> list[LayerState]:

@@ -51,7 +51,7 @@ class StateSpec:
         """Advances each of the `rows` by one token."""
         in_place = self.in_place_from is not None and rows.shape[0] >= self.in_place_from
         gathered = states[:1] if in_place else states
-        own = _read(gathered, rows, positions)
+        own = read_states(gathered, rows, positions)
         window = torch.cat((own[0], inputs[:, None, : self.channels].float()), dim=1)
         output = (window * weights[0]).sum(1) + weights[1]
         if self.recurrence:
@@ -61,26 +61,30 @@ class StateSpec:
             else:
                 output, own[1] = advance_one(terms, own[1])
         own[0] = window[:, 1:]
-        _write(gathered, rows, own)
+        write_states(gathered, rows, own)
         return output.flatten(1).to(self.dtype)
 
     def advance_run(
-        self, inputs: Tensor, length: Tensor, row: Tensor, position: Tensor, states: Stored, weights: Sequence[Tensor]
-    ) -> Tensor:
-        """The first `length` of the inputs are one row's next tokens, from `position` on. Those three are [1]."""
-        own = [state[0] for state in _read(states, row, position)]
-        tokens = inputs.shape[0]
+        self, inputs: Tensor, length: Tensor, before: Sequence[Tensor], weights: Sequence[Tensor]
+    ) -> tuple[Tensor, list[Tensor]]:
+        """The first `length` [1] of the inputs are one row's next tokens. Takes and gives that row's states."""
+        own = [state[0] for state in before]
         window = torch.cat((own[0], inputs[:, : self.channels].float()))
-        output = weights[1]
-        for tap in range(self.kernel):
-            output = output + window[tap : tap + tokens] * weights[0][tap]
+        output = self.convolve(window, weights)
         if self.recurrence:
             terms = self.recurrence.terms_of_run(F.silu(output), inputs[:, self.channels :].float(), *weights[2:])
-            real = torch.arange(tokens, device=inputs.device) < length
-            output, own[1] = advance_run(terms, real, own[1])
+            real = torch.arange(inputs.shape[0], device=inputs.device) < length
+            output, own[1] = advance_run(terms, real[:, None], own[1])
         own[0] = window.index_select(0, torch.arange(self.kernel - 1, device=inputs.device) + length)
-        _write(states, row, [state[None] for state in own])
-        return output.flatten(1).to(self.dtype)
+        return output.flatten(1).to(self.dtype), [state[None] for state in own]
+
+    def convolve(self, window: Tensor, weights: Sequence[Tensor]) -> Tensor:
+        """Takes [..., tokens, channels], which begins with the inputs that the state holds."""
+        tokens = window.shape[-2] - (self.kernel - 1)
+        output = weights[1]
+        for tap in range(self.kernel):
+            output = output + window[..., tap : tap + tokens, :] * weights[0][tap]
+        return output
 
 
 def _advance_in_place(terms: Terms, rows: Tensor, positions: Tensor, state: Tensor) -> Tensor:
@@ -96,7 +100,7 @@ def _advance_in_place(terms: Terms, rows: Tensor, positions: Tensor, state: Tens
     return output.index_select(0, rows)
 
 
-def _read(states: Stored, rows: Tensor, positions: Tensor) -> list[Tensor]:
+def read_states(states: Stored, rows: Tensor, positions: Tensor) -> list[Tensor]:
     """Clears a new request's state by `where`, since the row's last request may have left NaN."""
     begun = positions > 0
     return [
@@ -104,6 +108,6 @@ def _read(states: Stored, rows: Tensor, positions: Tensor) -> list[Tensor]:
     ]
 
 
-def _write(states: Stored, rows: Tensor, values: Sequence[Tensor]) -> None:
+def write_states(states: Stored, rows: Tensor, values: Sequence[Tensor]) -> None:
     for state, value in zip(states, values, strict=True):
         state.index_copy_(0, rows.long(), value.to(state.dtype))

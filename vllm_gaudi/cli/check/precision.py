@@ -11,13 +11,14 @@ from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
 from vllm.plugins import load_general_plugins
 
 from vllm_gaudi import ops
-from vllm_gaudi.cache.state.spec import StateSpec
+from vllm_gaudi.cache.state.spec import StateSpec, read_states, write_states
 from vllm_gaudi.cli.check.results import Result, compared, failure
 from vllm_gaudi.cli.check.switches import way_around
 from vllm_gaudi.compile.compiler import Compiler
 from vllm_gaudi.device.base import Device
 from vllm_gaudi.ops.recurrence import DeltaNet
 from vllm_gaudi.plugin.adopt.rotary_tables import LARGEST_ANGLE
+from vllm_gaudi.step.opaque import Stored
 
 Pairs = Iterator[tuple[Tensor, Tensor]]  # the device's result, and the right one
 TOLERANCE = 0.03  # of the largest value
@@ -60,7 +61,13 @@ def _state_layer(device: Device) -> Pairs:
         shared = (states, tuple(weight.to(place) for weight in weights))
         row, length, *starts = (torch.tensor([number]).to(place) for number in (1, 64, 0, 64, 128))
         first, second, last = (part.to(place, copy=True) for part in inputs.split(64))
-        advance_run = prepare(spec.advance_run)
+
+        def run(part: Tensor, length: Tensor, row: Tensor, start: Tensor, states: Stored, weights: Stored) -> Tensor:
+            output, after = spec.advance_run(part, length, read_states(states, row, start), weights)
+            write_states(states, row, after)
+            return output
+
+        advance_run = prepare(run)
         outputs = [advance_run(first, length, row, starts[0], *shared)]
         outputs.append(advance_run(second, length, row, starts[1], *shared))
         outputs.append(prepare(spec.advance_decodes)(last, row, starts[2], *shared))

@@ -67,6 +67,9 @@ def _fill(report: Report, serve_flags: list[str], load: Load | None) -> None:
         report.step_bytes = start.step_bytes
         report.kv_cache_bytes = start.kv_cache_bytes
         report.kv_cache_tokens = start.kv_cache_tokens
+        report.state_bytes = start.state_bytes
+        report.snapshot_bytes = start.snapshot_bytes
+        report.snapshots = start.snapshots
         report.shapes = start.shapes
     else:
         report.alternatives = alternatives(engine_args, start, card)

@@ -41,6 +41,9 @@ class Report:
     step_bytes: int = 0
     kv_cache_bytes: int = 0
     kv_cache_tokens: int = 0
+    state_bytes: int = 0  # of the rows, with state layers
+    snapshot_bytes: int = 0
+    snapshots: int = 0
     shapes: int = 0
     alternatives: list[Alternative] = field(default_factory=list)
     speed: SpeedReport = field(default_factory=SpeedReport)
@@ -73,6 +76,8 @@ class Report:
             f"  Weights       {_size(self.weights_bytes)}",
             f"  Largest step  {_size(self.step_bytes)}",
             f"  KV cache      {cache if self.kv_cache_tokens else 'none is needed'}",
+            *([f"  State         {_size(self.state_bytes)}"] if self.state_bytes else []),
+            *([f"  Snapshots     {_size(self.snapshot_bytes)}: {self.snapshots:,} of them"] if self.snapshots else []),
             f"  Warm-up       {self.shapes:,} shapes",
         ]
 

@@ -28,6 +28,9 @@ class Start:
     step_bytes: int
     kv_cache_bytes: int
     kv_cache_tokens: int
+    state_bytes: int
+    snapshot_bytes: int
+    snapshots: int
     shapes: int
     workers: list[PlannedWorker]
 
@@ -46,9 +49,10 @@ def plan_start(engine_args: EngineArgs, card: CardModel) -> Start:
     executor = PlannedExecutor(config, card)
     engine: Any = SimpleNamespace(model_executor=executor, collective_rpc=executor.collective_rpc)
     lack = None
+    snapshots = 0
     try:
         executor.collective_rpc("load_model")
-        EngineCore._initialize_kv_caches(engine, config)
+        snapshots = getattr(EngineCore._initialize_kv_caches(engine, config), "snapshot_count", 0)
     except Exception as error:
         if not lacks_room(error):
             raise
@@ -61,6 +65,9 @@ def plan_start(engine_args: EngineArgs, card: CardModel) -> Start:
         step_bytes=max(worker.hardware.step_bytes for worker in workers),
         kv_cache_bytes=max(worker.cache_bytes for worker in workers),
         kv_cache_tokens=0 if lack else config.cache_config.kv_cache_size_tokens or 0,
+        state_bytes=0 if lack else max(worker.state_bytes for worker in workers),
+        snapshot_bytes=0 if lack else max(worker.snapshot_bytes for worker in workers),
+        snapshots=snapshots,
         shapes=max(worker.shapes for worker in workers),
         workers=workers,
     )

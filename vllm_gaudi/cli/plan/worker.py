@@ -13,6 +13,7 @@ from vllm.model_executor.layers import rotary_embedding
 from vllm.v1.executor.abstract import Executor
 from vllm.v1.worker.worker_base import CompilationTimes
 
+from vllm_gaudi.cache.state.layer import state_layers
 from vllm_gaudi.cli.plan import ledger
 from vllm_gaudi.cli.plan.card import CardModel, PlannedCard
 from vllm_gaudi.cli.plan.known_values import KnownValues
@@ -72,13 +73,22 @@ class PlannedWorker(GaudiWorker):
 
     def determine_available_memory(self) -> int:
         """A real stage that fails here ends its process, which in a plan holds all stages and further plans."""
-        return memory.cache_bytes(self.runner, self.vllm_config, self.settings)
+        return self._divide_memory()
 
     def initialize_from_config(self, kv_cache_config: Any) -> None:
         """It gets the configs of all ranks, since no wrapper stands before it."""
         before = self.hardware.ledger.used
         super().initialize_from_config(kv_cache_config[self.rank])
         self.cache_bytes = self.hardware.ledger.used - before
+
+    @property
+    def state_bytes(self) -> int:
+        """Gives those of the rows' own state."""
+        return sum(tensor.nbytes for layer in state_layers(self.model) for tensor in layer.states + layer.pending)
+
+    @property
+    def snapshot_bytes(self) -> int:
+        return sum(tensor.nbytes for layer in state_layers(self.model) for tensor in layer.snapshots)
 
     def compile_or_warm_up_model(self) -> CompilationTimes:
         step_bytes = self.hardware.step_bytes or memory.largest_step_bytes(self.hardware, self.runner)

@@ -54,6 +54,7 @@ class DraftTokens(TokenSource):
             num_samples=len(drafts),
             decode_query_len=decode_query_len,
             drafting=self._drafting(sampling),
+            snapshots=self._snapshots(plan, known),
         )
 
         before_drafts = np.where(decoding, first_tokens, first_tokens + lengths - 1)[samples]

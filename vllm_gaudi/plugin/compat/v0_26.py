@@ -73,8 +73,14 @@ class ThisVersion(Version):
         "vllm.model_executor.models.transformers.TransformersMultiModalMoEForCausalLM",
     )
 
-    def asks_for_state_blocks(self, config: VllmConfig) -> bool:
-        return config.cache_config.user_specified_mamba_block_size
+    def blocks_dropped_from_hits(self, config: VllmConfig) -> int:
+        return int(config.speculative_config is not None and config.speculative_config.use_eagle())
+
+    def admitted_ids(self, output: SchedulerOutput) -> list[str]:
+        return [
+            *sorted(output.scheduled_cached_reqs.resumed_req_ids),
+            *(new.req_id for new in output.scheduled_new_reqs),
+        ]
 
     def head_sizes(self, model_config: ModelConfig) -> set[int]:
         sizes = (getattr(model_config.hf_text_config, name, None) for name in ("head_dim", "global_head_dim"))

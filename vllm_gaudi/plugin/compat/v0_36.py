@@ -60,12 +60,11 @@ class ThisVersion(Version):
     front_end_fields = ("stream_interval",)
     refused_fields = ("watermarking", "prompt_logprob_token_ids", "prompt_logprob_start", "trace_decode_token_ids")
 
-    def asks_for_state_blocks(self, config: VllmConfig) -> bool:
-        cache = config.cache_config
-        defaults = [None, config.model_config.max_model_len]
-        if config.model_config.is_hybrid and cache.enable_prefix_caching:
-            defaults.append(cache.DEFAULT_BLOCK_SIZE if not cache.user_specified_block_size else cache.block_size)
-        return cache.mamba_block_size not in defaults
+    def blocks_dropped_from_hits(self, config: VllmConfig) -> int:
+        return 0  # each block's hash takes in the token after it instead
+
+    def admitted_ids(self, output: SchedulerOutput) -> list[str]:
+        return [new.req_id for new in output.scheduled_new_reqs]
 
     def head_sizes(self, model_config: ModelConfig) -> set[int]:
         layers = model_config.model_arch_config

@@ -56,8 +56,12 @@ class Version(ABC):
     refused_fields: ClassVar[tuple[str, ...]] = ()
 
     @abstractmethod
-    def asks_for_state_blocks(self, config: VllmConfig) -> bool:
-        """Says whether `mamba_block_size` is the user's, and not one of vLLM's defaults."""
+    def blocks_dropped_from_hits(self, config: VllmConfig) -> int:
+        """Says how many of the last blocks that match a request are computed again, for the sake of a drafter."""
+
+    @abstractmethod
+    def admitted_ids(self, output: SchedulerOutput) -> list[str]:
+        """Gives the requests that start or resume in this step."""
 
     @abstractmethod
     def head_sizes(self, model_config: ModelConfig) -> set[int]:

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING
 import vllm.envs
 
 from vllm_gaudi.errors import refuse_any
-from vllm_gaudi.plugin.compat import vllm_version
 from vllm_gaudi.plugin.compat.settled import present
 from vllm_gaudi.plugin.platform.images import TEXT_ALONE, runs_in_transformers_code, unsupported_media
 from vllm_gaudi.plugin.platform.refused_fields import refused_fields
@@ -32,7 +31,7 @@ def refuse_unsupported(config: "VllmConfig") -> None:
         "encoder-decoder models": model.is_encoder_decoder,
         "diffusion models": model.is_diffusion,
         "Mamba and other models without any attention": model.is_attention_free,
-        "blocks of state (--mamba-block-size)": vllm_version.asks_for_state_blocks(config),
+        "blocks of state (--mamba-block-size)": config.cache_config.mamba_block_size not in (None, model.max_model_len),
         "choosing a kernel for state layers (--mamba-backend, --gdn-prefill-backend)": chooses_state_kernel,
         "custom logits processors (--logits-processors)": model.logits_processors
         or entry_points(group="vllm.logits_processors"),

@@ -31,7 +31,7 @@ def unsupported_speculation(config: VllmConfig) -> dict[str, object]:
     is_built_as_mtp = method == "mtp" or drafter.hf_config.model_type.endswith("_mtp")
     return {
         f"the rejection_sample_method {asked.rejection_sample_method}": asked.rejection_sample_method != "standard",
-        "speculative decoding with state layers": config.model_config.is_hybrid or drafter.is_hybrid,
+        "a drafter with state layers": method == "draft_model" and drafter.is_hybrid,
         "a drafter without attention": drafter.is_attention_free,
         "a drafter with a tower": method == "draft_model" and drafter.is_multimodal_model,
         "a drafter on fewer ranks than its target": asked.draft_parallel_config.tensor_parallel_size != ranks,

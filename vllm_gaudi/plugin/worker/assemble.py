@@ -29,7 +29,7 @@ from vllm_gaudi.device.base import Device
 from vllm_gaudi.device.card import Card
 from vllm_gaudi.device.cpu import Cpu
 from vllm_gaudi.device.host import limit_threads
-from vllm_gaudi.errors import StartupError
+from vllm_gaudi.errors import StartupError, refuse_any
 from vllm_gaudi.model.layer_inputs import owner_of_layer_inputs
 from vllm_gaudi.model.regions import CompiledModel, compile_regions
 from vllm_gaudi.model.residual import install_zero_residual
@@ -76,6 +76,7 @@ def build_models(config: VllmConfig, device: Device, settings: Settings) -> Mode
         return Models(target, None)
     rotary_embedding._ROPE_DICT.clear()  # or it could share a rotary layer that a feature changes for the target
     drafter = _build_model(config_for_drafter(plain), asked.draft_model_config, device, settings)
+    refuse_any({"a drafter with state layers": state_layers(drafter)})
     if asked.method in HEADS:
         connect_head(drafter, _language_model(target), config)
         gc.collect()  # the tables that it gave up refer to themselves, and would take their memory from the cache
@@ -186,8 +187,8 @@ def _build_state(model: nn.Module, config: VllmConfig, buckets: Buckets, compile
     layers = state_layers(model)
     if not layers:
         return None
-    if config.cache_config.enable_prefix_caching:  # it is off for each model that vLLM knows to have state
-        raise StartupError("This model has state layers, which cached blocks lack. Pass --no-enable-prefix-caching.")
+    if config.cache_config.enable_prefix_caching and not config.model_config.is_hybrid:  # so no snapshot would be kept
+        raise StartupError("vLLM does not know that this model has state layers. Pass --no-enable-prefix-caching.")
     memory.require_room_for_state(compiler.device, config, layers, attention_layers(model))
     return RowState(layers, buckets, compiler)
 

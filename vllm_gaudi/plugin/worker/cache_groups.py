@@ -30,6 +30,9 @@ def _groups_that_free_blocks(layers: Mapping[str, CachedLayer], config: VllmConf
     if config.speculative_config or config.parallel_config.pipeline_parallel_size > 1:
         logger.info("%s: speculation and pipelines need one block table.", _KEPT)
         return []
+    if config.model_config.is_hybrid and cache.enable_prefix_caching:
+        logger.info("%s: a prefix cache for state layers needs one block table.", _KEPT)
+        return []
     if cache.num_gpu_blocks_override is not None:
         logger.info("%s: --num-gpu-blocks-override counts blocks of all layers. Use --kv-cache-memory-bytes.", _KEPT)
         return []

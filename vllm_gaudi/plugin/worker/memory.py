@@ -1,8 +1,9 @@
-"""Says how much memory the KV cache gets."""
+"""Says how much memory the KV cache gets, and how much the snapshots of state layers."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
 from math import prod
+from typing import NamedTuple
 
 from vllm.config import VllmConfig
 
@@ -35,13 +36,36 @@ def gather_blocks(device: Device, layers: list[LayerAttention], block_size: int,
     return device.memory()[1] // GATHER_SHARE // block_bytes
 
 
-def cache_bytes(runner: Runner, config: VllmConfig, settings: Settings) -> int:
+class Division(NamedTuple):
+    cache_bytes: int
+    snapshots: int  # beside the one that a runner has from the start
+
+
+def divide(runner: Runner, config: VllmConfig, settings: Settings) -> Division:
+    """Snapshots take their share only from what the cache can spare, and never outnumber its blocks."""
+    state = runner.cache.state
+    if state is None or not state.snapshot_count:
+        return Division(_bytes_to_divide(runner, config, settings, 0), 0)
+    whole = _bytes_to_divide(runner, config, settings, settings.snapshot_share)
+    limits = runner.buckets.limits
+    (group,) = runner.cache.groups
+    page_bytes = group.page_bytes(limits.block_size)
+    needed = (config.cache_config.num_gpu_blocks_override or _pages_of_one_request(limits, [group])) * page_bytes
+    room = min(int(whole * settings.snapshot_share), max(0, whole - needed))
+    snapshots = min(room // state.snapshot_bytes, whole // (state.snapshot_bytes + page_bytes))
+    taken = snapshots * state.snapshot_bytes
+    logger.info("The prefix cache keeps %d snapshots of the state layers, in %.2f GiB.", 1 + snapshots, taken / GIB)
+    return Division(whole - taken, snapshots)
+
+
+def _bytes_to_divide(runner: Runner, config: VllmConfig, settings: Settings, snapshot_share: float) -> int:
     if config.cache_config.kv_cache_memory_bytes:
         return config.cache_config.kv_cache_memory_bytes
     if isinstance(runner.device, Card):
         utilization = vllm_version.memory_utilization(config.cache_config)
         return _on_card(runner.device, runner, utilization, settings.reserved_memory)
-    return _on_cpu(free_host_share(runner.device, config), runner.buckets.limits, runner.cache.groups)
+    modest = _modest_bytes(runner.buckets.limits, runner.cache.groups) / (1 - snapshot_share)
+    return min(free_host_share(runner.device, config) // 2, int(modest))
 
 
 def require_room_for_state(
@@ -109,11 +133,14 @@ def _on_card(card: Card, runner: Runner, utilization: float, reserved: float) ->
     return size
 
 
-def _on_cpu(free: int, limits: Limits, groups: Sequence[CacheGroup]) -> int:
-    """The host is shared with other programs, so this takes a modest part, and never over half of what is free."""
-    pages = 1 + sum(cdiv(limits.blocks_per_request, group.blocks_per_page) + 1 for group in groups)
-    one_request = pages * max(group.page_bytes(limits.block_size) for group in groups)
-    return min(free // 2, max(one_request, min(CPU_CACHE_BYTES, 2 * limits.max_rows * one_request)))
+def _modest_bytes(limits: Limits, groups: Sequence[CacheGroup]) -> int:
+    """Gives the size of a cache on the host, which is shared with other programs."""
+    one_request = _pages_of_one_request(limits, groups) * max(group.page_bytes(limits.block_size) for group in groups)
+    return max(one_request, min(CPU_CACHE_BYTES, 2 * limits.max_rows * one_request))
+
+
+def _pages_of_one_request(limits: Limits, groups: Sequence[CacheGroup]) -> int:
+    return 1 + sum(cdiv(limits.blocks_per_request, group.blocks_per_page) + 1 for group in groups)
 
 
 @contextlib.contextmanager

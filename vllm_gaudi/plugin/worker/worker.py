@@ -95,7 +95,19 @@ class GaudiWorker(WorkerMethods, WorkerBase):
 
     def determine_available_memory(self) -> int:
         with ending_soon_on_error(self.rank):
-            return memory.cache_bytes(self.runner, self.vllm_config, self.settings)
+            return self._divide_memory()
+
+    def _divide_memory(self) -> int:
+        """Allocates any snapshots, and gives the bytes that are left for the KV cache."""
+        division = memory.divide(self.runner, self.vllm_config, self.settings)
+        state = self.runner.cache.state
+        if state and division.snapshots:
+            with (
+                torch.inference_mode(),
+                memory.out_of_memory(self.hardware, "allocating snapshots", memory.CACHE_FLAGS),
+            ):
+                state.allocate_snapshots(state.snapshot_count + division.snapshots)
+        return division.cache_bytes
 
     def update_max_model_len(self, max_model_len: int) -> None:
         """`--max-model-len auto` has found how much fits, so longer contexts need no warm-up."""
@@ -136,6 +148,11 @@ class GaudiWorker(WorkerMethods, WorkerBase):
                 feature.after_warm_up(self.runner, families[-1][0])
         if self.quick_warmup:
             self.quick_warmup.start()
+
+    def count_snapshots(self) -> int:
+        """A stage of a pipeline that has no state layer sets no limit of its own."""
+        state = self.runner.cache.state
+        return state.snapshot_count if state else self.runner.cache.pages
 
     def get_supported_tasks(self) -> tuple[str, ...]:
         return self.feature(Pooling).on_host.tasks if Pooling in self.features else ("generate",)

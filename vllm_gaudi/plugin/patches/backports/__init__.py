@@ -5,6 +5,7 @@ from vllm_gaudi.plugin.compat import ON_0_26
 _MODULES = (
     "grammar_backends",
     "harmony_forced_tools",
+    "hybrid_prefix_cache",
     "local_store",
     "messages_errors",
     "messages_stop_reason",

@@ -10,6 +10,7 @@ MODULES = (
     "no_mtp_layers",
     "other_stages",
     "saved_embedders",
+    "state_blocks",
     "ungated_experts",
     "untiled_images",
 )
