@@ -120,9 +120,9 @@ class Eagle3(Head):
 class Mtp(Head):
     """As published, it is one more layer of its target's checkpoint. Here that is the third of a deeper model."""
 
-    def __init__(self):
-        super().__init__(*tiny("deepseek_v3", **FEW_EXPERTS))
-        deeper_folder, deeper = tiny("deepseek_v3", **FEW_EXPERTS, num_hidden_layers=3)
+    def __init__(self, name="deepseek_v3"):
+        super().__init__(*tiny(name, **FEW_EXPERTS))
+        deeper_folder, deeper = tiny(name, **FEW_EXPERTS, num_hidden_layers=3)
         self.enorm, self.hnorm, norm = (copy.deepcopy(layer.input_layernorm) for layer in deeper.model.model.layers)
         self.eh_proj = nn.Linear(2 * WIDTH, WIDTH, bias=False)
         self.shared_head = nn.ModuleDict({"norm": norm, "head": self.judge.model.lm_head})
@@ -137,7 +137,8 @@ class Mtp(Head):
     def forward(self, ids, states):
         embeddings = self.embed(ids).index_fill(1, torch.tensor([0]), 0)  # as in vLLM
         x = self.eh_proj(torch.cat((self.enorm(embeddings), self.hnorm(states)), dim=-1))
-        x = self.shared_head.norm(self.block(x, **self.places(x)))
+        x = self.block(x, **self.places(x))
+        x = self.shared_head.norm(x[0] if isinstance(x, tuple) else x)
         return self.shared_head.head(x), x
 
 
@@ -177,4 +178,4 @@ HYBRID_HEADS = {name: functools.partial(QwenMtp, name) for name in ("qwen3_5", "
 
 @functools.cache
 def head(method):
-    return {**HEADS, **HYBRID_HEADS}[method]()
+    return {**HEADS, **HYBRID_HEADS, "sparse": functools.partial(Mtp, "deepseek_v32")}[method]()

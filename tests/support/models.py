@@ -80,6 +80,14 @@ MOE = {
     "kimi_k2": ("deepseek_v3", {**_DEEPSEEK, "n_routed_experts": 384, **_ONE_GROUP}),
 }
 
+# Each query attends to 32 keys. Many heads, since a key whose every product is negative ties at zero.
+_INDEXED = {**_DEEPSEEK, "n_routed_experts": 16, "num_experts_per_tok": 4, "moe_intermediate_size": 32, **_ONE_GROUP}
+_INDEXED |= {"index_topk": 32, "index_n_heads": 16, "index_head_dim": 32}
+SPARSE = {
+    "deepseek_v32": ("deepseek_v32", _INDEXED),
+    "glm5": ("glm_moe_dsa", {**_INDEXED, "num_hidden_layers": 3, "indexer_types": ["full", "shared", "full"]}),
+}
+
 # For --model-impl transformers.
 IN_TRANSFORMERS_CODE = {
     "nanochat": ("nanochat", {"final_logit_softcapping": 2.0}),
@@ -108,7 +116,7 @@ def tiny(name, **changes):
     """The folder of a saved model, and its Judge."""
     from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
-    kind, config = {**DENSE, **MOE, **FAMILIES, **RELATIVES, **NEWER, **IN_TRANSFORMERS_CODE}[name]
+    kind, config = {**DENSE, **MOE, **SPARSE, **FAMILIES, **RELATIVES, **NEWER, **IN_TRANSFORMERS_CODE}[name]
     config = {**BASE, **config, **changes}
     if "layer_types" in changes:
         config["layer_types"] = list(changes["layer_types"])  # given as a tuple, for the same reason as below

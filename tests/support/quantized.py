@@ -16,7 +16,9 @@ from tests.support.models import VOCABULARY, Judge, scratch, tiny
 from tests.support.offline import assert_answers, assert_rounds_like
 from tests.support.schemes import BLOCK, SCHEMES
 
-_PROJECTION = re.compile(r"layers\.\d+\..*(_proj|_proj_with_mqa|_proj_qkvz?|_proj_z|\.w[123])\.weight$")
+_PROJECTION = re.compile(
+    r"layers\.\d+\..*((?<!weights)_proj|_proj_with_mqa|_proj_qkvz?|_proj_z|\.wk|\.wq_b|\.w[123])\.weight$"
+)
 FEW_EXPERTS = {"n_routed_experts": 16, "n_group": 4, "topk_group": 2, "num_experts_per_tok": 4}
 _CHANGES = {"deepseek_v3": {**FEW_EXPERTS, "moe_intermediate_size": 32}}
 

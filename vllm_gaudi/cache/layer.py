@@ -52,6 +52,13 @@ class LayerAttention:
         self.source = source
         self.writes = source is None
 
+    def block_bytes(self, block_size: int) -> int:
+        return self.spec.block_bytes(block_size)
+
+    def tensors(self) -> tuple[Tensor, ...]:
+        """Gives all that it caches."""
+        return self.cache.tensors()
+
     def use(self, tensors: list[Tensor], block_size: int) -> None:
         self.cache = KVCache.of(tensors, block_size, self.scales.limit if self.scales else BOUND)
 

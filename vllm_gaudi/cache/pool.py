@@ -21,7 +21,7 @@ class CacheGroup(NamedTuple):
     blocks_per_page: int = 1  # more where the layers are narrower than another group's
 
     def page_bytes(self, block_size: int) -> int:
-        return self.blocks_per_page * sum(layer.spec.block_bytes(block_size) for layer in self.layers)
+        return self.blocks_per_page * sum(layer.block_bytes(block_size) for layer in self.layers)
 
 
 def allocate_pool(groups: Sequence[CacheGroup], pages: int, block_size: int, device: str) -> list[Tensor]:

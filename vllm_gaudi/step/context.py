@@ -11,7 +11,7 @@ from torch import Tensor
 from vllm_gaudi.step.shapes import Shape
 
 ModelScope = Callable[[], contextlib.AbstractContextManager[object]]  # whatever else a model must run within
-HostAttention = Sequence[Any]  # on the CPU, for each attention group: what the cache laid out for it
+HostAttention = Sequence[Any]  # for each attention group: what the cache has laid out for it beside the step buffer
 
 
 @dataclass(frozen=True)

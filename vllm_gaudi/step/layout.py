@@ -17,7 +17,7 @@ from torch import Tensor
 
 from vllm_gaudi.ops.cache import PADDING_BLOCK, BlockList
 from vllm_gaudi.step.buckets import Buckets, cdiv
-from vllm_gaudi.step.shapes import DecodeShape, Shape, SizedSections
+from vllm_gaudi.step.shapes import DecodeShape, MixedShape, Shape, SizedSections
 
 Column = Any  # an array where it is written, and an int32 tensor where it is read
 
@@ -172,10 +172,7 @@ class Layout:
         attention_groups = [
             own_tokens + (by_type[attention_type] if by_type else []) for attention_type in self._attention_types
         ]
-        drafting: list[SizedSections] = [
-            [(BLOCKS, shape.drafting[1 + attention_type])] if shape.drafting else []
-            for attention_type in self.drafting_types
-        ]
+        drafting = [_drafting_sections(shape, attention_type) for attention_type in self.drafting_types]
         return [*attention_groups, state, *drafting] if self._has_state else attention_groups + drafting
 
     def pack(self, shape: Shape, contents: Contents, listed: Sequence[Filled]) -> np.ndarray:
@@ -228,6 +225,13 @@ class Layout:
     def read_group_offset(self, buffer: Tensor, attention_group: Tensor) -> Tensor:
         """Gives the offset [1] of an attention group's sections. It is traced."""
         return DIRECTORY.read(buffer, attention_group + self.directory_offset).record_offsets.long()
+
+
+def _drafting_sections(shape: Shape, attention_type: int) -> SizedSections:
+    if block_lists := shape.drafting[1:]:
+        return [(BLOCKS, block_lists[attention_type])]
+    calls = shape.drafting_calls if isinstance(shape, MixedShape) else ()
+    return [sized for call in calls for sized in call.sections()]
 
 
 def _read_directory(buffer: Tensor, stop: int, count: int) -> tuple[Tensor, ...]:

@@ -57,6 +57,9 @@ class DecodeShape:
         family = "decode step in place" if self.in_place else "decode step"
         return [Recipe(family, (self.tokens, *self.block_lists, *self.part_sizes)), *_sampling_recipes(self)]
 
+    def of_drafting_pass(self) -> "Shape":
+        return DecodeShape(self.drafting[0])
+
     def resized(self, recipes: list[Recipe]) -> "DecodeShape":
         """Gives the shape whose `recipes()` these are."""
         sizes = (recipe.sizes for recipe in recipes)
@@ -82,26 +85,31 @@ class MixedShape:
     state_calls: tuple[KernelCall, ...] = ()  # for all state layers
     drafting: tuple[int, ...] = ()  # as in a decode step
     part_sizes: tuple[int, ...] = ()
+    drafting_calls: tuple[KernelCall, ...] = ()  # of those passes, if their attention is not in the layer's graph
 
     def recipes(self) -> list[Recipe]:
         attention = [
             Recipe(f"{call.type.name} of attention {attention_type}", (call.queries, call.blocks))
-            for attention_type, calls in enumerate(self.attention_calls)
+            for attention_type, calls in (*enumerate(self.attention_calls), (0, self.drafting_calls))
             for call in calls
         ]
         state = [Recipe(call.type.name, (call.queries, call.blocks)) for call in self.state_calls]
         return [Recipe("mixed step", (self.tokens, *self.part_sizes)), *attention, *state, *_sampling_recipes(self)]
 
+    def of_drafting_pass(self) -> "Shape":
+        rows = self.drafting[0]
+        return MixedShape(rows, attention_calls=(self.drafting_calls,)) if self.drafting_calls else DecodeShape(rows)
+
     def resized(self, recipes: list[Recipe]) -> "MixedShape":
         """Gives the shape whose `recipes()` these are."""
         sizes = (recipe.sizes for recipe in recipes)
         tokens, *part_sizes = next(sizes)
-        *attention, state = (
+        *attention, drafting_calls, state = (
             tuple(KernelCall(call.type, *next(sizes)) for call in calls)
-            for calls in (*self.attention_calls, self.state_calls)
+            for calls in (*self.attention_calls, self.drafting_calls, self.state_calls)
         )
         samples = self.samples and next(sizes)[0]
-        return MixedShape(tokens, samples, tuple(attention), state, next(sizes, ()), tuple(part_sizes))
+        return MixedShape(tokens, samples, tuple(attention), state, next(sizes, ()), tuple(part_sizes), drafting_calls)
 
 
 Shape = DecodeShape | MixedShape

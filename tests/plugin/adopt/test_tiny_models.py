@@ -4,12 +4,12 @@ import pytest
 
 from tests.support.devices import needs_0_36
 from tests.support.families import FAMILIES, NEWER, RELATIVES
-from tests.support.models import DENSE, IN_TRANSFORMERS_CODE, MOE, tiny
+from tests.support.models import DENSE, IN_TRANSFORMERS_CODE, MOE, SPARSE, tiny
 from tests.support.pooling import POOLING, tiny_pooler
 from tests.support.vision import VISION, tiny_vision
 
 MAKERS = {
-    tiny: (*DENSE, *MOE, *FAMILIES, *RELATIVES, *NEWER, *IN_TRANSFORMERS_CODE),
+    tiny: (*DENSE, *MOE, *SPARSE, *FAMILIES, *RELATIVES, *NEWER, *IN_TRANSFORMERS_CODE),
     tiny_vision: VISION,
     tiny_pooler: POOLING,
 }

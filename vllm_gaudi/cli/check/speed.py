@@ -7,6 +7,7 @@ from typing import NamedTuple
 from vllm.engine.arg_utils import EngineArgs
 
 from vllm_gaudi.cache.layer import attention_layers
+from vllm_gaudi.cache.sparse.cache import SparseCache
 from vllm_gaudi.cache.state.layer import state_layers
 from vllm_gaudi.cli.check.processes import in_own_process
 from vllm_gaudi.cli.check.results import Result
@@ -112,13 +113,14 @@ def _estimate(engine_args: EngineArgs, card: CardModel, steps: dict[str, Step]) 
 def _paths_of(worker: PlannedWorker) -> list[str]:
     """Gives those that are on, and that this model can take."""
     specs = [layer.spec for layer in attention_layers(worker.model)]
+    is_dense = not isinstance(worker.runner.cache, SparseCache)
     model = worker.model_config
     can_take = {
-        "in_place_decode": True,
-        "shared_prefix": True,
+        "in_place_decode": is_dense,
+        "shared_prefix": is_dense,
         "sortless_filter": True,
-        "fp8_attention": any(spec.fp8 for spec in specs),
-        "expanded_latent": any(spec.latent for spec in specs),
+        "fp8_attention": is_dense and any(spec.fp8 for spec in specs),
+        "expanded_latent": is_dense and any(spec.latent for spec in specs),
         "gathered_experts": model.is_moe,
         "moe_tuning": model.is_moe,
         "int4_moe": model.is_moe and model.quantization,

@@ -16,7 +16,6 @@ from vllm_gaudi.sampling.sampler import LogitsAt
 from vllm_gaudi.step.context import StepContext
 from vllm_gaudi.step.layout import DRAFT_SAMPLES
 from vllm_gaudi.step.options import Needs
-from vllm_gaudi.step.shapes import DecodeShape
 from vllm_gaudi.step.types import Batch, Hidden
 
 
@@ -58,7 +57,7 @@ class ModelDrafter(Drafter):
         self, batch: Batch, row_range: Tensor, located: tuple[Tensor, ...], zeros: list[Tensor]
     ) -> StepContext:
         """`located` comes from `_locate`."""
-        rows, *block_lists = batch.shape.drafting
+        block_lists = batch.shape.drafting[1:]
         positions, slot_mapping, *record_offsets = located
         return StepContext(
             buffer=batch.buffer,
@@ -69,7 +68,7 @@ class ModelDrafter(Drafter):
             block_ranges=tuple(
                 self._index_range(size, f"blocks {attention_type}") for attention_type, size in enumerate(block_lists)
             ),
-            shape=DecodeShape(rows),
+            shape=batch.shape.of_drafting_pass(),
             host_attention=batch.drafting_attention,
             unused_zeros=zeros,
             real_tokens=batch.unless_warming_up(len(batch.sampling)),

@@ -14,6 +14,7 @@ from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.model_executor.layers.linear import ColumnParallelLinear
 
 from vllm_gaudi.cache.layer import LayerAttention
+from vllm_gaudi.cache.sparse.layer import SparseAttention
 from vllm_gaudi.cache.spec import AttentionSpec
 from vllm_gaudi.device.base import Device
 from vllm_gaudi.errors import refuse_any
@@ -22,10 +23,16 @@ from vllm_gaudi.ops.latent import Expansion
 from vllm_gaudi.plugin.adopt.adopter import Adopter, type_name
 from vllm_gaudi.plugin.adopt.attention import cached_layer
 from vllm_gaudi.plugin.adopt.attention_backend import GaudiAttentionBackend
+from vllm_gaudi.plugin.adopt.indexer import Indexer
 from vllm_gaudi.plugin.compat import vllm_version
 from vllm_gaudi.plugin.platform.quantized import FP8_CACHES
 from vllm_gaudi.plugin.quantization.cache_scales import LatentScales
 from vllm_gaudi.plugin.quantization.linear import QuantizedLinear
+
+
+class _WithoutStreams:
+    def record_logical_topk_ready(self) -> None:
+        """On a GPU, attention's stream waits for this event. Here all work is in one order."""
 
 
 class LatentAttention(nn.Module, AttentionLayerBase):
@@ -46,11 +53,21 @@ class LatentAttention(nn.Module, AttentionLayerBase):
         cache_config: CacheConfig,
         prefix: str,
         use_sparse: bool,
+        indexer: nn.Module | None = None,
         non_causal_multi_token_decode: bool = False,
         **others: object,
     ) -> None:
         super().__init__()
-        refuse_any({"sparse attention": use_sparse, "attention that is not causal": non_causal_multi_token_decode})
+        refuse_any(
+            {
+                f"sparse attention by a {type(indexer).__name__}": not isinstance(indexer, Indexer | None),
+                "attention that is not causal": non_causal_multi_token_decode,
+            }
+        )
+        self._is_sparse = use_sparse
+        self._indexers = (indexer,) if isinstance(indexer, Indexer) else ()  # the wrapper's child, as below
+        if use_sparse:
+            self.impl = _WithoutStreams()
         self.layer_name = prefix
         self.kv_cache_dtype = cache_config.cache_dtype
         self.head_size = qk_nope_head_dim + qk_rope_head_dim
@@ -76,6 +93,11 @@ class LatentAttention(nn.Module, AttentionLayerBase):
         matrices = [part.clone(memory_format=torch.contiguous_format) for part in by_head.split(self.expanded_rows, 1)]
         weight.data = by_head.new_empty(0)
         self.paged = cached_layer(self, self.spec, device, expansion=Expansion(*matrices))
+        if self._is_sparse:
+            index_spec = self._indexers[0].spec if self._indexers else None
+            self.paged = SparseAttention(self.paged.spec, self.paged.scales, Expansion(*matrices), index_spec)
+            for indexer in self._indexers:
+                indexer.attention = self.paged
 
     def forward(self, query: Tensor, latent: Tensor, rotary_key: Tensor, **others: object) -> Tensor:
         """Takes [tokens, heads, size], [tokens, latent] and [tokens, 1, rotary size], and gives all heads' values."""
@@ -86,9 +108,10 @@ class LatentAttention(nn.Module, AttentionLayerBase):
         return GaudiAttentionBackend
 
     def get_kv_cache_spec(self, vllm_config: VllmConfig) -> Any:
-        """vLLM's versions ask under two names."""
-        spec = self.paged.spec
-        return vllm_version.describe_latent_cache(vllm_config.cache_config.block_size, spec.head_size, spec.cache_dtype)
+        """vLLM's versions ask under two names. An indexer's keys count as a part of the latent."""
+        dtype = self.paged.spec.cache_dtype
+        size = self.paged.block_bytes(1) // dtype.itemsize
+        return vllm_version.describe_latent_cache(vllm_config.cache_config.block_size, size, dtype)
 
     get_kv_cache_config = get_kv_cache_spec
 
@@ -109,9 +132,13 @@ def expect_cache_scales(model: nn.Module, new_scales: Callable[[], LatentScales]
                     scales.create_weights(place)
 
 
-def register_latent() -> None:
+def register_latent(is_sparse: bool) -> None:
     """It must be called before the model is built. The child is not pluggable, and vLLM's own needs FlashAttention."""
     mla.MLAAttention = LatentAttention  # type: ignore[misc, assignment]
+    if is_sparse:
+        from vllm.model_executor.models import deepseek_v2
+
+        deepseek_v2.Indexer = Indexer  # type: ignore[misc, assignment]
 
 
 LATENT = Adopter((type_name(LatentAttention),), LatentAttention.take_weights)

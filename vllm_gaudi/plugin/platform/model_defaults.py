@@ -1,6 +1,6 @@
-"""Takes back what vLLM has set for some kinds of model, with its own runner in mind."""
+"""Corrects what vLLM has set for some kinds of model, mostly with its own runner in mind."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from vllm_gaudi.plugin.compat import vllm_version
 from vllm_gaudi.plugin.platform.images import turn_off_other_media
@@ -17,3 +17,17 @@ def undo_defaults_for_gpus(config: "VllmConfig") -> None:
         attention.backend = None
 
     turn_off_other_media(model)
+
+    _describe_indexers(model.hf_text_config)
+    if config.speculative_config and config.speculative_config.draft_model_config:
+        _describe_indexers(config.speculative_config.draft_model_config.hf_text_config)
+
+
+def _describe_indexers(text: Any) -> None:
+    """transformers goes by `indexer_types`, and a model that has them rotates its indexer's neighbouring channels.
+
+    vLLM reads two other keys, which a config that transformers has written may lack.
+    """
+    if kinds := getattr(text, "indexer_types", None):
+        text.index_topk_pattern = "".join("S" if kind == "shared" else "F" for kind in kinds)
+        text.indexer_rope_interleave = getattr(text, "indexer_rope_interleave", True)

@@ -21,6 +21,8 @@ from vllm_gaudi.cache.encoder.card import CardEncoder
 from vllm_gaudi.cache.encoder.cpu import CpuEncoder
 from vllm_gaudi.cache.encoder.layer import encoder_layers
 from vllm_gaudi.cache.layer import LayerAttention, attention_layers
+from vllm_gaudi.cache.sparse.cache import SparseCache
+from vllm_gaudi.cache.sparse.layer import SparseAttention
 from vllm_gaudi.cache.state.layer import state_layers
 from vllm_gaudi.cache.state.rows import RowState
 from vllm_gaudi.compile.compiler import Compiler
@@ -176,6 +178,9 @@ def _build_cache(models: Models, setup: Setup, features: Sequence[Feature]) -> C
         if isinstance(compiler.device, Cpu):
             return CpuEncoder(two_way, buckets, compiler.device)
         return CardEncoder(two_way, buckets, compiler)
+    if any(isinstance(layer, SparseAttention) for layer in layers):
+        refuse_any({"sparse attention beside state layers": state_layers(models.target)})
+        return SparseCache(layers, buckets, compiler)
     groups = plan_groups(models.cached_layers(), config)
     state = _build_state(models.target, config, buckets, compiler)
     if isinstance(compiler.device, Cpu):

@@ -33,7 +33,7 @@ QUEUED_BYTES = 256 << 20  # of the checkpoint, between two waits for the card
 def load_weights(config: VllmConfig, model_config: ModelConfig, device: Device, settings: Settings) -> nn.Module:
     """`model_config` is the config's own, unless this is a drafter's head."""
     register_moe()
-    register_latent()
+    register_latent(is_sparse=hasattr(config.model_config.hf_text_config, "index_topk"))
     loader: Any = get_model_loader(config.load_config)  # only some loaders have all that is wrapped here
     is_target = model_config is config.model_config
     if config.load_config.load_format != "dummy":

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from vllm_gaudi.cache.layer import attention_layers
+from vllm_gaudi.cache.sparse.layer import SparseAttention
 from vllm_gaudi.cli.load import Load, Schedule, Speed, Step, seconds_of_a_round
 from vllm_gaudi.cli.made_up_steps import admitted, most_requests, schedule_of
 from vllm_gaudi.cli.plan.speed.rates import CALIBRATION, RATES, Calibration
@@ -65,9 +66,7 @@ def launches_of(worker: PlannedWorker, step: Step) -> list[Launch]:
 
 
 def _weight_bytes(worker: PlannedWorker, launches: Sequence[Launch]) -> int:
-    pool = {
-        id(tensor.untyped_storage()) for layer in attention_layers(worker.model) for tensor in layer.cache.tensors()
-    }
+    pool = {id(tensor.untyped_storage()) for layer in attention_layers(worker.model) for tensor in layer.tensors()}
     reads = (read for launch in launches for op in launch.ops for read in op.reads)
     lasting = {(read.storage, read.offset): read.size for read in reads if not read.maker and read.storage not in pool}
     return sum(lasting.values())
@@ -76,6 +75,10 @@ def _weight_bytes(worker: PlannedWorker, launches: Sequence[Launch]) -> int:
 def _cache_bytes(worker: PlannedWorker, step: Step) -> int:
     total = 0
     for layer in attention_layers(worker.model):
+        if isinstance(layer, SparseAttention):
+            index_bytes = layer.block_bytes(step.history) - layer.spec.block_bytes(step.history)
+            total += step.decodes * (index_bytes + layer.spec.block_bytes(min(step.history, layer.opaque.chosen)))
+            continue
         reach = layer.spec.rule.window or layer.spec.rule.chunk
         tokens = step.decodes * min(step.history, reach) if reach else step.decodes * (step.history - step.shared)
         total += layer.spec.block_bytes(tokens if reach else tokens + step.shared)
