@@ -13,7 +13,7 @@ ATTENTION = ("q_proj", "k_proj", "v_proj", "o_proj")
 LINEAR = (*ATTENTION, "gate_proj", "up_proj", "down_proj")
 
 
-def make_adapter(judge, rank=4, targets=LINEAR, seed=0, untrained=None, **config):
+def make_adapter(judge, rank=4, targets=LINEAR, seed=0, untrained=None, with_base_tables=False, **config):
     """Its folder, and its judge. `judge` is the base model's. B is zero in the modules whose names hold `untrained`."""
     from peft import LoraConfig, get_peft_model
 
@@ -24,8 +24,12 @@ def make_adapter(judge, rank=4, targets=LINEAR, seed=0, untrained=None, **config
     for name, weight in model.named_parameters():
         if untrained and untrained in name and "lora_B" in name:
             weight.data.zero_()
+        elif "modules_to_save" in name:
+            weight.data += 0.05 * torch.randn_like(weight)
+        elif "lora_embedding" in name:
+            weight.data.normal_(std=0.1)
     folder = tempfile.mkdtemp(dir=scratch().name)
-    model.save_pretrained(folder, save_embedding_layers=False)
+    model.save_pretrained(folder, save_embedding_layers=with_base_tables)
     return folder, Judge(model)
 
 

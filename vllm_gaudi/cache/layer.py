@@ -7,6 +7,8 @@ where the decodes' lists are long, it hides behind one opaque op. The CPU, where
 opaque op in every step.
 """
 
+from dataclasses import replace
+
 from torch import Tensor, nn
 
 from vllm_gaudi.cache.fp8_scales import Fp8Scales
@@ -51,6 +53,17 @@ class LayerAttention:
         share(*(weight for weight in self.weights if weight is not None))
         self.source = source
         self.writes = source is None
+
+    def pass_through(self, channels: int) -> None:
+        """Gives a latent so many more channels, which each head's key and value then have too, unchanged."""
+        spec = self.spec
+        expansion = self.weights.expansion()
+        assert expansion is not None
+        expansion = expansion.passing_through(channels)
+        share(*expansion)
+        self.weights = LayerWeights(self.weights.sinks, *expansion)
+        sizes = (spec.query_size + channels, spec.result_size + channels)
+        self.spec = replace(spec, head_size=spec.head_size + channels, expanded_sizes=sizes)
 
     def block_bytes(self, block_size: int) -> int:
         return self.spec.block_bytes(block_size)

@@ -29,8 +29,17 @@ class HeldExperts(NamedTuple):
     stacked: StackedExperts | None = None  # the same memory
 
 
+class Detour(Protocol):
+    """It is another way to run a layer's experts, which some steps need."""
+
+    def is_needed(self) -> bool: ...
+
+    def __call__(self, x: Tensor, weights: Tensor, ids: Tensor) -> Tensor: ...
+
+
 class LayerExperts:
     opaque: "ExpertsOp"
+    detour: Detour | None = None
 
     def __init__(self, held: HeldExperts, kernels: Kernels, total: int, most_gathered: int, compiler: Compiler) -> None:
         """`total` experts are here and on other ranks. Up to `most_gathered` tokens gather theirs."""
@@ -86,7 +95,11 @@ class ExpertsOp(Opaque):
 
         real_tokens = current_step().real_tokens
         if real_tokens is not None:
+            if layer.detour and layer.detour.is_needed():
+                return layer.detour(inputs, weights, ids)
             return run_rows(round_up(ladder, real_tokens))
+        if layer.detour:
+            layer.detour(inputs, weights, ids)
         for rows in ladder[:-1]:
             run_rows(rows)
         if tokens == self._most_tokens and 0 < layer.most_gathered < tokens:

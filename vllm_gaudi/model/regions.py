@@ -41,6 +41,12 @@ class CompiledModel:
 
         Gives the final states, and any that the model was told to keep of inner layers.
         """
+        result = self.call(positions, embeddings, layer_inputs)
+        hidden, inner_states = result if isinstance(result, tuple) else (result, ())
+        return self.final_states(hidden), tuple(inner_states)
+
+    def call(self, positions: Tensor, embeddings: Tensor, layer_inputs: Sequence[Tensor]) -> Any:
+        """Gives whatever the model's own `forward` does."""
         arguments = {
             "input_ids": None,
             "positions": positions,
@@ -48,11 +54,8 @@ class CompiledModel:
             "inputs_embeds": embeddings,
         }
         if self.layer_inputs:
-            result = self.layer_inputs.call(self.module, layer_inputs, **arguments)
-        else:
-            result = self.module(**arguments)
-        hidden, inner_states = result if isinstance(result, tuple) else (result, ())
-        return self.final_states(hidden), tuple(inner_states)
+            return self.layer_inputs.call(self.module, layer_inputs, **arguments)
+        return self.module(**arguments)
 
 
 class CompiledEncoder(CompiledModel):

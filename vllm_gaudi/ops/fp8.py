@@ -33,6 +33,9 @@ class Fp8Matrix:
     input_scale: Tensor | None  # [], float32. Without one each token gets its own, so neighbours never matter.
     limit: float
 
+    def widened(self, dtype: torch.dtype) -> Tensor:
+        return (self.codes.float() * self.scales[:, None]).to(dtype)
+
     def round_input(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Gives [tokens, columns] in FP8, and the scale that restores it."""
         return rounded(x, self.input_scale, self.limit)

@@ -20,6 +20,16 @@ class Expansion(NamedTuple):
     to_keys: Tensor  # [heads, key size without the rotary part, latent]
     to_values: Tensor  # [heads, value size, latent]
 
+    def passing_through(self, channels: int) -> "Expansion":
+        """Gives matrices for a latent with further channels at its end, which join those of each key and value."""
+
+        def widened(matrices: Tensor) -> Tensor:
+            heads, _, latent_size = matrices.shape
+            copying = F.pad(torch.eye(channels, dtype=matrices.dtype, device="cpu"), (latent_size, 0))
+            return torch.cat((F.pad(matrices, (0, channels)), copying.to(matrices.device).expand(heads, -1, -1)), dim=1)
+
+        return Expansion(widened(self.to_keys), widened(self.to_values))
+
     def absorb(self, query: Tensor) -> Tensor:
         """Takes [tokens, heads, key size], and gives queries as wide as a cached vector."""
         plain_size = self.to_keys.shape[1]

@@ -10,7 +10,7 @@ from tests.support.toy import LIMITS, WIDTH, Layer, Toy, plan, request, toy_runn
 from vllm_gaudi.compile.compiler import Compiler
 from vllm_gaudi.features.lora.adapter import Adapter
 from vllm_gaudi.features.lora.linear import FEW_SLOTS, LowRank, Pair, SlotSpace
-from vllm_gaudi.features.lora.slots import AdapterSlots
+from vllm_gaudi.features.lora.slots import AdapterSlots, Holders
 from vllm_gaudi.runner.warmup import every_shape, warm_up
 from vllm_gaudi.step.buckets import Limits
 
@@ -31,7 +31,7 @@ def test_each_token_gets_its_own_adapter_and_nothing_compiles(card, compiled):
     bridge.clear_findings()
     model = Toy(depth=1, layer=Adapted)
     low_rank = model.layers[0].low_rank = LowRank(WIDTH, (24, 8), SPACE, Compiler(card, enabled=False))
-    slots = AdapterSlots([low_rank], SPACE, 8, card)
+    slots = AdapterSlots(Holders([low_rank]), SPACE, 8, card)
     runner = toy_runner(card, compiled, model, EIGHT_ROWS, parts=[slots])
     warm_up(runner, every_shape(runner), show_progress=False)
     runner.monitor.start(strict=True)

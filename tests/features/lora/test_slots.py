@@ -6,7 +6,7 @@ import torch
 
 from vllm_gaudi.features.lora.adapter import Adapter
 from vllm_gaudi.features.lora.linear import SlotSpace
-from vllm_gaudi.features.lora.slots import AdapterSlots
+from vllm_gaudi.features.lora.slots import AdapterSlots, Holders
 from vllm_gaudi.step.types import Request
 
 SPACE = SlotSpace(slots=3, rank=2, dtype=torch.float32)
@@ -26,7 +26,7 @@ class Layer:
 def test_each_token_finds_its_own_adapter_and_one_in_place_is_not_copied_again(cpu, seed):
     rng = random.Random(seed)
     layer = Layer()
-    slots = AdapterSlots([layer], SPACE, 8, cpu)
+    slots = AdapterSlots(Holders([layer]), SPACE, 8, cpu)
     names = [None] * 8
     for _ in range(200):
         row = rng.randrange(8)

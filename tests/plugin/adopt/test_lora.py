@@ -17,7 +17,7 @@ from tests.support.offline import (
     open_llm,
 )
 from tests.support.processes import Child, isolated
-from tests.support.quantized import FEW_EXPERTS, assert_like_twin, quantized
+from tests.support.quantized import assert_like_twin, quantized
 
 slow = pytest.mark.slow
 OWN_PROMPTS = PROMPTS[1:7:2]
@@ -86,15 +86,11 @@ def test_over_quantized_weights(scheme, ranks):
 
 OTHER_MODELS = {
     "phi3": ("qkv_proj", "o_proj", "gate_up_proj", "down_proj"),  # its checkpoint has them fused
-    "qwen3_moe": ATTENTION,
     "gemma2": "all-linear",
     "gemma4": "all-linear",
     "gemma4_e4b": ATTENTION,  # whose later layers have no keys of their own
-    "gpt_oss": ATTENTION,
-    "deepseek_v3": ("o_proj",),
     "qwen3_5": r".*language_model.*\.(q|k|v|o|gate|up|down)_proj",
     "qwen2_5_vl": r".*language_model.*_proj",
-    "granite4": ATTENTION,
 }
 
 
@@ -103,7 +99,7 @@ OTHER_MODELS = {
     "name", [name if name in ("phi3", "gemma4") else pytest.param(name, marks=slow) for name in OTHER_MODELS]
 )
 def test_other_models(name, ranks):
-    model = tiny(name, **(FEW_EXPERTS if name == "deepseek_v3" else {}))
+    model = tiny(name)
     adapters = [make_adapter(model[1], targets=OTHER_MODELS[name])]
     check(DEVICES[-1], model, adapters, tensor_parallel_size=ranks, **EAGER, **flags_of(name))
 

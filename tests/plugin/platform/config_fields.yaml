@@ -201,19 +201,17 @@ speculative_config:
     vLLM refuses it: tensor_parallel_size
 
 lora_config:
-  served: max_lora_rank max_loras max_cpu_loras target_modules
+  served: max_lora_rank max_loras max_cpu_loras target_modules +max_expert_lora_rank
   refused:
     default_mm_loras: {image: folder}
-    +enable_embedding_modules: true
-    enable_mixed_moe_lora_format: true
     enable_moe_shared_loras: true
     enable_tower_connector_lora: true
     fully_sharded_loras: true
-    +max_expert_lora_rank: 8
     specialize_active_lora: true
   refused elsewhere: lora_dtype
   harmless:
     it tunes a GPU kernel: +split_k_reduction
+    we take such adapters anyway: +enable_embedding_modules enable_mixed_moe_lora_format
     it needs LoRA for pooling models: +max_lora_cls_labels
 
 attention_config:

@@ -52,8 +52,8 @@ def ask_in_turn(folder, **options):
     return answers, list(hits)
 
 
-def check_turns(device_type, name, **options):
-    folder, judge = tiny(name)
+def check_turns(device_type, name, changes=(), **options):
+    folder, judge = tiny(name, **dict(changes))
     answers, hits = isolated(device_type, ask_in_turn, folder, **flags_of(name), **options)
     assert_answers(judge, answers)
     assert hits == [hit for _, hit in ASKED]
@@ -74,7 +74,6 @@ def test_the_same_for_every_state_layer(name):
     "options",
     [
         {"tensor_parallel_size": 2},
-        {"pipeline_parallel_size": 2},
         {"enable_chunked_prefill": False, "max_num_batched_tokens": 128},
         {"speculative_config": NGRAMS},
     ],
@@ -82,6 +81,12 @@ def test_the_same_for_every_state_layer(name):
 )
 def test_the_same_beside_other_options(options):
     check_turns(DEVICES[-1], "qwen3_next", **options, **EAGER)
+
+
+@slow
+def test_the_same_in_a_pipeline_whose_last_stage_has_no_state():
+    changes = {"num_hidden_layers": 4, "layer_types": ("linear_attention", *["full_attention"] * 3)}
+    check_turns(DEVICES[0], "qwen3_next", changes, pipeline_parallel_size=2, **EAGER)
 
 
 @slow

@@ -1,18 +1,23 @@
 """Models with images through the offline engine, against transformers."""
 
 import itertools
+import json
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from tests.support.adapters import make_adapter
 from tests.support.devices import DEVICES, needs_standin
-from tests.support.models import byte_tokenizer
+from tests.support.heads import head
+from tests.support.models import byte_tokenizer, tiny
 from tests.support.offline import EAGER, only_start, open_llm, worker_of
 from tests.support.pooling import open_pooler
 from tests.support.processes import Child, isolated
-from tests.support.speculation import NGRAMS
+from tests.support.quantized import rewritten
+from tests.support.speculation import NGRAMS, by_model
 from tests.support.vision import LIMITS, VISION, VisionJudge, ask, picture, tiny_vision
 from vllm_gaudi.features.images.placing import ImagePlacer
 
@@ -84,6 +89,36 @@ def test_two_ranks(device_type, name):
 @pytest.mark.parametrize("name", ["gemma3", "qwen2_5_vl"])
 def test_with_ngram_drafts(device_type, name):
     assert_served(device_type, name, speculative_config=NGRAMS, **EAGER)
+
+
+@slow
+@pytest.mark.parametrize("name", ["gemma3", "qwen3_5"])
+def test_with_a_draft_model(name):
+    vocabulary = tiny_vision(name)[1].model.config.text_config.vocab_size
+    asked = by_model(tiny("qwen3", vocab_size=vocabulary)[0])
+    assert_served(DEVICES[-1], name, speculative_config=asked, async_scheduling=True, **EAGER)
+
+
+def test_with_an_mtp_head():
+    folder, judge = tiny_vision("qwen3_5")
+    prompts = list(map(judge.prompt, PROMPTS))
+    asked = head("qwen3_5").asked
+    answers, _ = isolated(DEVICES[0], ask_under_pressure, with_mtp(folder), prompts, speculative_config=asked, **EAGER)
+    judge.assert_answers(2 * PROMPTS, answers)
+
+
+def with_mtp(folder):
+    """Its head was made for another model of the same sizes."""
+    saved = load_file(Path(head("qwen3_5").folder, "model.safetensors"))
+    text = {**json.loads(Path(folder, "config.json").read_text())["text_config"], "mtp_num_hidden_layers": 1}
+    own = {name: each for name, each in saved.items() if name.startswith("mtp.")}
+    return rewritten(folder, lambda tensors: tensors.update(own), text_config=text)
+
+
+@slow
+@pytest.mark.parametrize(("name", "options"), [("smolvlm", EAGER), ("qwen2_5_vl", EAGER), ("qwen3_vl", {})])
+def test_in_a_pipeline(name, options):
+    assert not assert_served(DEVICES[-1], name, pipeline_parallel_size=2, **options) or options
 
 
 @slow

@@ -1,17 +1,22 @@
 """Fits a saved adapter to the model, and cuts out this rank's share."""
 
 import hashlib
+import json
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from vllm_gaudi.features.lora.expert_files import EXPERTS_MODULE, fit_experts
+from vllm_gaudi.features.lora.experts import ExpertsShape
 from vllm_gaudi.features.lora.linear import Pair, SlotSpace
 from vllm_gaudi.features.lora.peft_files import AdapterError, Saved
 from vllm_gaudi.weights.share import Span
+
+Pairs = Mapping[int, Sequence[Pair | None]]
 
 
 class Target(NamedTuple):
@@ -19,89 +24,180 @@ class Target(NamedTuple):
 
     layer: int
     inputs: Span
-    outputs: Mapping[int, Span]  # by projection of that layer
+    outputs: Mapping[int, Sequence[Span]]  # by projection of that layer: the rows that it has, in its order
     projections: int  # that the layer has
+
+
+class TableTarget(NamedTuple):
+    weight: Tensor  # this rank's rows of the model's own, and any padding
+    rows: Span
+    place: int | None  # among those that have room for a table in each slot
+
+
+@dataclass
+class Targets:
+    linear: dict[str, Target] = field(default_factory=dict)  # in the model's order
+    tables: dict[str, TableTarget] = field(default_factory=dict)
+    experts: dict[int, ExpertsShape] = field(default_factory=dict)  # by the depth of their layer
+    expert_rank: int = 0
+    rename: Callable[[str], str] = str  # gives their name for a checkpoint's module
+    is_elsewhere: Callable[[str], bool] = lambda module: False  # on another stage of a pipeline
 
 
 @dataclass(frozen=True, eq=False)
 class Adapter:
     fingerprint: int  # equal on all ranks, and for equal weights
-    pairs: Mapping[int, Sequence[Pair | None]]  # by layer
+    pairs: Pairs  # by layer
+    expert_pairs: Pairs = field(default_factory=dict)  # by depth
+    tables: Mapping[int, Tensor] = field(default_factory=dict)  # by place
+
+
+class Fitted(NamedTuple):
+    adapter: Adapter
+    base_tables: dict[str, tuple[Tensor, Tensor]]  # by module: the adapter's rows, and the model's on the device
+
+    def checked(self) -> Adapter:
+        """It reads the device, so it must run between two steps."""
+        for module, (saved, own) in self.base_tables.items():
+            # Either may have been rounded to 16 bits on its way.
+            if not torch.allclose(saved, own.cpu()[: len(saved)], rtol=2**-6, atol=2**-14):
+                raise AdapterError(f"it was trained on other weights of {module} than the model's. Merge it")
+        return self.adapter
 
 
 class Fitter:
-    def __init__(self, targets: Mapping[str, Target], rename: Callable[[str], str], space: SlotSpace) -> None:
-        """`targets` are in the model's order. `rename` gives their name for a checkpoint's module."""
+    def __init__(self, targets: Targets, space: SlotSpace) -> None:
         self._targets = targets
-        self._rename = rename
+        self._rename = targets.rename
         self._space = space
 
-    def __call__(self, saved: Saved) -> Adapter:
-        digest = hashlib.blake2b(digest_size=7)
-        pairs: dict[int, list[tuple[Tensor, Tensor] | None]] = {}
-        saved = self._without_idle_modules(saved)
+    def __call__(self, whole: Saved) -> Fitted:
+        saved = self._own_part(self._without_idle_modules(whole))
+        pairs: dict[int, list[Pair | None]] = {}
+        of_experts: dict[int, list[str]] = {}
         for module, (a, b) in saved.matrices.items():
+            if self._is_of_experts(module):
+                of_experts.setdefault(depth_of(module), []).append(module)
+                continue
             target = self._target(module, a, b)
-            a = a.to(self._space.dtype)
-            b = (b.float() * saved.scale(module)).to(self._space.dtype)
-            if not (a.isfinite().all() and b.isfinite().all()):
-                raise AdapterError(f"the weights of {module} are not finite in {self._space.dtype}")
-            digest.update(module.encode())
-            for matrix in (a, b):
-                digest.update(matrix.flatten().view(torch.uint8).numpy().data)
+            b = b.float() * saved.scale(module)
             own = pairs.setdefault(target.layer, [None] * target.projections)
-            for projection, rows in target.outputs.items():
-                own[projection] = (a[:, target.inputs.entries(1)].clone(), b[rows.entries(1)].T.clone())
-        self._require_depth(saved)
-        fitted = {layer: [pair and Pair(*pair) for pair in own] for layer, own in _paged_out(pairs).items()}
-        return Adapter(1 + int.from_bytes(digest.digest(), "big"), fitted)
+            for projection, spans in target.outputs.items():
+                own_b = torch.cat([b[rows.entries(1)] for rows in spans]).T
+                own[projection] = self._stored_pair(module, Pair(a[:, target.inputs.entries(1)], own_b))
+        expert_pairs = {depth: self._fit_experts(saved, depth, modules) for depth, modules in of_experts.items()}
+        self._require_depth(whole)
+        tables = dict(self._fit_tables(saved))
+        base_tables = {
+            module: (self._own_rows(module, table), self._table(module).weight)
+            for module, table in saved.base_tables.items()
+        }
+        return Fitted(Adapter(_fingerprint(whole), *_paged_out((pairs, expert_pairs, tables))), base_tables)
+
+    def _is_of_experts(self, module: str) -> bool:
+        return bool(EXPERTS_MODULE.fullmatch(module)) and depth_of(module) in self._targets.experts
 
     def _without_idle_modules(self, saved: Saved) -> Saved:
         """A module that changes nothing needs no slot. An adapter that has only such modules is still refused."""
         needed = {
             module: pair
             for module, pair in saved.matrices.items()
-            if self._rename(module) in self._targets or not saved.is_untrained(module)
+            if self._rename(module) in self._targets.linear
+            or self._is_of_experts(module)
+            or self._targets.is_elsewhere(module)
+            or not saved.is_untrained(module)
         }
-        return saved._replace(matrices=needed) if needed else saved
+        return saved._replace(matrices=needed) if needed or saved.tables else saved
+
+    def _own_part(self, saved: Saved) -> Saved:
+        def own(by_module: dict[str, Any]) -> dict[str, Any]:
+            return {module: each for module, each in by_module.items() if not self._targets.is_elsewhere(module)}
+
+        return Saved(saved.config, own(saved.matrices), own(saved.tables), own(saved.base_tables))
+
+    def _stored(self, module: str, matrix: Tensor) -> Tensor:
+        stored = matrix.to(self._space.dtype, memory_format=torch.contiguous_format, copy=True)
+        if not stored.isfinite().all():
+            raise AdapterError(f"the weights of {module} are not finite in {self._space.dtype}")
+        return stored
+
+    def _stored_pair(self, module: str, pair: Pair | None) -> Pair | None:
+        return pair and Pair(*(self._stored(module, half) for half in pair))
 
     def _target(self, module: str, a: Tensor, b: Tensor) -> Target:
-        target = self._targets.get(self._rename(module))
+        target = self._targets.linear.get(self._rename(module))
         if target is None:
             raise AdapterError(
-                f"it changes {module}, which this model lacks or takes no adapter on. Only the linear layers of "
-                "attention and dense MLPs do, within --lora-target-modules: no experts, routers, embeddings, head, "
-                "or layers that every rank holds whole"
+                f"it changes {module}, which this model lacks or takes no adapter on. Only the language model's linear "
+                "layers, experts, embeddings and head do, within --lora-target-modules"
             )
         rank = len(a)
         if rank > self._space.rank:
             raise AdapterError(f"{module} has rank {rank}, and --max-lora-rank is {self._space.rank}")
-        needed = [[rank, target.inputs.whole], [next(iter(target.outputs.values())).whole, rank]]
+        needed = [[rank, target.inputs.whole], [next(iter(target.outputs.values()))[0].whole, rank]]
         if (found := [list(a.shape), list(b.shape)]) != needed:
             raise AdapterError(f"it is for another model: {module} has the shapes {found}, and not {needed}")
         return target
 
+    def _fit_experts(self, saved: Saved, depth: int, modules: list[str]) -> list[Pair | None]:
+        fitted = fit_experts(saved, modules, self._targets.experts[depth], self._targets.expert_rank)
+        return [self._stored_pair(modules[0], pair) for pair in fitted]
+
+    def _table(self, module: str) -> TableTarget:
+        target = self._targets.tables.get(self._rename(module))
+        if target is None:
+            raise AdapterError(
+                f"it has the whole of {module}. Only the embeddings and the head can be, within --lora-target-modules"
+            )
+        return target
+
+    def _own_rows(self, module: str, table: Tensor) -> Tensor:
+        target = self._table(module)
+        needed = [target.rows.whole, target.weight.shape[1]]
+        if list(table.shape) != needed:
+            raise AdapterError(f"it is for another vocabulary: {module} is {list(table.shape)}, and not {needed}")
+        return self._stored(module, table[target.rows.entries(1)])
+
+    def _fit_tables(self, saved: Saved) -> Iterator[tuple[int, Tensor]]:
+        for module, table in saved.tables.items():
+            place = self._table(module).place
+            if place is None:
+                raise AdapterError(f"it has trained the whole of {module}. Start with VLLM_GAUDI_TRAINED_TABLES=1")
+            yield place, self._own_rows(module, table)
+
     def _require_depth(self, saved: Saved) -> None:
         """An adapter for a model as wide as this one, but with fewer layers, fits in every other way."""
         config = saved.config
-        if config.get("layers_to_transform") is not None or config.get("exclude_modules"):
+        if config.get("layers_to_transform") is not None or config.get("exclude_modules") or not saved.matrices:
             return
-        deepest = max(saved.matrices, key=_depth)
-        for depth in range(_depth(deepest) + 1, max(map(_depth, self._targets)) + 1):
-            module = deepest.replace(f".{_depth(deepest)}.", f".{depth}.", 1)
-            if self._rename(module) in self._targets and saved.is_meant_to_change(module):
-                raise AdapterError(f"it is for another model, or cut short: it has nothing for {module}")
+        deepest = max(map(depth_of, saved.matrices))
+        for last in (module for module in saved.matrices if f".{deepest}." in module):
+            for depth in range(deepest + 1, max(map(depth_of, self._targets.linear), default=0) + 1):
+                module = last.replace(f".{deepest}.", f".{depth}.", 1)
+                if self._rename(module) in self._targets.linear and saved.is_meant_to_change(module):
+                    raise AdapterError(f"it is for another model, or cut short: it has nothing for {module}")
 
 
-def _depth(name: str) -> int:
+def depth_of(name: str) -> int:
     return next((int(part) for part in name.split(".") if part.isdigit()), 0)
 
 
-def _paged_out(pairs: dict[int, list]) -> dict[int, list]:
-    """Gives the same pairs, mapped from a file without a name.
+def _fingerprint(saved: Saved) -> int:
+    digest = hashlib.blake2b(digest_size=7)
+    digest.update(json.dumps(saved.config.get("alpha_pattern") or {}).encode())  # which also scales experts
+    weights = {module: (a, b.float() * saved.scale(module)) for module, (a, b) in saved.matrices.items()}
+    for module, tensors in (*weights.items(), *((module, (table,)) for module, table in saved.tables.items())):
+        digest.update(module.encode())
+        for tensor in tensors:
+            digest.update(tensor.float().contiguous().numpy().data)
+    return 1 + int.from_bytes(digest.digest(), "big")
+
+
+def _paged_out(parts: tuple) -> tuple:
+    """Gives the same tensors, mapped from a file without a name.
 
     So the system keeps in memory only what it has room for.
     """
     with tempfile.NamedTemporaryFile() as file:
-        torch.save(pairs, file.name)
-        return torch.load(file.name, mmap=True, weights_only=True)
+        torch.save(parts, file.name)
+        return torch.load(file.name, mmap=True, weights_only=False)  # it has just been written here

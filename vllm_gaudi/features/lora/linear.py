@@ -45,15 +45,18 @@ class LowRank:
         self._sizes = (len(outputs) * inputs, *outputs)  # of an upload's columns
         self._a = torch.zeros(len(outputs) * self._columns, inputs, dtype=space.dtype, device=self._device)
         self._bs = [self._a.new_zeros(self._columns, size) for size in outputs]
-        owners = torch.arange(1, space.slots + 1, device="cpu").repeat_interleave(space.rank).repeat(len(outputs))
-        self._owners = owners.to(self._device)
+        self._owners = owners_of_rows(space.slots, space.rank).repeat(len(outputs)).to(self._device)
         self._store = compiler.compile(self._store_slot)
 
     def __call__(self, x: Tensor) -> Tensor:
         """Gives the term to add to the layer's result, and is traced."""
         slots = step_input(SLOTS_INPUT)
+        x = x.to(self._space.dtype)  # a router may work in float32
         if self._space.gathers and step_size(SLOT_COUNT) < self._space.slots:
             return gathered_term(x, slots, self._a, self._bs, step_input(GATHERED_ROWS), step_input(GATHERED_OWNERS))
+        return self.for_slots(x, slots)
+
+    def for_slots(self, x: Tensor, slots: Tensor) -> Tensor:
         return _term(x, slots, self._a, self._bs, self._owners)
 
     def fill(self, slot_rows: Tensor, pairs: Sequence[Pair | None]) -> None:
@@ -65,8 +68,8 @@ class LowRank:
         all_a, *bs = packed.split(self._sizes, dim=1)
         for a, b, pair in zip(all_a.chunk(len(bs), dim=1), bs, pairs, strict=False):
             if pair is not None:
-                a[: len(pair.a)] = pair.a
-                b[: len(pair.b)] = pair.b
+                a[: len(pair.a), : pair.a.shape[1]] = pair.a  # a vocabulary is padded
+                b[: len(pair.b), : pair.b.shape[1]] = pair.b
         self._store(slot_rows, packed.to(self._device, non_blocking=True))
 
     def _store_slot(self, slot_rows: Tensor, packed: Tensor) -> None:
@@ -75,6 +78,10 @@ class LowRank:
         self._a.index_copy_(0, rows_of_a.flatten(), all_a.reshape(-1, self._a.shape[1]))
         for stored, b in zip(self._bs, bs, strict=True):
             stored.index_copy_(0, slot_rows, b)
+
+
+def owners_of_rows(slots: int, rank: int) -> Tensor:
+    return torch.arange(1, slots + 1, device="cpu").repeat_interleave(rank)
 
 
 def gathered_term(x: Tensor, slots: Tensor, a: Tensor, bs: Sequence[Tensor], rows: Tensor, owners: Tensor) -> Tensor:

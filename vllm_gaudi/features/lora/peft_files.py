@@ -1,4 +1,4 @@
-"""Reads an adapter's folder as peft saves it, and refuses the kinds that are more than W + scale * B A."""
+"""Reads an adapter's folder as peft saves it, and refuses the kinds that are more than W + scale * B A, or a new W."""
 
 import json
 import math
@@ -11,12 +11,11 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-_MATRIX = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])\.weight")
+_MATRIX = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_(?:embedding_)?([AB])(?:\.weight)?")
+_TABLE = re.compile(r"(?:base_model\.model\.)?(.+?)(?:\.modules_to_save|(\.base_layer|\.original_module))?\.weight")
 _NOT_APPLIED = {
     "use_dora": "DoRA",
-    "modules_to_save": "whole modules",
     "lora_bias": "biases",
-    "target_parameters": "experts",
     "layer_replication": "repeated layers",
     "alora_invocation_tokens": "activation by tokens",
     "trainable_token_indices": "trained tokens",
@@ -32,11 +31,14 @@ class AdapterError(ValueError):
 class Saved(NamedTuple):
     config: dict[str, Any]
     matrices: dict[str, tuple[Tensor, Tensor]]  # A and B, by the name of their module
+    tables: dict[str, Tensor]  # the weights of modules that were trained whole
+    base_tables: dict[str, Tensor]  # the base model's embeddings and head, which peft saves beside an adapter for them
 
-    def scale(self, module: str) -> float:
+    def scale(self, module: str, rank: int | None = None) -> float:
+        """A parameter that is no module has its `rank` given."""
         patterns = self.config.get("alpha_pattern") or {}
-        own_alphas = (alpha for pattern, alpha in patterns.items() if re.fullmatch(rf"(.*\.)?({pattern})", module))
-        rank = len(self.matrices[module][0])
+        own_alphas = (alpha for pattern, alpha in patterns.items() if _is_named(module, pattern))
+        rank = rank or len(self.matrices[module][0])
         return next(own_alphas, self.config["lora_alpha"]) / (
             math.sqrt(rank) if self.config.get("use_rslora") else rank
         )
@@ -52,6 +54,11 @@ class Saved(NamedTuple):
         return any(f".{module}".endswith(f".{name}") for name in named)
 
 
+def _is_named(module: str, pattern: str) -> bool:
+    """A router is no linear layer in transformers, so peft knows it by its weight."""
+    return any(re.fullmatch(rf"(.*\.)?({pattern})", name) for name in (module, f"{module}.weight"))
+
+
 def read_saved(folder: Path) -> Saved:
     config = _read(folder / "adapter_config.json", lambda file: json.loads(file.read_bytes()))
     _refuse_other_kinds(config)
@@ -61,17 +68,24 @@ def read_saved(folder: Path) -> Saved:
         tensors = _read(folder / "adapter_model.safetensors", lambda file: safetensors.torch.load(file.read_bytes()))
 
     halves: dict[str, dict[str, Tensor]] = {}
-    for name, tensor in tensors.items():
-        matrix = _MATRIX.fullmatch(name)
-        if matrix is None or tensor.dim() < 2 or not tensor.numel() or not tensor.is_floating_point():
-            raise AdapterError(f"{name} is no low-rank matrix of a linear layer, and only those are applied")
-        halves.setdefault(matrix[1], {})[matrix[2]] = tensor
-    if not halves:
+    tables: dict[str, Tensor] = {}
+    base_tables: dict[str, Tensor] = {}
+    for name, tensor in sorted(tensors.items()):
+        is_matrix = tensor.dim() >= 2 and tensor.numel() and tensor.is_floating_point()
+        if is_matrix and (half := _MATRIX.fullmatch(name)):
+            halves.setdefault(half[1], {})[half[2]] = tensor
+        elif is_matrix and (table := _TABLE.fullmatch(name)):
+            is_trained = not table[2] and table[1].endswith(tuple(config.get("modules_to_save") or ()))
+            (tables if is_trained else base_tables)[table[1]] = tensor
+        else:
+            raise AdapterError(f"{name} is no low-rank matrix, embedding or head, and only those are applied")
+    if not (halves or tables):
         raise AdapterError("it holds no weights")
     for module, own in halves.items():
         if len(own) < 2:
             raise AdapterError(f"{module} has only one of lora_A and lora_B")
-    return Saved(config, {module: (own["A"], own["B"]) for module, own in sorted(halves.items())})
+    matrices = {module: (own["A"], own["B"]) for module, own in sorted(halves.items())}
+    return Saved(config, matrices, tables, base_tables)
 
 
 def _read(file: Path, parse: Callable[[Path], Mapping[str, Any]]) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from vllm_gaudi.model.regions import CompiledModel, Embedded
 class PipelineModel(CompiledModel):
     """A later rank takes the states that are handed to it in place of embeddings, and an earlier one gives its own."""
 
+    whole: CompiledModel  # as it would begin a step without a pipeline
     handed_over: Mapping[str, Tensor]  # one token's, by name
     bundle: Callable[[dict[str, Tensor]], object]  # makes of them what the model takes
     link: PipelineLink
@@ -20,21 +21,19 @@ class PipelineModel(CompiledModel):
 
     def embed(self, ids: Tensor, inputs: Mapping[str, Tensor]) -> Embedded:
         if self.is_first:
-            return super().embed(ids, inputs)
+            return self.whole.embed(ids, inputs)
         first, *others = (each.new_zeros(ids.shape[0], *each.shape[1:]) for each in self.handed_over.values())
         return first, None, *others
 
     def run(
         self, positions: Tensor, embeddings: Tensor, layer_inputs: Sequence[Tensor]
     ) -> tuple[Tensor, tuple[Tensor, ...]]:
-        inputs: dict[str, object]
         if self.is_first:
-            inputs = {"inputs_embeds": embeddings, "intermediate_tensors": None}
+            result = self.whole.call(positions, embeddings, layer_inputs)
         else:
             self.link.receive_states((embeddings, *layer_inputs))
-            received = dict(zip(self.handed_over, (embeddings, *layer_inputs), strict=True))
-            inputs = {"inputs_embeds": None, "intermediate_tensors": self.bundle(received)}
-        result = self.module(input_ids=None, positions=positions, **inputs)
+            received = self.bundle(dict(zip(self.handed_over, (embeddings, *layer_inputs), strict=True)))
+            result = self.module(input_ids=None, positions=positions, inputs_embeds=None, intermediate_tensors=received)
         if self.link.is_last:
             return self.final_states(result), ()
         made = [result[name].to(each.dtype) for name, each in self.handed_over.items()]

@@ -3,7 +3,7 @@
 This one only projects and rotates. `cache.sparse` scores and chooses, in the model's dtype, as transformers does.
 """
 
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -20,6 +20,7 @@ _NORM_EPSILON = 1e-6
 class Indexer(nn.Module):
     """Its layers have the names under which vLLM's loader looks for them."""
 
+    packed_modules_mapping: ClassVar = {"wk_weights_proj": ["wk", "weights_proj"]}  # for adapters
     attention: SparseAttention  # its layer's, once that is adopted
 
     def __init__(

@@ -18,6 +18,7 @@ from vllm_gaudi.cache.sparse.layer import SparseAttention
 from vllm_gaudi.cache.spec import AttentionSpec
 from vllm_gaudi.device.base import Device
 from vllm_gaudi.errors import refuse_any
+from vllm_gaudi.features.lora.latent import LatentLowRank
 from vllm_gaudi.ops import AttentionRule
 from vllm_gaudi.ops.latent import Expansion
 from vllm_gaudi.plugin.adopt.adopter import Adopter, type_name
@@ -39,6 +40,7 @@ class LatentAttention(nn.Module, AttentionLayerBase):
     """It is the child of vLLM's wrapper, which projects, norms and rotates."""
 
     paged: LayerAttention
+    low_rank: LatentLowRank | None = None
 
     def __init__(
         self,
@@ -86,9 +88,12 @@ class LatentAttention(nn.Module, AttentionLayerBase):
         if isinstance(kv_b_proj.quant_method, QuantizedLinear):
             kv_b_proj.quant_method.load_unpacked()
 
+    @property
+    def expanding(self) -> ColumnParallelLinear:
+        return self._expansion[0]
+
     def take_weights(self, device: Device) -> None:
-        (expansion,) = self._expansion
-        weight = expansion.get_parameter("weight")
+        weight = self.expanding.get_parameter("weight")
         by_head = weight.data.unflatten(0, (self.spec.heads, -1))
         matrices = [part.clone(memory_format=torch.contiguous_format) for part in by_head.split(self.expanded_rows, 1)]
         weight.data = by_head.new_empty(0)
@@ -99,10 +104,18 @@ class LatentAttention(nn.Module, AttentionLayerBase):
             for indexer in self._indexers:
                 indexer.attention = self.paged
 
+    def take_low_rank(self, low_rank: LatentLowRank) -> None:
+        self.low_rank = low_rank
+        self.paged.pass_through(low_rank.rank)
+
     def forward(self, query: Tensor, latent: Tensor, rotary_key: Tensor, **others: object) -> Tensor:
         """Takes [tokens, heads, size], [tokens, latent] and [tokens, 1, rotary size], and gives all heads' values."""
+        if self.low_rank is not None:
+            query = self.low_rank.widen_query(query)
+            latent = self.low_rank.widen_latent(latent)
         key = torch.cat((latent, rotary_key.flatten(1)), dim=-1)
-        return self.paged(query, key, key)
+        attended = self.paged(query, key, key)
+        return attended if self.low_rank is None else self.low_rank.narrow_result(attended)
 
     def get_attn_backend(self) -> type:
         return GaudiAttentionBackend

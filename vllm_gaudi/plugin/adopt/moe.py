@@ -15,7 +15,7 @@ from vllm_gaudi.device.base import Device
 from vllm_gaudi.device.card import Card
 from vllm_gaudi.errors import refuse_any
 from vllm_gaudi.log import logger
-from vllm_gaudi.model.experts import ExpertsOp, HeldExperts, LayerExperts, ListedExperts
+from vllm_gaudi.model.experts import Detour, ExpertsOp, HeldExperts, LayerExperts, ListedExperts
 from vllm_gaudi.ops import Experts, Gating, Kernels, Routing, select_gating
 from vllm_gaudi.ops.gathered_moe import StackedExperts, views_of
 from vllm_gaudi.ops.moe import ACTIVATIONS, CLAMPED, FUSED_CALLS, UNGATED
@@ -37,7 +37,8 @@ class GaudiMoERunner(MoERunner):
     experts: ListedExperts
     stacked: StackedExperts | None
     kernels: Kernels
-    apart: LayerExperts | None = None  # on a card
+    apart: LayerExperts | None = None  # on a card, or with a detour
+    detour: Detour | None = None
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -136,10 +137,11 @@ def launch_experts_apart(model: nn.Module, buckets: Buckets, compiler: Compiler)
     for_those = compiler if compiler.device.type != Card.type or compiler.enabled else Compiler(compiler.device)
     apart = []
     for layer in model.modules():
-        if isinstance(layer, GaudiMoERunner):
+        if isinstance(layer, GaudiMoERunner) and (isinstance(compiler.device, Card) or layer.detour):
             held = HeldExperts(layer.experts, layer.stacked)
             own = for_those if layer.lacks_eager_form else compiler
             layer.apart = LayerExperts(held, layer.kernels, layer.gating.routing.experts, layer.most_gathered(), own)
+            layer.apart.detour = layer.detour
             apart.append(layer.apart)
     if apart:
         ExpertsOp(apart, buckets, compiler)

@@ -15,6 +15,7 @@ from vllm_gaudi.model.regions import CompiledModel
 from vllm_gaudi.plugin.compat.version import Arrival
 from vllm_gaudi.runner.runner import Runner
 from vllm_gaudi.runner.tokens import TokenSource
+from vllm_gaudi.sampling.sampler import LogitsAt, logits_of
 from vllm_gaudi.step.buckets import Limits
 from vllm_gaudi.step.context import ModelScope
 from vllm_gaudi.step.head import Head
@@ -53,10 +54,11 @@ class Assembly:
     head: Head | None = None
     parts: list[Part] = field(default_factory=list)
     other_stacks: list[OtherStack] = field(default_factory=list)
+    around_logits: Callable[[LogitsAt], LogitsAt] | None = None  # to be set before the head is made
 
-    def replace_model(self, model: CompiledModel) -> None:
-        assert type(self.model) is CompiledModel, "two features have each changed the model, and must refuse each other"
-        self.model = model
+    def logits_at(self) -> LogitsAt:
+        plain = logits_of(self.model.module.compute_logits)
+        return self.around_logits(plain) if self.around_logits else plain
 
 
 class Feature:

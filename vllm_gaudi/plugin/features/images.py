@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from vllm.config import SchedulerConfig, VllmConfig
+from vllm.distributed import get_pp_group
 from vllm.model_executor.layers.rotary_embedding import MRotaryEmbedding
 from vllm.model_executor.models.interfaces import SupportsMRoPE, SupportsMultiModal
 from vllm.multimodal import MULTIMODAL_REGISTRY
@@ -17,6 +18,7 @@ from vllm.multimodal.inputs import MultiModalFeatureSpec
 from vllm.v1.core.sched.output import SchedulerOutput
 
 from vllm_gaudi.cache.encoder.layer import encoder_layers
+from vllm_gaudi.cache.layer import attention_layers
 from vllm_gaudi.compile.compiler import Compiler
 from vllm_gaudi.config.settings import Settings
 from vllm_gaudi.errors import StartupError, refuse_any
@@ -52,18 +54,24 @@ class Images(Feature):
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        with setup.model_scope():
-            self.pool, self._sample = _build_pool(setup.model, setup.config, setup.compiler, setup.settings)
+        self.pool: ImagePool | None = None  # a later stage of a pipeline needs only the positions
+        for rotary in _multi_axis_rotaries(setup.model) if setup.config.model_config.uses_mrope else ():
+            give_each_axis_its_position(rotary)
+        if get_pp_group().is_first_rank:
+            with setup.model_scope():
+                self.pool, self._sample = _build_pool(setup.model, setup.config, setup.compiler, setup.settings)
 
     def build(self, assembly: Assembly) -> None:
         config = self.setup.config
-        assembly.replace_model(_with_images(assembly.model, self.setup.model, self._sample))
-        assembly.parts.append(ImagePlacer(self.pool, config.model_config.is_mm_prefix_lm))
+        if self.pool:
+            assembly.model = _with_images(assembly.model, self.setup.model, self._sample)
+            assembly.parts.append(ImagePlacer(self.pool, config.model_config.is_mm_prefix_lm))
         if config.model_config.uses_mrope:
             assembly.parts.append(AxisPositions(config.scheduler_config.max_num_seqs))
 
     def before_step(self, scheduled: SchedulerOutput) -> None:
-        self.pool.drop(scheduled.free_encoder_mm_hashes)
+        if self.pool:
+            self.pool.drop(scheduled.free_encoder_mm_hashes)
 
     def attach(self, request: Request, arrival: Arrival) -> Request:
         if not arrival.mm_features:
@@ -86,8 +94,6 @@ def _build_pool(
     device = compiler.device
     budget = MultiModalBudget(config, MULTIMODAL_REGISTRY)
     _refuse_other_designs(model, config, budget)
-    for rotary in _multi_axis_rotaries(model) if config.model_config.uses_mrope else ():
-        give_each_axis_its_position(rotary)
     most_tokens = min(budget.mm_max_toks_per_item["image"], config.model_config.max_model_len)
     if config.model_config.is_mm_prefix_lm:
         _require_room_for_an_image(config.scheduler_config, most_tokens)
@@ -156,6 +162,10 @@ def _with_images(compiled: CompiledModel, model: Any, sample: Tensor) -> Compile
     owner = owner_of_deepstack(model)
     layer_inputs = Deepstack(owner) if has_levels and owner is not None else compiled.layer_inputs
     compiled = ModelWithImages(compiled.module, compiled.first_layers, compiled.final_states, layer_inputs)
+
+    levels = sample.shape[1] // text.shape[1] - 1
+    is_cut = not get_pp_group().is_last_rank and levels > len(decoder_layers(model, attention_layers))
+    refuse_any({f"a first stage of fewer than the {levels} layers that take this model's images": is_cut})
 
     fits = owner is not None or not has_levels
     if fits:

@@ -14,6 +14,7 @@ from vllm_gaudi.cache.layer import attention_layers
 from vllm_gaudi.errors import refuse_any
 from vllm_gaudi.features.pipeline.link import PipelineLink
 from vllm_gaudi.features.pipeline.model import PipelineModel
+from vllm_gaudi.model.layer_inputs import TableInputs
 from vllm_gaudi.model.regions import CompiledModel, decoder_layers
 from vllm_gaudi.plugin.adopt.transformers_stage import cut_between_layers
 from vllm_gaudi.plugin.features.feature import Assembly, Feature
@@ -39,7 +40,7 @@ class Pipeline(Feature):
             group.device_group, token_group, group.ranks, group.rank_in_group, assembly.tokens.on_device
         )
         assembly.parts.append(self.link)
-        assembly.replace_model(self._own_share(assembly.model))
+        assembly.model = self._own_share(assembly.model)
         if not self.link.is_last:
             assembly.head = Head(self.setup.config.model_config.get_vocab_size())
 
@@ -63,7 +64,7 @@ class Pipeline(Feature):
             self.link.take_all_tokens()
 
     def _own_share(self, compiled: CompiledModel) -> PipelineModel:
-        refuse_any({"pipeline parallel with per-layer inputs": compiled.layer_inputs})
+        refuse_any({"pipeline parallel with per-layer inputs": isinstance(compiled.layer_inputs, TableInputs)})
         link = self.link
         model: Any = compiled.module
         device = torch.device(self.setup.compiler.device.type)
@@ -76,6 +77,7 @@ class Pipeline(Feature):
             model,
             compiled.first_layers if link.is_first else [],  # the others are handed a residual
             compiled.final_states,
+            whole=compiled,
             handed_over=handed_over,
             bundle=IntermediateTensors,
             link=link,

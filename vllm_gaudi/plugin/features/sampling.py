@@ -13,7 +13,7 @@ from vllm_gaudi.plugin.features.feature import Assembly, Feature, Setup
 from vllm_gaudi.plugin.features.sampler_config import sampler_config
 from vllm_gaudi.plugin.frontend.request_options import to_options
 from vllm_gaudi.runner.tokens import PlainTokens
-from vllm_gaudi.sampling.sampler import PlainSampler, logits_of
+from vllm_gaudi.sampling.sampler import PlainSampler
 from vllm_gaudi.step.types import Request
 
 
@@ -33,7 +33,7 @@ class Sampling(Feature):
             return
         assert isinstance(assembly.tokens, PlainTokens), "another source of tokens needs its own head"
         assembly.head = PlainSampler(
-            logits_of(assembly.model.module.compute_logits),
+            assembly.logits_at(),
             assembly.tokens.on_device,
             assembly.cache.buckets,
             sampler_config(self.setup.config),

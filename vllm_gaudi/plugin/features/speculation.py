@@ -17,7 +17,6 @@ from vllm_gaudi.plugin.compat.settled import dtype_of, present
 from vllm_gaudi.plugin.features.feature import Assembly, Feature, OtherStack, Setup
 from vllm_gaudi.plugin.features.sampler_config import sampler_config
 from vllm_gaudi.plugin.platform.speculation import MODELS, NGRAMS
-from vllm_gaudi.sampling.sampler import logits_of
 from vllm_gaudi.step.buckets import Limits
 
 
@@ -47,7 +46,7 @@ class Speculation(Feature):
         drafter = self._build_drafter(tokens.on_device)
         if isinstance(drafter, DraftModel):
             assembly.other_stacks.append(OtherStack(drafter.model.first_layers, drafter.follow))
-        logits_at = logits_of(assembly.model.module.compute_logits)
+        logits_at = assembly.logits_at()
         self.verifier = Verifier(logits_at, drafter, sampler_config(self.setup.config), self.setup.compiler)
         assembly.head = self.verifier
 

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from vllm_gaudi.plugin.platform.speculation import MODELS
-
 if TYPE_CHECKING:
     from vllm.config import ModelConfig, VllmConfig
 
@@ -46,7 +44,6 @@ def unsupported_media(config: VllmConfig) -> dict[str, object]:
     asked = {f"{name} input (--limit-mm-per-prompt)": media.get_limit_per_prompt(name) for name in _OTHER_MEDIA}
     if not media.get_limit_per_prompt("image"):
         return {**asked, "--enable-mm-embeds": media.enable_mm_embeds}
-    speculation = config.speculative_config
     return {
         **asked,
         **{f"--{name.replace('_', '-')}": getattr(media, name) for name in _UNSUPPORTED_FLAGS},
@@ -55,5 +52,4 @@ def unsupported_media(config: VllmConfig) -> dict[str, object]:
         or media.mm_tensor_ipc != "direct_rpc",
         f"images in transformers' own code {TEXT_ALONE}": runs_in_transformers_code(model),
         f"images with four-axis positions {TEXT_ALONE}": getattr(model, "uses_xdrope_dim", 0),
-        f"images with a model as the drafter {TEXT_ALONE}": speculation and speculation.method in MODELS,
     }

@@ -54,11 +54,11 @@ def _of_pipelines(config: "VllmConfig") -> dict[str, object]:
     model = config.model_config
     parallel = config.parallel_config
     executor = parallel.distributed_executor_backend
+    takes_images = model.multimodal_config and model.multimodal_config.get_limit_per_prompt("image")
     beside = {
-        "LoRA": config.lora_config,
         "speculative decoding": config.speculative_config,
         "pooling": model.runner_type == "pooling",
-        f"images {TEXT_ALONE}": model.multimodal_config and model.multimodal_config.get_limit_per_prompt("image"),
+        f"attention both ways within an image {TEXT_ALONE}": takes_images and model.is_mm_prefix_lm,
         "layers that share a cache": getattr(model.hf_text_config, "num_kv_shared_layers", 0),
         "data parallel": parallel.data_parallel_size > 1,
         "an external launcher": executor == "external_launcher",

@@ -88,12 +88,9 @@ FIELDS: dict[str, dict[str, Refusal]] = {
     },
     "lora_config": {
         "default_mm_loras": Refusal("LoRA for images (--default-mm-loras)"),
-        "enable_embedding_modules": Refusal("LoRA on embeddings or the head (--enable-lora-embedding-modules)"),
-        "enable_mixed_moe_lora_format": Refusal("LoRA on experts (--enable-mixed-moe-lora-format)"),
-        "enable_moe_shared_loras": Refusal("LoRA on experts (--enable-moe-shared-loras)"),
+        "enable_moe_shared_loras": Refusal("matrices that experts share (--enable-moe-shared-loras)"),
         "enable_tower_connector_lora": Refusal("LoRA for images (--enable-tower-connector-lora)"),
         "fully_sharded_loras": Refusal("fully sharded LoRA (--fully-sharded-loras)"),
-        "max_expert_lora_rank": Refusal("LoRA on experts (--max-expert-lora-rank)"),
         "specialize_active_lora": Refusal("graphs for each number of adapters (--specialize-active-lora)"),
     },
     "mamba_config": {

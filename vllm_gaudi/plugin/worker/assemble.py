@@ -112,8 +112,7 @@ def build_runner(
     with memory.out_of_memory(device, "setting up the runner", STEP_FLAGS):
         cache = _build_cache(models, setup, features)
         cache.allocate(SMALLEST)
-        if isinstance(device, Card):
-            launch_experts_apart(nn.ModuleList(filter(None, models)), cache.buckets, compiler)
+        launch_experts_apart(nn.ModuleList(filter(None, models)), cache.buckets, compiler)
         assembly = Assembly(cache, _compile(models.target, compiler, cache.buckets.most_tokens), PlainTokens(cache))
         for feature in features:
             feature.build(assembly)

@@ -240,8 +240,7 @@ class GaudiWorker(WorkerMethods, WorkerBase):
         self.hardware.synchronize()
 
     def reset_encoder_cache(self) -> None:
-        if Images in self.features:
-            pool = self.feature(Images).pool
+        if Images in self.features and (pool := self.feature(Images).pool):
             pool.drop(list(pool.slots_by_key))
 
     def execute_dummy_batch(self) -> None:
