@@ -39,6 +39,7 @@ BENCHMARKS = {
     "ratio-decode-fp8": ("ratios.decode({seed}, 'fp8')", UNWARMED),
     "calibration": ("estimates.calibration()", ESTIMATED),
     **{f"goal-{name}": (f"estimates.goal({name!r})", ESTIMATED) for name in ("8b", "70b", "30b")},
+    "sparse": ("sparse.decode(2048, 32768)", ESTIMATED),
     "no-delay": ("counts.one_decode('llama')", {**ON_STANDIN, "VLLM_DELAYED_SAMPLING": "0"}),
     "wrapper": ("counts.one_decode('mistral')", ON_STANDIN),  # it has a residual in every vLLM
     "no-wrapper": ("counts.one_decode('mistral')", {**ON_STANDIN, "VLLM_GAUDI_ZERO_RESIDUAL": "0"}),

@@ -166,6 +166,51 @@ def test_llama_70b_on_four_cards_where_no_bridge_is_installed(llama_70b, tmp_pat
     assert report["kv_cache_tokens"] * token_bytes == pytest.approx(report["kv_cache_bytes"], rel=0.001)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "flags", "published_bytes"),
+    [
+        ("GLM-5-FP8", "-tp 8 --max-model-len 65536 --max-num-seqs 64", 744e9),
+        ("DeepSeek-V3.2", "-tp 8 --kv-cache-dtype fp8", 671e9),
+        ("Nemotron-3-Nano", "", 2 * 31.6e9),
+    ],
+)
+def test_large_models_with_an_indexer_or_with_state(name, flags, published_bytes, tmp_path):
+    from benchmarks.real_models import MODELS
+
+    (tmp_path / "config.json").write_text(json.dumps(MODELS[name]))
+    report = planned(tmp_path, "--card", "gaudi3", *flags.split())
+    assert report["fits"], report["reason"]
+    assert 0.99 < report["weights_bytes"] * report["cards"] / published_bytes < 1.06  # some are whole on each card
+
+
+def sparse_reads():
+    from benchmarks import sparse
+
+    return sparse.decode(2048, 32768)
+
+
+@pytest.mark.slow
+def test_sparse_decodes_read_the_chosen_latents_alone():
+    figures = isolated("cpu", sparse_reads)
+    assert (figures["latents_at_2048"], figures["latents_at_32768"]) == (2048, 2048)
+    assert figures["index_keys_at_32768"] == 32768
+
+
+def test_snapshots_take_their_share_of_what_the_cache_can_spare():
+    def planned_with(flags):
+        report = planned(tiny("granite4")[0], "--card", "gaudi3", *f"{LIMITS} {flags}".split())
+        assert report["fits"], report["reason"]
+        return report
+
+    roomy = planned_with("--kv-cache-memory-bytes 4000000")
+    one = roomy["state_bytes"] / 17  # a row is spare
+    assert roomy["snapshot_bytes"] == (roomy["snapshots"] + 1) * one
+    assert roomy["snapshots"] - 1 == 1e6 // one
+    assert roomy["kv_cache_bytes"] == pytest.approx(3e6, abs=one)
+    assert planned_with("--kv-cache-memory-bytes 74000")["snapshots"] == 1  # one request needs 70,000 of those
+
+
 def test_what_does_not_fit_is_told_the_fewest_cards_and_fp8(llama_70b):
     code, log = plan(llama_70b, "--card", "gaudi2", "--max-model-len", 8192)
     assert code == 1

@@ -2,8 +2,10 @@
 
 import pytest
 
-from tests.support.adapters import mixed_adapters
+from tests.support.adapters import make_adapter, mixed_adapters
 from tests.support.devices import DEVICES
+from tests.support.heads import head
+from tests.support.models import tiny
 from tests.support.quantized import RoundingJudge, quantized
 from tests.support.server import Server, prompt
 from tests.support.soak import Traffic, soak
@@ -39,15 +41,35 @@ def test_a_hybrid_model():
         soak_for_long(server, Traffic({None: server.judge}))
 
 
+def with_adapters(judge, flags, made):
+    """Gives the flags of a server that has these adapters too, and the judge of each model name."""
+    modules = " ".join(f"a{number}={path}" for number, (path, _) in enumerate(made))
+    judges = {None: judge, **{f"a{number}": adapted for number, (_, adapted) in enumerate(made)}}
+    return f"{flags} --enable-lora --max-loras 2 --max-lora-rank 8 --lora-modules {modules}", judges
+
+
+def test_a_hybrid_model_with_drafts_and_adapters_on_its_experts_and_head():
+    model = _, judge = tiny("qwen3_next")
+    made = [make_adapter(judge, targets="all-linear"), make_adapter(judge, targets=("embed_tokens", "lm_head"))]
+    flags, judges = with_adapters(judge, f"{LIMITS} {as_flag(NGRAMS)}", made)
+    with Server(DEVICES[-1], flags, model, env={"VLLM_GAUDI_SNAPSHOT_SHARE": "0.01"}) as server:
+        soak_for_long(server, Traffic(judges, speculates=True))
+        assert server.metric("vllm:spec_decode_num_accepted_tokens_total") > 0
+        assert server.metric("vllm:prefix_cache_hits_total") > 0
+
+
+def test_sparse_attention_with_mtp():
+    own = head("sparse")
+    with Server(DEVICES[-1], f"{LIMITS} {as_flag(own.asked)}", (own.folder, own.judge)) as server:
+        soak_for_long(server, Traffic({None: own.judge}, speculates=True))
+
+
 def test_fp8_with_speculation_and_adapters():
     """A token may be below the twin's best by what rounding to FP8 can take from one logit and add to another."""
     folder, twin = quantized("llama", "fp8-dynamic")
-    adapters = {f"a{number}": adapter for number, adapter in enumerate(mixed_adapters(twin))}
-    judges = {None: twin, **{name: judge for name, (_, judge) in adapters.items()}}
     tie = 2 * float((RoundingJudge(twin).logits(prompt(400)) - twin.logits(prompt(400))).abs().max())
     print(f"\nLogits within {tie:.3f} are a tie.")
-    modules = " ".join(f"{name}={path}" for name, (path, _) in adapters.items())
-    flags = f"{LIMITS} {as_flag(NGRAMS)} --enable-lora --max-loras 2 --max-lora-rank 8 --lora-modules {modules}"
+    flags, judges = with_adapters(twin, f"{LIMITS} {as_flag(NGRAMS)}", mixed_adapters(twin))
     with Server(DEVICES[-1], flags, (folder, twin)) as server:
         soak_for_long(server, Traffic(judges, speculates=True, fp8_tie=tie))
         assert server.metric("vllm:spec_decode_num_accepted_tokens_total") > 0

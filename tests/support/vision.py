@@ -137,12 +137,12 @@ LIMITS = {"max_model_len": 512, "max_num_batched_tokens": 80}
 
 
 @functools.cache
-def tiny_vision(name):
+def tiny_vision(name, **changes):
     """The folder of a saved model, and its judge."""
     from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor
 
     kind, text, vision, own, processor = VISION[name]()
-    text = copy.deepcopy({**BASE, **text})
+    text = copy.deepcopy({**BASE, **text, **changes})
     tied = text["tie_word_embeddings"]
     config = AutoConfig.for_model(
         kind, text_config=text, vision_config={**vision, **_WIDE}, tie_word_embeddings=tied, **own

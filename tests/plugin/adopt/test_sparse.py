@@ -19,7 +19,7 @@ from tests.support.offline import (
 )
 from tests.support.processes import Child, isolated
 from tests.support.quantized import RoundingJudge, assert_like_twin, quantized
-from tests.support.server import prompt
+from tests.support.server import Server, prompt
 from tests.support.speculation import NGRAMS, by_model
 
 slow = pytest.mark.slow
@@ -116,6 +116,6 @@ def test_a_drafter_with_dense_attention_is_refused():
 
 @slow
 def test_a_stage_that_begins_without_an_indexer_is_refused():
-    options = {"pipeline_parallel_size": 2, "enforce_eager": True, "env": {"VLLM_PP_LAYER_PARTITION": "1,2"}}
-    with Child(DEVICES[0], only_start, open_llm, tiny("glm5")[0], **options) as child:
-        child.assert_refused("VLLM_PP_LAYER_PARTITION")
+    env = {"VLLM_PP_LAYER_PARTITION": "1,2"}
+    with Server(DEVICES[0], "--pipeline-parallel-size 2", "glm5", env=env, wait=False) as server:
+        server.child.assert_refused("VLLM_PP_LAYER_PARTITION")

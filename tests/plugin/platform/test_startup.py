@@ -28,7 +28,7 @@ def refusal(flags, env=None, device_type=DEVICES[0], command="serve", folder=Non
 @pytest.mark.parametrize(
     ("flags", "named"),
     [
-        ("--enable-lora --fully-sharded-loras --pipeline-parallel-size 2", ["sharded LoRA", "pipeline parallel"]),
+        ("--enable-lora --fully-sharded-loras --specialize-active-lora", ["sharded LoRA", "--specialize-active-lora"]),
         ("--quantization inc", ["Intel Neural Compressor", "checkpoint in FP8", "--quantization fp8"]),
         ("--runner pooling --enable-lora", ["LoRA for pooling"]),
         ("--mamba-block-size 16 --gdn-prefill-backend triton", ["--mamba-block-size", "--gdn-prefill-backend"]),

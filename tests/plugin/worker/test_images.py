@@ -17,6 +17,7 @@ from tests.support.offline import EAGER, only_start, open_llm, worker_of
 from tests.support.pooling import open_pooler
 from tests.support.processes import Child, isolated
 from tests.support.quantized import rewritten
+from tests.support.server import Server
 from tests.support.speculation import NGRAMS, by_model
 from tests.support.vision import LIMITS, VISION, VisionJudge, ask, picture, tiny_vision
 from vllm_gaudi.features.images.placing import ImagePlacer
@@ -59,8 +60,8 @@ def ask_under_pressure(folder, prompts, adapter=None, **options):
     return answers, compiled
 
 
-def assert_served(device_type, name, **options):
-    folder, judge = tiny_vision(name)
+def assert_served(device_type, name, changes=(), **options):
+    folder, judge = tiny_vision(name, **dict(changes))
     answers, compiled = isolated(device_type, ask_under_pressure, folder, list(map(judge.prompt, PROMPTS)), **options)
     judge.assert_answers(2 * PROMPTS, answers)
     assert answers[0][2] != pytest.approx(answers[2][2], abs=0.02), "the model does not tell its images apart"
@@ -118,7 +119,15 @@ def with_mtp(folder):
 @slow
 @pytest.mark.parametrize(("name", "options"), [("smolvlm", EAGER), ("qwen2_5_vl", EAGER), ("qwen3_vl", {})])
 def test_in_a_pipeline(name, options):
-    assert not assert_served(DEVICES[-1], name, pipeline_parallel_size=2, **options) or options
+    compiled = assert_served(DEVICES[-1], name, {"num_hidden_layers": 4}, pipeline_parallel_size=2, **options)
+    assert options or not compiled
+
+
+@slow
+@pytest.mark.parametrize(("name", "named"), [("qwen3_vl", "fewer than the 2 layers"), ("gemma3", "both ways")])
+def test_a_pipeline_that_would_lose_part_of_an_image_is_refused(name, named):
+    with Server(DEVICES[0], "--pipeline-parallel-size 2 --enforce-eager", tiny_vision(name), wait=False) as server:
+        server.child.assert_refused(named)
 
 
 @slow

@@ -13,6 +13,7 @@ from vllm.model_executor.layers.fused_moe.runner.moe_runner_interface import MoE
 from vllm_gaudi.device.base import Device
 from vllm_gaudi.errors import StartupError, refuse_any
 from vllm_gaudi.model.layer_inputs import has_other_layer_inputs
+from vllm_gaudi.ops.bounds import BOUND
 from vllm_gaudi.plugin.adopt.adopter import type_name
 from vllm_gaudi.plugin.adopt.attention import ATTENTION
 from vllm_gaudi.plugin.adopt.latent import LATENT
@@ -81,8 +82,8 @@ def refuse_unknown_layers(model: nn.Module) -> None:
 
 def _limits_time_steps(config: object) -> bool:
     """vLLM's layers never read it."""
-    limits = getattr(config, "time_step_limit", None)
-    return bool(limits) and [float(limit) for limit in limits or ()] != [0, math.inf]
+    low, high = map(float, getattr(config, "time_step_limit", None) or (0, math.inf))
+    return low > 0 or high < BOUND  # JSON has no infinity, so some configs write a huge number
 
 
 @contextlib.contextmanager
