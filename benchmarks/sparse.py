@@ -5,8 +5,8 @@ from vllm_gaudi.cache.layer import attention_layers
 from vllm_gaudi.cli.load import Step
 from vllm_gaudi.cli.plan.speed.estimate import estimate_step, launches_of
 
-SERVER = Server("GLM-5-FP8", "gaudi3", "-tp 8 --max-model-len 32768 --max-num-seqs 32")
-ROWS = 4
+SERVER = Server("GLM-5-FP8", "gaudi3", "-tp 8 --max-model-len 32768 --max-num-seqs 32 --gpu-memory-utilization 0.97")
+ROWS = 8
 
 
 def decode(*histories: int) -> dict[str, float]:

@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.support.devices import DEVICES
 from tests.support.server import Server, prompt, together
 
 QUICK = "--enforce-eager --max-num-batched-tokens 32 --no-enable-prefix-caching"
@@ -59,6 +60,14 @@ def test_the_longest_context_that_fits_is_found_and_served(device_type):
         server.assert_right([(prompt(length - 20), 4), (prompt(9), 4)])
         assert server.post(prompt(length), 1).status_code == 400
         server.assert_nothing_compiled()
+
+
+@pytest.mark.slow
+def test_the_same_beside_state_layers():
+    with Server(DEVICES[0], f"--max-model-len auto --kv-cache-memory-bytes {20 * 16 * 512}", "qwen3_next") as server:
+        assert server.http.get("/v1/models").json()["data"][0]["max_model_len"] <= 20 * 16
+        server.assert_right([(prompt(200), 4), (prompt(9), 4)])
+        assert "little room for snapshots" in server.child.log
 
 
 ALWAYS = {(64, 1, True), (129, 3, True)}

@@ -49,6 +49,7 @@ class Settings(BaseModel):
     softmax: Annotated[Literal["default", "fast", "fp32"], Lowercase] = Field("default", alias="VLLM_GAUDI_SOFTMAX")
     round_blocks_again: bool = Field(False, alias="VLLM_HPU_FORCE_CHANNEL_FP8")
     dequantize: bool = Field(False, alias="VLLM_GAUDI_DEQUANTIZE")
+    expert_adapters: bool | None = Field(None, alias="VLLM_GAUDI_EXPERT_ADAPTERS")
     trained_tables: bool = Field(False, alias="VLLM_GAUDI_TRAINED_TABLES")
     skip_warmup: bool = Field(False, alias="VLLM_SKIP_WARMUP")
     full_warmup: bool = Field(False, alias="VLLM_FULL_WARMUP")

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from tests.plugin.adopt.test_lora import answer_together, check
 from tests.support.adapters import ATTENTION, make_adapter
-from tests.support.devices import DEVICES
+from tests.support.devices import DEVICES, needs_standin
 from tests.support.families import flags_of
 from tests.support.heads import head
 from tests.support.models import Judge, scratch, tiny
@@ -194,6 +194,58 @@ def test_embeddings_and_heads_that_a_drafter_borrows():
     check(DEVICES[0], (own.folder, own.judge), table_adapters(own.judge), speculative_config=own.asked, **WHOLE_TABLES)
 
 
+@slow
+def test_a_latent_beside_sparse_attention_and_mtp():
+    own = head("sparse")
+    adapters = [make_adapter(own.judge, **ALL)]
+    check(DEVICES[0], (own.folder, own.judge), adapters, speculative_config=own.asked, **EAGER)
+
+
+@slow
+def test_tables_are_left_alone_where_the_head_has_a_type_of_its_own():
+    def assert_like(judge, answers):
+        assert_rounds_like_transformers(judge, "bfloat16", answers)
+
+    model = tiny("gemma2")
+    options = {"dtype": "bfloat16", "hf_overrides": {"head_dtype": "float32"}, **EAGER}
+    check(DEVICES[0], model, [make_adapter(model[1])], assert_like, **options)
+
+
+@slow
+@needs_standin
+def test_experts_get_no_room_by_default_where_that_would_be_much():
+    folder, judge = tiny("qwen3_moe", num_experts=64)
+    path, _ = make_adapter(judge, **ALL)
+    options = {"enforce_eager": True, "env": {**EAGER["env"], "STANDIN_MEMORY_GIB": "0.0625"}}
+    with Child("hpu", answer_together, folder, [path], **options) as child:
+        child.assert_refused("VLLM_GAUDI_EXPERT_ADAPTERS")
+    options["env"]["VLLM_GAUDI_EXPERT_ADAPTERS"] = "1"
+    check("hpu", (folder, judge), [make_adapter(judge, **ALL)], **options)
+
+
+def with_tensors(made, change):
+    path = Path(made[0])
+    tensors = change(load_file(path / "adapter_model.safetensors"))
+    return saved(tensors, **json.loads((path / "adapter_config.json").read_text())), None
+
+
+def overflowing_latent(judge):
+    """Each half is finite, and their product is not."""
+    made = make_adapter(judge, targets=("kv_b_proj",))
+    return with_tensors(made, lambda tensors: {name: each * 1e30 for name, each in tensors.items()})
+
+
+def with_experts_of_an_mtp_layer(judge):
+    def change(tensors):
+        return tensors | {name.replace("model.model.", "model.mtp."): each.clone() for name, each in tensors.items()}
+
+    return with_tensors(make_adapter(judge, targets=(), **GATED), change)
+
+
+def of_fewer_layers(_):
+    return make_adapter(tiny("qwen3_moe", num_hidden_layers=1)[1], targets=(), **GATED)
+
+
 def on_other_embeddings(judge):
     other = copy.deepcopy(judge.model)
     other.model.embed_tokens.weight.data[7] += 0.1
@@ -209,6 +261,9 @@ def on_other_embeddings(judge):
         ("llama", lambda judge: make_adapter(judge, targets=ATTENTION, modules_to_save=["up_proj"]), "the whole of"),
         ("qwen3_moe", lambda judge: make_adapter(judge, 9, (), **GATED), "room for 8"),
         ("qwen3_moe", lambda _: make_adapter(tiny("qwen3_moe", num_experts=5)[1], **ALL), "for another model"),
+        ("qwen3_moe", with_experts_of_an_mtp_layer, "it changes mtp.layers.0"),
+        ("qwen3_moe", of_fewer_layers, "nothing for the experts of layers.1"),
+        ("deepseek_v2", overflowing_latent, "not finite"),
         ("mixtral", lambda judge: make_adapter(judge, targets=("w1", "w3")), "only square matrices"),
     ],
 )

@@ -118,4 +118,6 @@ def test_a_drafter_with_dense_attention_is_refused():
 def test_a_stage_that_begins_without_an_indexer_is_refused():
     env = {"VLLM_PP_LAYER_PARTITION": "1,2"}
     with Server(DEVICES[0], "--pipeline-parallel-size 2", "glm5", env=env, wait=False) as server:
-        server.child.assert_refused("VLLM_PP_LAYER_PARTITION")
+        server.child.process.join(200)
+        assert server.child.process.exitcode == 1
+        assert "Set VLLM_PP_LAYER_PARTITION" in server.child.log

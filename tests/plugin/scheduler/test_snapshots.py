@@ -76,6 +76,7 @@ def test_the_same_for_every_state_layer(name):
         {"tensor_parallel_size": 2},
         {"enable_chunked_prefill": False, "max_num_batched_tokens": 128},
         {"speculative_config": NGRAMS},
+        {"disable_chunked_mm_input": True},
     ],
     ids=lambda options: next(iter(options)),
 )

@@ -2,8 +2,11 @@
 
 import random
 
+import pytest
+
 from tests.support.adapters import make_adapter
 from tests.support.devices import DEVICES
+from tests.support.heads import head
 from tests.support.offline import EAGER, open_llm
 from tests.support.processes import isolated
 from tests.support.stepping import Job, run_jobs
@@ -15,13 +18,15 @@ def answer(folder, rounds, **options):
     return [each for jobs in rounds for each in run_jobs(llm, jobs, most_steps=300)]
 
 
-def test_neighbouring_images_never_wait_for_each_other():
+@pytest.mark.parametrize("drafts", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_neighbouring_images_never_wait_for_each_other(drafts):
     folder, judge = tiny_vision("gemma3")  # its cache holds two images, whose places share a line break
     rng = random.Random(0)
     images = [picture(50, 50, seed) for seed in range(5)]
     rounds = [[("a" * rng.randint(1, 20), *rng.sample(images, 3)) for _ in range(4)] for _ in range(6)]
     jobs = [[Job(0, judge.prompt(parts)) for parts in prompts] for prompts in rounds]
-    answers = isolated(DEVICES[0], answer, folder, jobs, **EAGER)
+    options = {"speculative_config": head("eagle").asked} if drafts else {}
+    answers = isolated(DEVICES[0], answer, folder, jobs, **options, **EAGER)
     judge.assert_answers([parts for prompts in rounds for parts in prompts], answers)
 
 

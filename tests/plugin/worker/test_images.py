@@ -17,7 +17,6 @@ from tests.support.offline import EAGER, only_start, open_llm, worker_of
 from tests.support.pooling import open_pooler
 from tests.support.processes import Child, isolated
 from tests.support.quantized import rewritten
-from tests.support.server import Server
 from tests.support.speculation import NGRAMS, by_model
 from tests.support.vision import LIMITS, VISION, VisionJudge, ask, picture, tiny_vision
 from vllm_gaudi.features.images.placing import ImagePlacer
@@ -117,17 +116,16 @@ def with_mtp(folder):
 
 
 @slow
-@pytest.mark.parametrize(("name", "options"), [("smolvlm", EAGER), ("qwen2_5_vl", EAGER), ("qwen3_vl", {})])
+@pytest.mark.parametrize(("name", "options"), [("qwen2_5_vl", EAGER), ("qwen3_vl", {})])
 def test_in_a_pipeline(name, options):
     compiled = assert_served(DEVICES[-1], name, {"num_hidden_layers": 4}, pipeline_parallel_size=2, **options)
     assert options or not compiled
 
 
 @slow
-@pytest.mark.parametrize(("name", "named"), [("qwen3_vl", "fewer than the 2 layers"), ("gemma3", "both ways")])
-def test_a_pipeline_that_would_lose_part_of_an_image_is_refused(name, named):
-    with Server(DEVICES[0], "--pipeline-parallel-size 2 --enforce-eager", tiny_vision(name), wait=False) as server:
-        server.child.assert_refused(named)
+def test_a_pipeline_is_refused_where_an_image_is_seen_both_ways():
+    with Child(DEVICES[0], only_start, open_llm, tiny_vision("gemma3")[0], pipeline_parallel_size=2, **EAGER) as child:
+        child.assert_refused("attention both ways within an image")
 
 
 @slow

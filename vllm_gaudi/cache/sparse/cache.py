@@ -28,7 +28,8 @@ class SparseCache(Cache):
         """The layers are in the order in which they run."""
         self.layers = [layer for layer in layers if isinstance(layer, SparseAttention)]
         index_specs = {layer.index_spec for layer in self.layers if layer.index_spec}
-        are_alike = len(self.layers) == len(layers) and len({layer.spec for layer in layers}) == 1 >= len(index_specs)
+        are_all_sparse = len(self.layers) == len(layers)
+        are_alike = are_all_sparse and len({layer.spec for layer in layers}) == 1 and len(index_specs) <= 1
         refuse_any({"sparse attention beside attention of another form, as in a drafter": not are_alike})
         if self.layers[0].index_spec is None:
             raise StartupError(

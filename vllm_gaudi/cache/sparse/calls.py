@@ -97,7 +97,7 @@ class SparseCalls:
             sizes = self._decode_sizes(blocks)
             own = left[: sizes[-1]]
             is_short = lengths[own] <= blocks // 2
-            if blocks > contexts[0] and is_short.sum() * (blocks // 2) >= LAUNCH_BLOCKS:
+            if not is_short[0] and blocks > contexts[0] and is_short.sum() * (blocks // 2) >= LAUNCH_BLOCKS:
                 own = own[~is_short]
             records = [Readers(own * tokens_each, tokens_each), Tables(table_starts[decodes.rows[own]], lengths[own])]
             yield FilledCall(KernelCall(DECODES, round_up(sizes, len(own)), blocks), records)

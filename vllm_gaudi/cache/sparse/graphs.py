@@ -10,6 +10,7 @@ from vllm_gaudi.cache.sparse.layer import IndexSpec
 from vllm_gaudi.cache.spec import AttentionSpec
 from vllm_gaudi.compile.compiler import Compiler
 from vllm_gaudi.ops import KVCache
+from vllm_gaudi.ops.bounds import bounded
 from vllm_gaudi.ops.gather import gather_rows
 from vllm_gaudi.ops.latent import Expansion
 from vllm_gaudi.ops.sparse_attention import attend_to_latents, best_positions
@@ -77,8 +78,8 @@ class SparseGraphs(Opaque):
 
     def note_index(self, queries: Tensor, weights: Tensor) -> None:
         token_range = current_step().token_range
-        self._index_queries.index_copy_(0, token_range, queries)
-        self._index_weights.index_copy_(0, token_range, weights)
+        self._index_queries.index_copy_(0, token_range, bounded(queries))
+        self._index_weights.index_copy_(0, token_range, bounded(weights))
 
     def call(self, inputs: Tensor, stored: Stored, extras: OpExtras) -> Tensor:
         step = current_step()

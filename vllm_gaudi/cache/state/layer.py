@@ -8,10 +8,11 @@ from collections.abc import Sequence
 from torch import Tensor, nn
 
 from vllm_gaudi.cache.state.drafts import Pending, advance_with_drafts
+from vllm_gaudi.cache.state.mixed import MixedState
 from vllm_gaudi.cache.state.spec import StateSpec
 from vllm_gaudi.step.context import current_step
 from vllm_gaudi.step.layout import STATE_ROWS
-from vllm_gaudi.step.opaque import Opaque, Stored
+from vllm_gaudi.step.opaque import Stored
 
 
 class LayerState:
@@ -21,7 +22,7 @@ class LayerState:
     states: Stored
     pending: Stored = ()  # under speculation: the fields of `Pending`
     snapshots: Stored = ()  # with a prefix cache: like the states, with an entry for each snapshot
-    opaque: Opaque  # shared by all layers of this spec
+    opaque: MixedState  # shared by all layers of this spec
 
     def __init__(self, spec: StateSpec, weights: Sequence[Tensor]) -> None:
         self.spec = spec
@@ -31,7 +32,7 @@ class LayerState:
         """Turns [tokens, channels + gates] into [tokens, result size]."""
         step = current_step()
         if not step.block_ranges:
-            return self.opaque.call(inputs, self.states + self.pending + self.snapshots, self.weights)
+            return self.opaque.call_with(inputs, self.states, self.pending, self.snapshots, self.weights)
         listed = STATE_ROWS.read(step.buffer, step.token_range + step.record_offsets[-1])
         if self.pending:
             pending = Pending(self.pending[0], self.pending[1])

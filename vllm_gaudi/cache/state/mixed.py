@@ -53,8 +53,10 @@ class MixedState(Opaque):
         self._decodes = compiler.compile(self._advance_decodes)
         self._run = compiler.compile(self._advance_run)
 
-    def call(self, inputs: Tensor, stored: Stored, extras: OpExtras) -> Tensor:
-        return super().call(self._inputs.index_copy_(0, current_step().token_range, inputs), stored, extras)
+    def call_with(self, inputs: Tensor, states: Stored, pending: Stored, snapshots: Stored, weights: Stored) -> Tensor:
+        """The op takes the three in one row, which `run` parts again."""
+        inputs = self._inputs.index_copy_(0, current_step().token_range, inputs)
+        return self.call(inputs, states + pending + snapshots, weights)
 
     def run(self, inputs: Tensor, stored: Stored, extras: OpExtras) -> Tensor:
         step = current_step()

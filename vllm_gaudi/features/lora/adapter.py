@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -16,7 +17,7 @@ from vllm_gaudi.features.lora.linear import Pair, SlotSpace
 from vllm_gaudi.features.lora.peft_files import AdapterError, Saved
 from vllm_gaudi.weights.share import Span
 
-Pairs = Mapping[int, Sequence[Pair | None]]
+Pairs = Sequence[Pair | None]
 
 
 class Target(NamedTuple):
@@ -26,6 +27,7 @@ class Target(NamedTuple):
     inputs: Span
     outputs: Mapping[int, Sequence[Span]]  # by projection of that layer: the rows that it has, in its order
     projections: int  # that the layer has
+    prepare: Callable[[Pair], Pair] | None = None  # gives an equal term, in the form that the layer needs
 
 
 class TableTarget(NamedTuple):
@@ -38,17 +40,18 @@ class TableTarget(NamedTuple):
 class Targets:
     linear: dict[str, Target] = field(default_factory=dict)  # in the model's order
     tables: dict[str, TableTarget] = field(default_factory=dict)
-    experts: dict[int, ExpertsShape] = field(default_factory=dict)  # by the depth of their layer
+    experts: dict[str, ExpertsShape] = field(default_factory=dict)  # by their decoder layer
     expert_rank: int = 0
     rename: Callable[[str], str] = str  # gives their name for a checkpoint's module
+    layer_of: Callable[[str], str] = str  # gives the name of its decoder layer
     is_elsewhere: Callable[[str], bool] = lambda module: False  # on another stage of a pipeline
 
 
 @dataclass(frozen=True, eq=False)
 class Adapter:
     fingerprint: int  # equal on all ranks, and for equal weights
-    pairs: Pairs  # by layer
-    expert_pairs: Pairs = field(default_factory=dict)  # by depth
+    pairs: Mapping[int, Pairs]  # by layer
+    expert_pairs: Mapping[str, Pairs] = field(default_factory=dict)  # by decoder layer
     tables: Mapping[int, Tensor] = field(default_factory=dict)  # by place
 
 
@@ -59,8 +62,9 @@ class Fitted(NamedTuple):
     def checked(self) -> Adapter:
         """It reads the device, so it must run between two steps."""
         for module, (saved, own) in self.base_tables.items():
+            own = own.cpu()[: len(saved)]
             # Either may have been rounded to 16 bits on its way.
-            if not torch.allclose(saved, own.cpu()[: len(saved)], rtol=2**-6, atol=2**-14):
+            if not (torch.equal(saved, own) or torch.allclose(saved, own, rtol=2**-6, atol=2**-14)):
                 raise AdapterError(f"it was trained on other weights of {module} than the model's. Merge it")
         return self.adapter
 
@@ -72,21 +76,23 @@ class Fitter:
         self._space = space
 
     def __call__(self, whole: Saved) -> Fitted:
-        saved = self._own_part(self._without_idle_modules(whole))
+        needed = self._without_idle_modules(whole)
+        saved = self._own_part(needed)
         pairs: dict[int, list[Pair | None]] = {}
-        of_experts: dict[int, list[str]] = {}
+        of_experts: dict[str, list[str]] = {}
         for module, (a, b) in saved.matrices.items():
             if self._is_of_experts(module):
-                of_experts.setdefault(depth_of(module), []).append(module)
+                of_experts.setdefault(self._targets.layer_of(module), []).append(module)
                 continue
             target = self._target(module, a, b)
             b = b.float() * saved.scale(module)
             own = pairs.setdefault(target.layer, [None] * target.projections)
             for projection, spans in target.outputs.items():
                 own_b = torch.cat([b[rows.entries(1)] for rows in spans]).T
-                own[projection] = self._stored_pair(module, Pair(a[:, target.inputs.entries(1)], own_b))
-        expert_pairs = {depth: self._fit_experts(saved, depth, modules) for depth, modules in of_experts.items()}
-        self._require_depth(whole)
+                pair = Pair(a[:, target.inputs.entries(1)], own_b)
+                own[projection] = self._stored_pair(module, target.prepare(pair) if target.prepare else pair)
+        expert_pairs = {layer: self._fit_experts(saved, layer, modules) for layer, modules in of_experts.items()}
+        self._require_depth(needed)
         tables = dict(self._fit_tables(saved))
         base_tables = {
             module: (self._own_rows(module, table), self._table(module).weight)
@@ -95,7 +101,7 @@ class Fitter:
         return Fitted(Adapter(_fingerprint(whole), *_paged_out((pairs, expert_pairs, tables))), base_tables)
 
     def _is_of_experts(self, module: str) -> bool:
-        return bool(EXPERTS_MODULE.fullmatch(module)) and depth_of(module) in self._targets.experts
+        return bool(EXPERTS_MODULE.fullmatch(module)) and self._targets.layer_of(module) in self._targets.experts
 
     def _without_idle_modules(self, saved: Saved) -> Saved:
         """A module that changes nothing needs no slot. An adapter that has only such modules is still refused."""
@@ -129,7 +135,8 @@ class Fitter:
         if target is None:
             raise AdapterError(
                 f"it changes {module}, which this model lacks or takes no adapter on. Only the language model's linear "
-                "layers, experts, embeddings and head do, within --lora-target-modules"
+                "layers, embeddings and head do, within --lora-target-modules, and experts if they were given room: "
+                "see VLLM_GAUDI_EXPERT_ADAPTERS"
             )
         rank = len(a)
         if rank > self._space.rank:
@@ -139,8 +146,8 @@ class Fitter:
             raise AdapterError(f"it is for another model: {module} has the shapes {found}, and not {needed}")
         return target
 
-    def _fit_experts(self, saved: Saved, depth: int, modules: list[str]) -> list[Pair | None]:
-        fitted = fit_experts(saved, modules, self._targets.experts[depth], self._targets.expert_rank)
+    def _fit_experts(self, saved: Saved, layer: str, modules: list[str]) -> list[Pair | None]:
+        fitted = fit_experts(saved, modules, self._targets.experts[layer], self._targets.expert_rank)
         return [self._stored_pair(modules[0], pair) for pair in fitted]
 
     def _table(self, module: str) -> TableTarget:
@@ -170,26 +177,35 @@ class Fitter:
         config = saved.config
         if config.get("layers_to_transform") is not None or config.get("exclude_modules") or not saved.matrices:
             return
-        deepest = max(map(depth_of, saved.matrices))
+        deepest = max(map(_depth, saved.matrices))
         for last in (module for module in saved.matrices if f".{deepest}." in module):
-            for depth in range(deepest + 1, max(map(depth_of, self._targets.linear), default=0) + 1):
+            for depth in range(deepest + 1, max(map(_depth, self._targets.linear), default=0) + 1):
                 module = last.replace(f".{deepest}.", f".{depth}.", 1)
                 if self._rename(module) in self._targets.linear and saved.is_meant_to_change(module):
                     raise AdapterError(f"it is for another model, or cut short: it has nothing for {module}")
+        names_layers = re.search(r"\.\d+\.", f"{config.get('target_modules')} {config.get('target_parameters')}")
+        if any(map(EXPERTS_MODULE.fullmatch, saved.matrices)) and not names_layers:
+            for layer in (layer for layer in self._targets.experts if _depth(layer) > deepest):
+                raise AdapterError(f"it is for another model, or cut short: it has nothing for the experts of {layer}")
 
 
-def depth_of(name: str) -> int:
+def _depth(name: str) -> int:
     return next((int(part) for part in name.split(".") if part.isdigit()), 0)
 
 
 def _fingerprint(saved: Saved) -> int:
     digest = hashlib.blake2b(digest_size=7)
-    digest.update(json.dumps(saved.config.get("alpha_pattern") or {}).encode())  # which also scales experts
-    weights = {module: (a, b.float() * saved.scale(module)) for module, (a, b) in saved.matrices.items()}
-    for module, tensors in (*weights.items(), *((module, (table,)) for module, table in saved.tables.items())):
+
+    def note(module: str, *tensors: Tensor) -> None:
         digest.update(module.encode())
         for tensor in tensors:
             digest.update(tensor.float().contiguous().numpy().data)
+
+    digest.update(json.dumps(saved.config.get("alpha_pattern") or {}).encode())  # which also scales experts
+    for module, (a, b) in saved.matrices.items():
+        note(module, a, b.float() * saved.scale(module))
+    for module, table in saved.tables.items():
+        note(module, table)
     return 1 + int.from_bytes(digest.digest(), "big")
 
 
@@ -198,6 +214,6 @@ def _paged_out(parts: tuple) -> tuple:
 
     So the system keeps in memory only what it has room for.
     """
-    with tempfile.NamedTemporaryFile() as file:
+    with tempfile.NamedTemporaryFile() as file, torch.serialization.safe_globals([Pair]):
         torch.save(parts, file.name)
-        return torch.load(file.name, mmap=True, weights_only=False)  # it has just been written here
+        return torch.load(file.name, mmap=True, weights_only=True)

@@ -34,6 +34,11 @@ class ExpertsShape(NamedTuple):
         """Says how many matrices lead into an expert. They lie side by side, and so may their ranks."""
         return 1 if self.activation == UNGATED else 2
 
+    def bytes_in(self, space: SlotSpace) -> int:
+        inward = self.inward_count * (self.hidden + self.inward_count * self.inner.length)
+        outward = self.inner.length + self.hidden
+        return space.slots * space.rank * self.experts.length * (inward + outward) * space.dtype.itemsize
+
 
 class _Terms:
     """Holds A and B of one matrix of each expert, as [slots * rank, experts, size]."""

@@ -4,7 +4,7 @@ With an adapter, a key or value is W c + B (A c). So A c is cached beside the la
 that pass those few channels through. B is then applied around attention: to the queries, and to the results.
 """
 
-from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -26,9 +26,6 @@ class LatentLowRank(LowRank):
         self.rank = space.rank
         self._heads = heads
         self._key_size, self._value_size = head_sizes
-
-    def fill(self, slot_rows: Tensor, pairs: Sequence[Pair | None]) -> None:
-        super().fill(slot_rows, [pair and _with_unit_rows(pair) for pair in pairs])
 
     # What follows is traced.
 
@@ -57,7 +54,24 @@ class LatentLowRank(LowRank):
         return self._masked(by_slot).unflatten(-1, (-1, self.rank)).sum(-2)
 
 
-def _with_unit_rows(pair: Pair) -> Pair:
+class IdleChannels(NamedTuple):
+    """It takes the term's place in a drafter, which has no adapters, so that its attention stays like its target's."""
+
+    rank: int
+    heads: int
+    key_size: int
+
+    def widen_latent(self, latent: Tensor) -> Tensor:
+        return F.pad(latent, (0, self.rank))
+
+    def widen_query(self, query: Tensor) -> Tensor:
+        return torch.cat((F.pad(query[..., : self.key_size], (0, self.rank)), query[..., self.key_size :]), dim=-1)
+
+    def narrow_result(self, attended: Tensor) -> Tensor:
+        return attended.unflatten(1, (self.heads, -1))[..., : -self.rank].flatten(1)
+
+
+def with_unit_rows(pair: Pair) -> Pair:
     """The further channels are then about as large as the latent's own, whose scale an FP8 cache has."""
-    lengths = torch.linalg.vector_norm(pair.a.float(), dim=1, keepdim=True)
+    lengths = torch.linalg.vector_norm(pair.a.double(), dim=1, keepdim=True)
     return Pair(torch.where(lengths > 0, pair.a / lengths, 0), pair.b * lengths)

@@ -75,7 +75,7 @@ def read_saved(folder: Path) -> Saved:
         if is_matrix and (half := _MATRIX.fullmatch(name)):
             halves.setdefault(half[1], {})[half[2]] = tensor
         elif is_matrix and (table := _TABLE.fullmatch(name)):
-            is_trained = not table[2] and table[1].endswith(tuple(config.get("modules_to_save") or ()))
+            is_trained = not table[2] and _is_trained_whole(table[1], config)
             (tables if is_trained else base_tables)[table[1]] = tensor
         else:
             raise AdapterError(f"{name} is no low-rank matrix, embedding or head, and only those are applied")
@@ -86,6 +86,12 @@ def read_saved(folder: Path) -> Saved:
             raise AdapterError(f"{module} has only one of lora_A and lora_B")
     matrices = {module: (own["A"], own["B"]) for module, own in sorted(halves.items())}
     return Saved(config, matrices, tables, base_tables)
+
+
+def _is_trained_whole(module: str, config: dict[str, Any]) -> bool:
+    """peft may keep the head tied to trained embeddings, and then names only those."""
+    named = tuple(config.get("modules_to_save") or ())
+    return module.endswith(named) or bool(named and config.get("ensure_weight_tying"))
 
 
 def _read(file: Path, parse: Callable[[Path], Mapping[str, Any]]) -> dict[str, Any]:

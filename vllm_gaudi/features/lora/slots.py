@@ -41,7 +41,7 @@ class Holders:
     """Lists all that have room for each slot's weights, by the keys that an `Adapter` has for them."""
 
     linear: Sequence[LowRank]
-    experts: Mapping[int, AdaptedExperts] = field(default_factory=dict)
+    experts: Mapping[str, AdaptedExperts] = field(default_factory=dict)
     tables: Sequence[WholeTables] = ()
     table_slots: TableSlots | None = None  # if the embeddings or the head take adapters
 
@@ -131,5 +131,6 @@ class AdapterSlots(Part):
         for place, tables in enumerate(self._holders.tables):
             tables.fill(slot, adapter.tables.get(place))
         self._for_experts[slot] = slot if adapter.expert_pairs else 0
-        for depth, experts in self._holders.experts.items() if adapter.expert_pairs else ():
-            experts.fill(slot, adapter.expert_pairs.get(depth, ()))
+        if adapter.expert_pairs:
+            for name, experts in self._holders.experts.items():
+                experts.fill(slot, adapter.expert_pairs.get(name, ()))

@@ -98,17 +98,17 @@ def _adopt_encoder(layer: Attention, spec: AttentionSpec) -> None:
 def cached_layer(
     layer: Any, spec: AttentionSpec, device: Device, sinks: Tensor | None = None, expansion: Expansion | None = None
 ) -> LayerAttention:
-    """Gives the layer's attention, with an FP8 cache if the layer was built for one.
+    return LayerAttention(*with_cache_type(layer, spec, device), sinks, expansion=expansion)
 
-    Its scales are the checkpoint's, or else 1.
-    """
+
+def with_cache_type(layer: Any, spec: AttentionSpec, device: Device) -> tuple[AttentionSpec, Fp8Scales | None]:
+    """Gives the spec with an FP8 cache if the layer was built for one, and then the checkpoint's scales, or else 1."""
     if layer.kv_cache_dtype not in FP8_CACHES:
-        return LayerAttention(spec, sinks=sinks, expansion=expansion)
+        return spec, None
     method = getattr(layer, "quant_method", None)
     given = method.take(layer) if isinstance(method, CacheScales) else None
     ones = torch.ones(spec.kv_heads, dtype=torch.float32)
-    scales = Fp8Scales.for_device(*(given or (ones, ones)), device.fp8_limit, device.type)
-    return LayerAttention(replace(spec, fp8=True), scales, sinks, expansion=expansion)
+    return replace(spec, fp8=True), Fp8Scales.for_device(*(given or (ones, ones)), device.fp8_limit, device.type)
 
 
 ATTENTION = Adopter(tuple(map(type_name, (Attention, ChunkedLocalAttention, EncoderOnlyAttention))), _adopt)

@@ -18,11 +18,11 @@ from vllm_gaudi.cache.sparse.layer import SparseAttention
 from vllm_gaudi.cache.spec import AttentionSpec
 from vllm_gaudi.device.base import Device
 from vllm_gaudi.errors import refuse_any
-from vllm_gaudi.features.lora.latent import LatentLowRank
+from vllm_gaudi.features.lora.latent import IdleChannels, LatentLowRank
 from vllm_gaudi.ops import AttentionRule
 from vllm_gaudi.ops.latent import Expansion
 from vllm_gaudi.plugin.adopt.adopter import Adopter, type_name
-from vllm_gaudi.plugin.adopt.attention import cached_layer
+from vllm_gaudi.plugin.adopt.attention import cached_layer, with_cache_type
 from vllm_gaudi.plugin.adopt.attention_backend import GaudiAttentionBackend
 from vllm_gaudi.plugin.adopt.indexer import Indexer
 from vllm_gaudi.plugin.compat import vllm_version
@@ -40,7 +40,7 @@ class LatentAttention(nn.Module, AttentionLayerBase):
     """It is the child of vLLM's wrapper, which projects, norms and rotates."""
 
     paged: LayerAttention
-    low_rank: LatentLowRank | None = None
+    low_rank: LatentLowRank | IdleChannels | None = None
 
     def __init__(
         self,
@@ -69,7 +69,7 @@ class LatentAttention(nn.Module, AttentionLayerBase):
         self._is_sparse = use_sparse
         self._indexers = (indexer,) if isinstance(indexer, Indexer) else ()  # the wrapper's child, as below
         if use_sparse:
-            self.impl = _WithoutStreams()
+            vars(self)["impl"] = _WithoutStreams()
         self.layer_name = prefix
         self.kv_cache_dtype = cache_config.cache_dtype
         self.head_size = qk_nope_head_dim + qk_rope_head_dim
@@ -97,14 +97,16 @@ class LatentAttention(nn.Module, AttentionLayerBase):
         by_head = weight.data.unflatten(0, (self.spec.heads, -1))
         matrices = [part.clone(memory_format=torch.contiguous_format) for part in by_head.split(self.expanded_rows, 1)]
         weight.data = by_head.new_empty(0)
-        self.paged = cached_layer(self, self.spec, device, expansion=Expansion(*matrices))
-        if self._is_sparse:
-            index_spec = self._indexers[0].spec if self._indexers else None
-            self.paged = SparseAttention(self.paged.spec, self.paged.scales, Expansion(*matrices), index_spec)
-            for indexer in self._indexers:
-                indexer.attention = self.paged
+        expansion = Expansion(*matrices)
+        if not self._is_sparse:
+            self.paged = cached_layer(self, self.spec, device, expansion=expansion)
+            return
+        index_spec = self._indexers[0].spec if self._indexers else None
+        self.paged = SparseAttention(*with_cache_type(self, self.spec, device), expansion, index_spec)
+        for indexer in self._indexers:
+            indexer.attention = self.paged
 
-    def take_low_rank(self, low_rank: LatentLowRank) -> None:
+    def take_low_rank(self, low_rank: LatentLowRank | IdleChannels) -> None:
         self.low_rank = low_rank
         self.paged.pass_through(low_rank.rank)
 
@@ -142,7 +144,8 @@ def expect_cache_scales(model: nn.Module, new_scales: Callable[[], LatentScales]
                 scales = new_scales()
                 for place in (layer, owner.attn):
                     vars(place)["quant_method"] = scales
-                    scales.create_weights(place)
+                    with next(owner.parameters()).device:  # or vLLM would move them there, which a plan cannot
+                        scales.create_weights(place)
 
 
 def register_latent(is_sparse: bool) -> None:

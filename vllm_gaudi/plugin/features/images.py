@@ -18,7 +18,6 @@ from vllm.multimodal.inputs import MultiModalFeatureSpec
 from vllm.v1.core.sched.output import SchedulerOutput
 
 from vllm_gaudi.cache.encoder.layer import encoder_layers
-from vllm_gaudi.cache.layer import attention_layers
 from vllm_gaudi.compile.compiler import Compiler
 from vllm_gaudi.config.settings import Settings
 from vllm_gaudi.errors import StartupError, refuse_any
@@ -162,10 +161,6 @@ def _with_images(compiled: CompiledModel, model: Any, sample: Tensor) -> Compile
     owner = owner_of_deepstack(model)
     layer_inputs = Deepstack(owner) if has_levels and owner is not None else compiled.layer_inputs
     compiled = ModelWithImages(compiled.module, compiled.first_layers, compiled.final_states, layer_inputs)
-
-    levels = sample.shape[1] // text.shape[1] - 1
-    is_cut = not get_pp_group().is_last_rank and levels > len(decoder_layers(model, attention_layers))
-    refuse_any({f"a first stage of fewer than the {levels} layers that take this model's images": is_cut})
 
     fits = owner is not None or not has_levels
     if fits:

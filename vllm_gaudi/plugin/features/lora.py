@@ -20,8 +20,8 @@ from vllm_gaudi.features.lora.linear import FEW_SLOTS, SlotSpace
 from vllm_gaudi.features.lora.peft_files import AdapterError, read_saved
 from vllm_gaudi.features.lora.slots import AdapterSlots, Holders
 from vllm_gaudi.plugin.adopt.lora.experts import adapt_experts
-from vllm_gaudi.plugin.adopt.lora.linear import add_low_ranks
-from vllm_gaudi.plugin.adopt.lora.names import on_other_stages, renaming
+from vllm_gaudi.plugin.adopt.lora.linear import add_low_ranks, widen_like_target
+from vllm_gaudi.plugin.adopt.lora.names import layer_naming, on_other_stages, renaming
 from vllm_gaudi.plugin.adopt.lora.room import Room
 from vllm_gaudi.plugin.adopt.lora.tables import Tables
 from vllm_gaudi.plugin.compat.settled import dtype_of, present
@@ -76,14 +76,23 @@ def _make_room(setup: Setup, room: Room) -> Holders:
     if not is_fit:
         raise unsupported(f"LoRA for {type(model).__name__}, which vLLM does not declare fit for it,")
     add_low_ranks(model, room)
+    if setup.draft_model:
+        widen_like_target(setup.draft_model, room)
     stack_count = len(room.low_ranks)
-    experts = adapt_experts(model, room, getattr(config.lora_config, "max_expert_lora_rank", None) or room.space.rank)
+
+    room.targets.layer_of = layer_naming(model)
+    expert_rank = getattr(config.lora_config, "max_expert_lora_rank", None) or room.space.rank
+    experts = adapt_experts(model, room, expert_rank, setup.settings.expert_adapters)
+
     tables = Tables(model, setup.draft_model, room, setup.settings.trained_tables)
-    tables.adapt_embeddings()
     is_last = get_pp_group().is_last_rank
-    if is_last and config.model_config.head_dtype == config.model_config.dtype:  # or vLLM reads the weight itself
-        tables.adapt_head()
-    if not (room.low_ranks or experts):
+    if config.model_config.head_dtype == config.model_config.dtype:  # or vLLM scores with a table's weight itself
+        tables.adapt_embeddings()
+        is_normed = getattr(config.model_config.hf_text_config, "norm_head", False)  # as it is loaded
+        if is_last and not is_normed:
+            tables.adapt_head()
+
+    if not (room.low_ranks or experts or config.parallel_config.pipeline_parallel_size > 1):
         raise StartupError("No layer of this model can take an adapter, within --lora-target-modules.")
     room.targets.rename = renaming(model, room.targets.linear)
     room.targets.is_elsewhere = on_other_stages(model, has_head=is_last)

@@ -6,7 +6,7 @@ scheduler and the prefix cache. A request keeps the weights that it was admitted
 
 import asyncio
 import weakref
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 from msgspec.structs import asdict
@@ -53,7 +53,7 @@ class Adapters:
         self._config = lora_config
         self._recent = LRUCache[int, Loaded](present(lora_config.max_cpu_loras) if lora_config else 0)
         self._pinned: dict[int, Loaded] = {}
-        self._given_out: list[tuple[int, weakref.ref[Loaded]]] = []
+        self._given_out: list[tuple[int, Callable[[], Loaded | None]]] = []
 
     def find(self, asked: LoRARequest) -> Loaded | None:
         """Gives None if the adapter must be read."""
@@ -93,6 +93,8 @@ class Adapters:
 
     def note(self, asked: LoRARequest, replies: Sequence[int | str | None]) -> Loaded:
         """`replies` say what the ranks have read since an update."""
+        if len(set(replies)) > 1:  # so that the next update drops what only some ranks have taken
+            self._given_out += [(reply, lambda: None) for reply in set(replies) if isinstance(reply, int)]
         for reply in replies:
             if isinstance(reply, str):
                 raise _refusal(asked, reply)

@@ -26,8 +26,9 @@ def undo_defaults_for_gpus(config: "VllmConfig") -> None:
 def _describe_indexers(text: Any) -> None:
     """transformers goes by `indexer_types`, and a model that has them rotates its indexer's neighbouring channels.
 
-    vLLM reads two other keys, which a config that transformers has written may lack.
+    vLLM reads other keys, which a config that transformers has written may lack.
     """
     if kinds := getattr(text, "indexer_types", None):
-        text.index_topk_pattern = "".join("S" if kind == "shared" else "F" for kind in kinds)
+        if not (getattr(text, "index_topk_pattern", None) or getattr(text, "index_topk_freq", None)):
+            text.index_topk_pattern = "".join("S" if kind == "shared" else "F" for kind in kinds)
         text.indexer_rope_interleave = getattr(text, "indexer_rope_interleave", True)

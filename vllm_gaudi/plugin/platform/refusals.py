@@ -31,7 +31,7 @@ def refuse_unsupported(config: "VllmConfig") -> None:
         "encoder-decoder models": model.is_encoder_decoder,
         "diffusion models": model.is_diffusion,
         "Mamba and other models without any attention": model.is_attention_free,
-        "blocks of state (--mamba-block-size)": config.cache_config.mamba_block_size not in (None, model.max_model_len),
+        "blocks of state (--mamba-block-size)": config.cache_config.mamba_block_size,
         "choosing a kernel for state layers (--mamba-backend, --gdn-prefill-backend)": chooses_state_kernel,
         "custom logits processors (--logits-processors)": model.logits_processors
         or entry_points(group="vllm.logits_processors"),

@@ -16,7 +16,7 @@ from vllm.v1.request import Request
 from vllm_gaudi.plugin.compat import vllm_version
 from vllm_gaudi.plugin.scheduler.rule import Rule
 from vllm_gaudi.plugin.scheduler.snapshot_table import SnapshotTable
-from vllm_gaudi.step.types import SnapshotUse
+from vllm_gaudi.step.types import MOST_SAVED, SnapshotUse
 
 # A chat template may drop so many of a prompt's last tokens in the next turn, such as those that open the reasoning.
 UNSTEADY_TOKENS = 8
@@ -79,6 +79,7 @@ class Snapshots(Rule):
         lengths = (hashed, min(hashed, request.num_tokens - UNSTEADY_TOKENS))
         ends = {(length // self.block_size - self._dropped_blocks) * self.block_size for length in lengths}
         ends.add(self._whole_hits.get(hashes[-1], 0) if hashes else 0)
+        assert len(ends) <= MOST_SAVED, "the step buffer has no room for more"
         return {end for end in ends if end >= max(1, request.num_computed_tokens)}
 
     def _save(self, request: Request, scheduled: int) -> dict[int, int]:

@@ -164,7 +164,7 @@ def _limits(layers: list[LayerAttention], setup: Setup, features: Sequence[Featu
     for feature in features:
         limits = feature.widen(limits)
     gather_blocks = memory.gather_blocks(device, layers, limits.block_size, limits.decode_query_len)
-    return replace(limits, gather_blocks=_least_of_ranks(gather_blocks))
+    return replace(limits, gather_blocks=least_of_ranks(gather_blocks))
 
 
 def _build_cache(models: Models, setup: Setup, features: Sequence[Feature]) -> Cache:
@@ -198,14 +198,14 @@ def _build_state(model: nn.Module, config: VllmConfig, buckets: Buckets, compile
 
 
 def _all_ranks_agree(agreed: bool) -> bool:
-    return bool(_least_of_ranks(agreed))
+    return bool(least_of_ranks(agreed))
 
 
 def _any_rank_says(yes: bool) -> bool:
     return not _all_ranks_agree(not yes)
 
 
-def _least_of_ranks(value: int) -> int:
+def least_of_ranks(value: int) -> int:
     least = torch.tensor([int(value)], device="cpu")
     torch.distributed.all_reduce(least, torch.distributed.ReduceOp.MIN, group=get_tp_group().cpu_group)
     return int(least)

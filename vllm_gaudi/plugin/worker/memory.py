@@ -51,7 +51,10 @@ def divide(runner: Runner, config: VllmConfig, settings: Settings) -> Division:
     (group,) = runner.cache.groups
     page_bytes = group.page_bytes(limits.block_size)
     needed = (config.cache_config.num_gpu_blocks_override or _pages_of_one_request(limits, [group])) * page_bytes
-    room = min(int(whole * settings.snapshot_share), max(0, whole - needed))
+    share = int(whole * settings.snapshot_share)
+    room = min(share, max(0, whole - needed))
+    if room < share // 2:
+        logger.warning("The longest request leaves little room for snapshots. For more hits, lower --max-model-len.")
     snapshots = min(room // state.snapshot_bytes, whole // (state.snapshot_bytes + page_bytes))
     taken = snapshots * state.snapshot_bytes
     logger.info("The prefix cache keeps %d snapshots of the state layers, in %.2f GiB.", 1 + snapshots, taken / GIB)

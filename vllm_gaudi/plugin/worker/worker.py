@@ -150,9 +150,12 @@ class GaudiWorker(WorkerMethods, WorkerBase):
             self.quick_warmup.start()
 
     def count_snapshots(self) -> int:
-        """A stage of a pipeline that has no state layer sets no limit of its own."""
+        """A stage of a pipeline that has no state layer sets no limit of its own.
+
+        Under an external launcher each rank has a scheduler, which asks that rank alone.
+        """
         state = self.runner.cache.state
-        return state.snapshot_count if state else self.runner.cache.pages
+        return assemble.least_of_ranks(state.snapshot_count if state else self.runner.cache.pages)
 
     def get_supported_tasks(self) -> tuple[str, ...]:
         return self.feature(Pooling).on_host.tasks if Pooling in self.features else ("generate",)

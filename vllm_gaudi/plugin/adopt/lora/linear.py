@@ -1,6 +1,6 @@
 """Gives the linear layers of a model's stack their low-rank terms."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from types import MethodType
 from typing import Any
 
@@ -16,7 +16,7 @@ from vllm.model_executor.layers.linear import (
 from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
 
 from vllm_gaudi.cache.layer import attention_layers
-from vllm_gaudi.features.lora.latent import LatentLowRank
+from vllm_gaudi.features.lora.latent import IdleChannels, LatentLowRank, with_unit_rows
 from vllm_gaudi.features.lora.linear import LowRank
 from vllm_gaudi.model.regions import decoder_layers
 from vllm_gaudi.plugin.adopt.latent import LatentAttention
@@ -50,18 +50,28 @@ def _forward_with_low_rank(layer: Any, x: Tensor) -> Tensor | tuple[Tensor, Tens
 
 def add_low_ranks(model: nn.Module, room: Room) -> None:
     latents = {layer.expanding: layer for layer in model.modules() if isinstance(layer, LatentAttention)}
-    for name, layer in list(_linears_of_stack(model)):
+    for layer, name in _linears_of_stack(model).items():
         if layer in latents:
             _add_to_latent(name, layer, latents[layer], room)
         elif _runs_as_loaded(layer):
             _add_to_linear(model, name, layer, room)
 
 
-def _linears_of_stack(model: nn.Module) -> Iterator[tuple[str, LinearBase]]:
+def widen_like_target(drafter: nn.Module, room: Room) -> None:
+    if any(isinstance(low_rank, LatentLowRank) for low_rank in room.low_ranks):
+        for layer in drafter.modules():
+            if isinstance(layer, LatentAttention):
+                layer.take_low_rank(IdleChannels(room.space.rank, layer.spec.heads, layer.expanded_rows[0]))
+
+
+def _linears_of_stack(model: nn.Module) -> dict[Any, str]:
+    """Gives each with its shortest name. Any other leads through a wrapper of vLLM's that holds it too."""
     within_stack = {module for layer in decoder_layers(model, attention_layers) for module in layer.modules()}
-    for name, layer in model.named_modules():
+    names: dict[Any, str] = {}
+    for name, layer in model.named_modules(remove_duplicate=False):
         if isinstance(layer, LinearBase) and layer in within_stack:
-            yield name, layer
+            names[layer] = min(names.get(layer, name), name, key=lambda each: each.count("."))
+    return names
 
 
 def _runs_as_loaded(layer: LinearBase) -> bool:
@@ -83,7 +93,7 @@ def _add_to_latent(name: str, layer: Any, attention: LatentAttention, room: Room
         low_rank = LatentLowRank(latent, attention.spec.heads, attention.expanded_rows, room.space, room.compiler)
         attention.take_low_rank(low_rank)
         rows = _of_rank(layer.output_size_per_partition, layer.output_size)
-        room.add(low_rank, Span(0, latent, latent), {name: {0: [rows]}})
+        room.add(low_rank, Span(0, latent, latent), {name: {0: [rows]}}, prepare=with_unit_rows)
 
 
 def _add_to_linear(model: Any, name: str, layer: Any, room: Room) -> None:
@@ -133,6 +143,12 @@ def _modules_in(model: Any, owner: nn.Module, name: str, names: list[str], proje
     modules = {module: {index: projections[index]} for index, module in enumerate(names)}
     if len(names) == 3 and vllm_version.has_keys_for_values(owner, name):
         modules[names[1]] |= modules.pop(names[2])
-    if len(names) == 3 and any(hasattr(module, "permute_qk_weight_for_rotary") for module in model.modules()):
-        return {names[2]: modules[names[2]]}  # its loader has reordered the others
+    if len(names) == 3 and _reorders_for_rotary(model):
+        return {names[2]: modules[names[2]]}
     return modules
+
+
+def _reorders_for_rotary(model: Any) -> bool:
+    """Some loaders reorder the rows of queries and keys."""
+    is_folded = getattr(getattr(model, "config", None), "fold_rope_weights", False)
+    return is_folded or any(hasattr(module, "permute_qk_weight_for_rotary") for module in model.modules())

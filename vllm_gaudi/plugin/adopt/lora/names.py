@@ -8,6 +8,7 @@ from vllm.model_executor.models.utils import PPMissingLayer
 
 from vllm_gaudi.plugin.compat import vllm_version
 
+_AFTER_NUMBER = re.compile(r"(\.\d+)\..*")
 HEAD = "lm_head"
 _WRAPPERS = re.compile(r"^((model|language_model|text_model)\.)*")
 
@@ -32,6 +33,12 @@ def on_other_stages(model: nn.Module, has_head: bool) -> Callable[[str], bool]:
     missing = [_inner(name) for name, module in modules if isinstance(module, PPMissingLayer)]
     prefixes = tuple(f"{name}." for name in (missing if has_head else [*missing, HEAD]))
     return lambda module: f"{_inner(by_vllm(module))}.".startswith(prefixes)
+
+
+def layer_naming(model: nn.Module) -> Callable[[str], str]:
+    """The names of its decoder layers end with their number."""
+    by_vllm = _vllms_renaming(model)
+    return lambda module: _AFTER_NUMBER.sub(r"\1", _inner(by_vllm(module)))
 
 
 def _inner(name: str) -> str:

@@ -1,11 +1,11 @@
 """Collects the room that is made for adapters, and where their modules go."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from vllm_gaudi.compile.compiler import Compiler
 from vllm_gaudi.features.lora.adapter import Target, Targets
-from vllm_gaudi.features.lora.linear import LowRank, SlotSpace
+from vllm_gaudi.features.lora.linear import LowRank, Pair, SlotSpace
 from vllm_gaudi.weights.share import Span
 
 Modules = Mapping[str, Mapping[int, Sequence[Span]]]  # by a checkpoint's name for each, as in `Target.outputs`
@@ -23,7 +23,14 @@ class Room:
     def is_wanted(self, *names: str) -> bool:
         return self.only is None or any(name.rpartition(".")[2] in self.only for name in names)
 
-    def add(self, low_rank: LowRank, inputs: Span, modules: Modules, projections: int = 1) -> None:
+    def add(
+        self,
+        low_rank: LowRank,
+        inputs: Span,
+        modules: Modules,
+        projections: int = 1,
+        prepare: Callable[[Pair], Pair] | None = None,
+    ) -> None:
         for module, outputs in modules.items():
-            self.targets.linear[module] = Target(len(self.low_ranks), inputs, outputs, projections)
+            self.targets.linear[module] = Target(len(self.low_ranks), inputs, outputs, projections, prepare)
         self.low_ranks.append(low_rank)

@@ -64,35 +64,41 @@ class Tables:
         ]
 
     def adapt_embeddings(self) -> None:
-        embeddings = [(name, layer) for name, layer in self._named if not isinstance(layer, ParallelLMHead)]
-        for name, layer in embeddings[:1]:  # any later one has inputs for each layer
-            if self._room.is_wanted(name):
-                room = self._room
-                term = EmbeddingLowRank(_padded_rows(layer), [layer.embedding_dim], room.space, room.compiler)
-                room.add(term, _rows(layer), {name: {0: [_columns(layer)]}})
-                method = self._method_of(layer)
-                method.embedding_term = term
-                method.embedding_tables = self._whole(name, layer)
+        """They are the first table. Any later one has inputs for each layer."""
+        room = self._room
+        name, layer = next(((name, layer) for name, layer in self._named if not _is_head(layer)), ("", None))
+        if layer is None or not room.is_wanted(name):
+            return
+        method = self._method_of(layer)
+        method.embedding_term = EmbeddingLowRank(_padded_rows(layer), [layer.embedding_dim], room.space, room.compiler)
+        method.embedding_tables = self._whole(name, layer)
+        room.add(method.embedding_term, _rows(layer), {name: {0: [_columns(layer)]}})
 
     def adapt_head(self) -> None:
         """A model without a head of its own scores with its embeddings."""
-        heads = [layer for _, layer in self._named if isinstance(layer, ParallelLMHead)]
-        for layer in heads[:1] or [layer for _, layer in self._named[:1]]:
-            if self._room.is_wanted(HEAD):
-                room = self._room
-                term = LowRank(layer.embedding_dim, [_padded_rows(layer)], room.space, room.compiler)
-                room.add(term, _columns(layer), {HEAD: {0: [_rows(layer)]}})
-                method = self._method_of(layer)
-                method.head_term = term
-                method.head_tables = self._whole(HEAD, layer)
+        room = self._room
+        layers = [layer for _, layer in self._named]
+        if not (layers and room.is_wanted(HEAD)):
+            return
+        layer = next(filter(_is_head, layers), layers[0])
+        method = self._method_of(layer)
+        method.head_term = LowRank(layer.embedding_dim, [_padded_rows(layer)], room.space, room.compiler)
+        method.head_tables = self._whole(HEAD, layer)
+        room.add(method.head_term, _columns(layer), {HEAD: {0: [_rows(layer)]}})
 
     def _method_of(self, layer: Any) -> AdaptedTable:
         if not isinstance(layer.quant_method, AdaptedTable):
-            for name, borrowed in list(self._drafter.named_modules(remove_duplicate=False)) if self._drafter else ():
-                if borrowed is layer and self._drafter:  # drafts are made without adapters
-                    self._drafter.set_submodule(name, copy.copy(layer))
+            self._leave_plain_for_drafter(layer)
             layer.quant_method = AdaptedTable(layer.quant_method, self.slots)
         return layer.quant_method
+
+    def _leave_plain_for_drafter(self, layer: nn.Module) -> None:
+        """A head may have borrowed the table, and drafts are made without adapters."""
+        if self._drafter is None:
+            return
+        for name, borrowed in list(self._drafter.named_modules(remove_duplicate=False)):
+            if borrowed is layer:
+                self._drafter.set_submodule(name, copy.copy(layer))
 
     def _whole(self, name: str, layer: VocabParallelEmbedding) -> WholeTables | None:
         weight = getattr(layer, "weight", None)
@@ -104,6 +110,10 @@ class Tables:
             return None
         self.whole_tables.append(WholeTables(weight.data, self._room.space.slots))
         return self.whole_tables[-1]
+
+
+def _is_head(layer: VocabParallelEmbedding) -> bool:
+    return isinstance(layer, ParallelLMHead)
 
 
 def _rows(layer: VocabParallelEmbedding) -> Span:

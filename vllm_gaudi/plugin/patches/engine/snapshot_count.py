@@ -10,7 +10,7 @@ from vllm_gaudi.plugin.scheduler.snapshots import Snapshots
 
 @patch("vllm.v1.engine.core:EngineCore._initialize_kv_caches")
 def initialize_kv_caches(original: Original, engine: EngineCore, config: VllmConfig) -> KVCacheConfig:
-    planned = original(engine, config)
+    planned: KVCacheConfig = original(engine, config)
     if Snapshots.is_needed(config):
         vars(planned)["snapshot_count"] = min(engine.model_executor.collective_rpc("count_snapshots"))
     return planned

@@ -1,7 +1,9 @@
 """Keeps vLLM from preparing blocks of state, which our runner has no use for.
 
-With a prefix cache, both versions would give them a size, and 0.26.0 would refuse to serve without chunked prefill.
+With a prefix cache, both versions would give them a size, and refuse options under which a chunk cannot end with one.
 """
+
+import copy
 
 from vllm.config import VllmConfig
 
@@ -10,8 +12,14 @@ from vllm_gaudi.plugin.patches.patch import Original, patch
 
 @patch("vllm.model_executor.models.config:MambaModelConfig.verify_and_update_config")
 def verify_and_update_config(original: Original, cls: type, config: VllmConfig) -> None:
-    cache = config.cache_config
-    if cache.mamba_block_size is None:  # any other is refused
-        cache.mamba_block_size = config.model_config.max_model_len
-    if "mamba_cache_mode" in vars(cache):  # later versions derive it
-        vars(cache)["mamba_cache_mode"] = "none"
+    fields = vars(config.cache_config)
+    if "mamba_cache_mode" in fields:  # later versions derive it
+        fields["mamba_cache_mode"] = "none"
+
+
+@patch("vllm.config:VllmConfig.validate_block_size")
+def validate_block_size(original: Original, config: VllmConfig) -> None:
+    with_any_chunks = copy.copy(config)
+    with_any_chunks.scheduler_config = copy.copy(config.scheduler_config)
+    with_any_chunks.scheduler_config.disable_chunked_mm_input = False
+    original(with_any_chunks)
