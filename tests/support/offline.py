@@ -126,7 +126,7 @@ def assert_rounds_like(judge, rounded, answers):
         )
         our_picks += list(best != output)
         their_picks += list(best != their_best)
-    assert np.mean(our_picks) < 2 * np.mean(their_picks) + 0.05
+    assert np.mean(our_picks) < 2 * np.mean(their_picks) + 0.05, (sum(our_picks), sum(their_picks))
     # Not the very greatest error: rounding can send a token to another expert, in either program.
     for share in (0.5, 0.9):
         assert np.quantile(ours, share) < 2 * np.quantile(theirs, share)

@@ -20,6 +20,7 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 FUSED_ACTIVATIONS = {"silu": "silu", "gelu_tanh": "gelu", "relu": "relu"}  # the kernel has no exact GELU
 CLAMPED = "swigluoai"  # with biases; its gate is in the even rows
 UNGATED = "relu2_no_mul"  # the square of a ReLU. Such an expert has no gate's rows.
+KNOWN_ACTIVATIONS = (*ACTIVATIONS, CLAMPED, UNGATED)
 CLAMP_LIMIT = 7.0
 CLAMP_SLOPE = 1.702
 _CHUNK_SIZE = 256  # the best that others have found on Gaudi 2, for few tokens and for many
@@ -38,9 +39,10 @@ class Experts:
     down_bias: Sequence[Tensor] = ()
 
     def __post_init__(self) -> None:
-        known = (*ACTIVATIONS, CLAMPED, UNGATED)
-        if self.activation not in known:
-            raise ValueError(f"expert activation must be one of {', '.join(known)}, not {self.activation!r}")
+        if self.activation not in KNOWN_ACTIVATIONS:
+            raise ValueError(
+                f"expert activation must be one of {', '.join(KNOWN_ACTIVATIONS)}, not {self.activation!r}"
+            )
         if not len(self.gate_up_bias) == len(self.down_bias) == (len(self.down) if self.activation == CLAMPED else 0):
             raise ValueError(f"experts need both biases with the activation {CLAMPED}, and take none otherwise")
         if not self.gate_up or len(self.gate_up) != len(self.down):

@@ -106,6 +106,11 @@ def packed_integers(bits: int, group: int | None, symmetric: bool, reordered: bo
     )
 
 
+def group_of(size: int) -> int | None:
+    """Reads a config's group size, which is -1 for whole rows."""
+    return size if size > 0 else ALL
+
+
 def gptq(bits: int, group: int | None, symmetric: bool, reordered: bool, version: int) -> Format:
     per_word = 32 // bits
     groups = Stored("g_idx", ALL, 1, torch.int32)

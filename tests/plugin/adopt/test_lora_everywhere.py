@@ -237,7 +237,7 @@ def overflowing_latent(judge):
 
 def with_experts_of_an_mtp_layer(judge):
     def change(tensors):
-        return tensors | {name.replace("model.model.", "model.mtp."): each.clone() for name, each in tensors.items()}
+        return tensors | {name.replace(".model.model.", ".model.mtp."): each.clone() for name, each in tensors.items()}
 
     return with_tensors(make_adapter(judge, targets=(), **GATED), change)
 

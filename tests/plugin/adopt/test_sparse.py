@@ -1,11 +1,13 @@
 """Sparse attention, against transformers. Prompts of 300 tokens take each kind of tile, where 32 keys are chosen."""
 
+import copy
+
 import pytest
 
 from tests.plugin.worker.test_drafters import check_head
 from tests.support.devices import DEVICES
 from tests.support.heads import head
-from tests.support.models import SPARSE, tiny
+from tests.support.models import SPARSE, Judge, tiny
 from tests.support.offline import (
     EAGER,
     Session,
@@ -21,6 +23,7 @@ from tests.support.processes import Child, isolated
 from tests.support.quantized import RoundingJudge, assert_like_twin, quantized
 from tests.support.server import Server, prompt
 from tests.support.speculation import NGRAMS, by_model
+from vllm_gaudi.plugin.compat import ON_0_26
 
 slow = pytest.mark.slow
 LONG = prompt(300)
@@ -103,6 +106,10 @@ def test_with_an_fp8_cache(device_type):
 @slow
 def test_in_block_fp8(device_type):
     folder, twin = quantized("deepseek_v32", "fp8-block")
+    if ON_0_26:  # whose loader widens these to bfloat16, whatever the model's dtype
+        twin = Judge(copy.deepcopy(twin.model))
+        for weight in (layer.self_attn.indexer.wk.weight for layer in twin.model.model.layers):
+            weight.data = weight.data.bfloat16().float()
     answers = isolated(device_type, answer, folder, **EAGER).answers
     assert_like_twin(twin, answers, "fp8-block", rounds_inputs=device_type == "hpu")
 

@@ -18,7 +18,7 @@ from vllm_gaudi.log import logger
 from vllm_gaudi.model.experts import Detour, ExpertsOp, HeldExperts, LayerExperts, ListedExperts
 from vllm_gaudi.ops import Experts, Gating, Kernels, Routing, select_gating
 from vllm_gaudi.ops.gathered_moe import StackedExperts, views_of
-from vllm_gaudi.ops.moe import ACTIVATIONS, CLAMPED, FUSED_CALLS, UNGATED
+from vllm_gaudi.ops.moe import CLAMPED, FUSED_CALLS, KNOWN_ACTIVATIONS
 from vllm_gaudi.ops.mxfp4 import Mxfp4Experts
 from vllm_gaudi.ops.packed_moe import Fp8Experts, Int4Experts, PlainMxfp4Experts, WidenedExperts
 from vllm_gaudi.plugin.adopt.adopter import Adopter, type_name
@@ -50,7 +50,7 @@ class GaudiMoERunner(MoERunner):
             f"expert routing by {router}": router not in _KNOWN_ROUTERS,
             "expert routing by hash": getattr(self.router, "_hash_indices_table", None) is not None,
             f"expert scoring by {layer.scoring_func}": layer.scoring_func not in ("softmax", "sigmoid"),
-            f"the expert activation {activation}": activation not in (*ACTIVATIONS, CLAMPED, UNGATED),
+            f"the expert activation {activation}": activation not in KNOWN_ACTIVATIONS,
             f"experts with biases under {activation}": config.has_bias and activation != CLAMPED,
             f"experts without biases under {activation}": not config.has_bias and activation == CLAMPED,
             "experts with their own limits on the activation": any(

@@ -19,8 +19,10 @@ def undo_defaults_for_gpus(config: "VllmConfig") -> None:
     turn_off_other_media(model)
 
     _describe_indexers(model.hf_text_config)
-    if config.speculative_config and config.speculative_config.draft_model_config:
-        _describe_indexers(config.speculative_config.draft_model_config.hf_text_config)
+    speculation = config.speculative_config
+    if speculation and speculation.method == "mtp" and hasattr(model.hf_text_config, "index_topk"):
+        _describe_indexers(speculation.draft_model_config.hf_text_config)
+        speculation.enforce_eager = None  # by which 0.26.0 turns this head's CUDA graphs off
 
 
 def _describe_indexers(text: Any) -> None:

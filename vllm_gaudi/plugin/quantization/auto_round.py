@@ -44,7 +44,7 @@ class AutoRound(Served, INCConfig):
 
     def _format(self, bits: int, group_size: object, symmetric: bool) -> Format:
         assert isinstance(group_size, int)
-        group = group_size if group_size > 0 else formats.ALL
+        group = formats.group_of(group_size)
         if self.packing_format == "auto_round:auto_awq" and bits == 4:
             return formats.awq(group)
         if self.packing_format == "auto_round:auto_gptq" and bits in (4, 8):

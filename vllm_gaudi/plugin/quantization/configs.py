@@ -89,7 +89,7 @@ class Awq(Served, AutoAWQConfig):
         _refuse_quantized_head(self)
 
     def format_of(self, layer: nn.Module, name: str) -> Format | None:
-        return formats.awq(_group(self.group_size))
+        return formats.awq(formats.group_of(self.group_size))
 
 
 class Gptq(Served, AutoGPTQConfig):
@@ -146,7 +146,7 @@ class Gptq(Served, AutoGPTQConfig):
         scheme = {**usual, **rule}
         if (scheme["bits"], scheme["sym"]) not in self.TYPE_MAP:
             raise unserved(f"GPTQ in {scheme['bits']} bits, which {name} has")
-        group = _group(scheme["group_size"])
+        group = formats.group_of(scheme["group_size"])
         return formats.gptq(scheme["bits"], group, scheme["sym"], bool(group and scheme["desc_act"]), self.version)
 
 
@@ -162,10 +162,6 @@ class Mxfp4(Served, GptOssMxfp4Config):
     def is_mxfp4_quant(self, prefix: str, layer: nn.Module) -> bool:
         """It says no, or vLLM would pad the layer's sizes for its own kernels."""
         return False
-
-
-def _group(size: int) -> int | None:
-    return size if size > 0 else formats.ALL
 
 
 def _refuse_quantized_head(config: Awq | Gptq) -> None:
