@@ -23,15 +23,15 @@ slow = pytest.mark.slow
 OWN_PROMPTS = PROMPTS[1:7:2]
 
 
-def answer_together(folder, adapters, **options):
+def answer_together(folder, adapters, own_prompts=OWN_PROMPTS, **options):
     """For the base model and each adapter: the answers to the same prompts. There are two slots."""
     from vllm.lora.request import LoRARequest
 
     llm = open_llm(folder, enable_lora=True, max_loras=2, max_lora_rank=8, **options)
     at_ready = llm.collective_rpc("compiled")
     requests = [None, *(LoRARequest(f"a{number}", number + 1, path) for number, path in enumerate(adapters))]
-    prompts = [tokens for tokens in OWN_PROMPTS for _ in requests]
-    answers = generate(llm, prompts, requests * len(OWN_PROMPTS), logprobs=0)
+    prompts = [tokens for tokens in own_prompts for _ in requests]
+    answers = generate(llm, prompts, requests * len(own_prompts), logprobs=0)
     at_end = llm.collective_rpc("compiled")
     if not options.get("enforce_eager"):
         assert at_ready[0]["graphs"] > 0

@@ -15,7 +15,7 @@ from tests.support.devices import DEVICES, needs_standin
 from tests.support.families import flags_of
 from tests.support.heads import head
 from tests.support.models import Judge, scratch, tiny
-from tests.support.offline import EAGER, assert_rounds_like_transformers
+from tests.support.offline import EAGER, PROMPTS, assert_rounds_like_transformers
 from tests.support.processes import Child
 from tests.support.quantized import assert_like_twin, mxfp4, quantized
 
@@ -89,7 +89,7 @@ def test_in_bfloat16(device_type):
     def assert_like(judge, answers):
         assert_rounds_like_transformers(judge, "bfloat16", answers)
 
-    check_family(device_type, "deepseek_v2", assert_like=assert_like, dtype="bfloat16", **EAGER)
+    check_family(device_type, "deepseek_v2", assert_like=assert_like, own_prompts=PROMPTS, dtype="bfloat16", **EAGER)
 
 
 @slow
