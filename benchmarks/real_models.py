@@ -65,15 +65,26 @@ _QWEN3_30B = {
     **_shape(48, 2048, 32, 4, 128, 6144, 151936),
     **_experts(128, 8, 768),
 }
-_INDEXED = {  # transformers' defaults for these two types are the published sizes
+_SIGMOID_EXPERTS = {
     "dtype": "bfloat16",
     "scoring_func": "sigmoid",
     "topk_method": "noaux_tc",
     "num_nextn_predict_layers": 1,
     "n_routed_experts": 256,
-    "index_topk": 2048,
-    "index_head_dim": 128,
     "quantization_config": _BLOCK_FP8,
+}
+# For the types that take these, transformers' defaults are the published sizes.
+_INDEXED = {**_SIGMOID_EXPERTS, "index_topk": 2048, "index_head_dim": 128}
+_DEEPSEEK_POSITIONS = {
+    "max_position_embeddings": 163840,
+    "rope_parameters": {
+        "rope_type": "yarn",
+        "rope_theta": 1e4,
+        "factor": 40.0,
+        "original_max_position_embeddings": 4096,
+        "mscale": 1.0,
+        "mscale_all_dim": 1.0,
+    },
 }
 MODELS: dict[str, Config] = {
     "Llama-3.1-8B": {**_LLAMA, **_shape(32, 4096, 32, 8, 128, 14336, 128256)},
@@ -114,15 +125,12 @@ MODELS: dict[str, Config] = {
         **_INDEXED,
         **_named("DeepseekV32ForCausalLM", "deepseek_v32"),
         "index_n_heads": 64,
-        "max_position_embeddings": 163840,
-        "rope_parameters": {
-            "rope_type": "yarn",
-            "rope_theta": 1e4,
-            "factor": 40.0,
-            "original_max_position_embeddings": 4096,
-            "mscale": 1.0,
-            "mscale_all_dim": 1.0,
-        },
+        **_DEEPSEEK_POSITIONS,
+    },
+    "DeepSeek-R1": {
+        **_named("DeepseekV3ForCausalLM", "deepseek_v3"),  # transformers' defaults are the published sizes
+        **_SIGMOID_EXPERTS,
+        **_DEEPSEEK_POSITIONS,
     },
     "Nemotron-3-Nano": {
         **_named("NemotronHForCausalLM", "nemotron_h"),

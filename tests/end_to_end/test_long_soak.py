@@ -53,7 +53,7 @@ def test_a_hybrid_model_with_drafts_and_adapters_on_its_experts_and_head():
     made = [make_adapter(judge, targets="all-linear"), make_adapter(judge, targets=("embed_tokens", "lm_head"))]
     flags, judges = with_adapters(judge, f"{LIMITS} {as_flag(NGRAMS)}", made)
     with Server(DEVICES[-1], flags, model, env={"VLLM_GAUDI_SNAPSHOT_SHARE": "0.01"}) as server:
-        soak_for_long(server, Traffic(judges, speculates=True))
+        soak_for_long(server, Traffic(judges))
         assert server.metric("vllm:spec_decode_num_accepted_tokens_total") > 0
         assert server.metric("vllm:prefix_cache_hits_total") > 0
 
@@ -61,7 +61,7 @@ def test_a_hybrid_model_with_drafts_and_adapters_on_its_experts_and_head():
 def test_sparse_attention_with_mtp():
     own = head("sparse")
     with Server(DEVICES[-1], f"{LIMITS} {as_flag(own.asked)}", (own.folder, own.judge)) as server:
-        soak_for_long(server, Traffic({None: own.judge}, speculates=True))
+        soak_for_long(server, Traffic({None: own.judge}))
 
 
 def test_fp8_with_speculation_and_adapters():
@@ -71,5 +71,5 @@ def test_fp8_with_speculation_and_adapters():
     print(f"\nLogits within {tie:.3f} are a tie.")
     flags, judges = with_adapters(twin, f"{LIMITS} {as_flag(NGRAMS)}", mixed_adapters(twin))
     with Server(DEVICES[-1], flags, (folder, twin)) as server:
-        soak_for_long(server, Traffic(judges, speculates=True, fp8_tie=tie))
+        soak_for_long(server, Traffic(judges, fp8_tie=tie))
         assert server.metric("vllm:spec_decode_num_accepted_tokens_total") > 0

@@ -3,6 +3,7 @@
 import gc
 import importlib
 import os
+import sys
 
 from tests.support.devices import DEVICES, REAL_CARD, load_bridge
 
@@ -34,4 +35,12 @@ if not REAL_CARD:
         registry.register_model(name, registry.models[name].load_model_cls())
 
 gc.freeze()  # or each child's collections would walk, and so copy, all of this
-gc.unfreeze = lambda: None  # an engine that shuts down would spend a second on the same walk
+
+
+def _unfreeze_unless_for_vllm(unfreeze=gc.unfreeze):
+    """An engine that shuts down would spend a second on the same walk."""
+    if not sys._getframe(1).f_globals["__name__"].startswith("vllm."):
+        unfreeze()
+
+
+gc.unfreeze = _unfreeze_unless_for_vllm

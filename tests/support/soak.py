@@ -46,23 +46,14 @@ REFUSED = [
 ]
 
 
-NOT_WITH_DRAFTS = {"min_p", "logit_bias"}
-
-
 @dataclass
 class Traffic:
     judges: dict  # by adapter; None is the model itself
-    speculates: bool = False
     fp8_tie: float = 0.0
 
     def served(self, choices):
-        left_out = NOT_WITH_DRAFTS if self.speculates else set()
-        if self.fp8_tie:
-            left_out = {*left_out, "repetition_penalty"}  # an extreme one magnifies rounding past any tolerance
+        left_out = {"repetition_penalty"} if self.fp8_tie else set()  # an extreme one magnifies any rounding
         return [options for options in choices if not left_out & set(options)]
-
-    def refused(self):
-        return [*REFUSED, *(options for options in OTHER if self.speculates and NOT_WITH_DRAFTS & set(options))]
 
 
 def soak(server, requests, seed, traffic):
@@ -99,7 +90,7 @@ def soak(server, requests, seed, traffic):
         elif kind == "cancelled":
             server.stream(tokens, 90, leave_after=rng.randrange(4), model=adapter, **rng.choice(other))
         else:
-            response = server.post(tokens, count, **(bad := rng.choice(traffic.refused())))
+            response = server.post(tokens, count, **(bad := rng.choice(REFUSED)))
             assert response.status_code == 400, (bad, response.text)
         return kind, []
 

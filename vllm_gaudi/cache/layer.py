@@ -9,6 +9,7 @@ opaque op in every step.
 
 from dataclasses import replace
 
+import torch
 from torch import Tensor, nn
 
 from vllm_gaudi.cache.fp8_scales import Fp8Scales
@@ -59,9 +60,13 @@ class LayerAttention:
         spec = self.spec
         expansion = self.weights.expansion()
         assert expansion is not None
-        expansion = expansion.passing_through(channels)
-        share(*expansion)
-        self.weights = LayerWeights(self.weights.sinks, *expansion)
+        widened = expansion.passing_through(channels)
+        share(*widened)
+        self.weights = LayerWeights(self.weights.sinks, *widened)
+        self._as_loaded = expansion  # views from now on, through which other weights can be loaded
+        for loaded, whole in zip(expansion, widened, strict=True):
+            with torch.inference_mode(loaded.is_inference()):
+                loaded.data = whole[:, :-channels, :-channels]
         sizes = (spec.query_size + channels, spec.result_size + channels)
         self.spec = replace(spec, head_size=spec.head_size + channels, expanded_sizes=sizes)
 

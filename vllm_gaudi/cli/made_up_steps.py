@@ -29,6 +29,8 @@ def require_steps_of_a_load(model: ModelConfig, speculates: bool, load: Load) ->
 def schedule_of(config: VllmConfig, load: Load, requests: int) -> Schedule:
     """So many `requests` can run at once."""
     require_steps_of_a_load(config.model_config, bool(config.speculative_config), load)
+    if config.parallel_config.data_parallel_size > 1 and config.model_config.is_moe:
+        raise StartupError("Where replicas share experts, the speed of each depends on the load of all.")
     scheduler = config.scheduler_config
     most_tokens = scheduler.max_num_scheduled_tokens or scheduler.max_num_batched_tokens
     if 0 < scheduler.long_prefill_token_threshold < min(load.input, most_tokens):

@@ -38,7 +38,7 @@ class Detour(Protocol):
 
 
 class LayerExperts:
-    opaque: "ExpertsOp"
+    opaque: Opaque
     detour: Detour | None = None
 
     def __init__(self, held: HeldExperts, kernels: Kernels, total: int, most_gathered: int, compiler: Compiler) -> None:
@@ -49,6 +49,7 @@ class LayerExperts:
         self._listed, self._stacked = held
         self._kernels = kernels
         self._nowhere = total  # to the kernel, it is one more expert on another rank
+        self.padding_id = self._nowhere if kernels.moe_tuning else 0
         self._total = total + 1 if kernels.moe_tuning else 0
         self.run_listed = compiler.compile(self._run_listed)
         self.run_gathered = compiler.compile(self._run_gathered)

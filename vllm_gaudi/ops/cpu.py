@@ -24,7 +24,7 @@ _halves: dict[
 def halve(weight: Tensor) -> bool:
     """Gives `cpu_linear` a 16-bit copy of a float32 weight, if that loses no bit.
 
-    The weight must not change afterwards.
+    The weight must not change before `forget_halves`.
 
     That holds for most weights that were published in 16 bits. Products stay in float32, and read half the memory.
     """
@@ -40,6 +40,10 @@ def halve(weight: Tensor) -> bool:
     _halves[id(weight)] = torch.ops.quantized.linear_prepack_fp16(scaled, None), _scalar(2.0**-exponent)
     weakref.finalize(weight, _halves.pop, id(weight), None)
     return True
+
+
+def forget_halves() -> None:
+    _halves.clear()
 
 
 def cpu_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

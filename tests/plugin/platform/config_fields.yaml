@@ -34,20 +34,20 @@ model_config:
     disable_sliding_window skip_tokenizer_init served_model_name config_format hf_token hf_overrides
     model_class_overrides generation_config override_generation_config model_impl io_processor_plugin
     renderer_num_workers pooler_config multimodal_config +is_submodel_config +word_embeddings_untied_by_checkpoint
+    enable_sleep_mode
   refused:
     enable_cumem_allocator: true
     enable_prompt_embeds: true
     -enable_return_routed_experts: true
-    enable_sleep_mode: true
+    sleep_mode_backend: criu
+    +sleep_preserve_parameter_names: [name]
     +enable_trace_replay: true
     +masked_token_ids: [0]
     +return_sampling_mask: true
     use_fp64_gumbel: true
-  refused elsewhere: quantization quantization_config logits_processors
+  refused elsewhere: quantization quantization_config logits_processors +checkpoint_prepare_on_startup
   harmless:
-    it needs sleep mode: >
-      sleep_mode_backend +sleep_preserve_parameter_names +sleep_mode_offload_cudagraph +enable_nccl_comm_suspend
-      +checkpoint_prepare_on_startup
+    it tunes sleep on a GPU: +sleep_mode_offload_cudagraph +enable_nccl_comm_suspend
     it tunes GPU attention: -disable_cascade_attn
     nothing reads it: -override_attention_dtype
 
@@ -113,13 +113,12 @@ scheduler_config:
     enable_chunked_prefill is_multimodal_model max_num_encoder_input_tokens encoder_cache_size policy
     disable_chunked_mm_input disable_hybrid_kv_cache_manager scheduler_reserve_full_isl watermark
     prefill_schedule_interval +cache_aware_admission_window +cache_aware_admission_threshold async_scheduling
-    stream_interval
+    stream_interval +enable_prefill_hold +prefill_hold_ttft_weight +prefill_hold_max_wait
   refused:
     +async_scheduling_depth: 3
   refused elsewhere: max_num_scheduled_tokens scheduler_cls
   harmless:
     it needs a connector: +max_num_inflight_kv_loads +max_async_kv_loads_per_step
-    it needs data parallel for MoE models: +enable_prefill_hold +prefill_hold_ttft_weight +prefill_hold_max_wait
     the scheduler does not read it: -max_num_partial_prefills -max_long_partial_prefills
 
 parallel_config:
@@ -131,7 +130,7 @@ parallel_config:
     _coord_store_port _api_process_count _api_process_rank distributed_executor_backend worker_cls worker_extension_cls
     ray_runtime_env ray_workers_use_nsight placement_group master_addr master_port node_rank nnodes
     numa_bind +_numa_bind_auto numa_bind_nodes numa_bind_cpus assigned_physical_gpu_ids distributed_timeout_seconds
-    cpu_distributed_timeout_seconds
+    cpu_distributed_timeout_seconds +dp_sync_interval
   refused:
     decode_context_parallel_size: 2
     enable_dbo: true
@@ -142,12 +141,11 @@ parallel_config:
     expert_placement_strategy: round_robin
     prefill_context_parallel_size: 2
     ubatch_size: 2
-  refused elsewhere: pipeline_parallel_size data_parallel_size
+  refused elsewhere: pipeline_parallel_size data_parallel_size all2all_backend enable_elastic_ep
   harmless:
-    it needs data parallel for MoE models: >
-      all2all_backend +_all2all_backend_auto_one_sided +all2all_timeout_seconds +mori_ep_v2 +dp_sync_interval
-      disable_nccl_for_dp_synchronization
-    it needs load balancing: eplb_config enable_elastic_ep +elastic_ep_max_dp_size
+    it tunes the exchange of tokens between GPUs: >
+      +_all2all_backend_auto_one_sided +all2all_timeout_seconds +mori_ep_v2 disable_nccl_for_dp_synchronization
+    it needs load balancing: eplb_config +elastic_ep_max_dp_size
     it needs micro-batching: dbo_decode_token_threshold dbo_prefill_token_threshold +dbo_schedule
     it needs context parallel: >
       dcp_kv_cache_interleave_size dcp_comm_backend +dcp_q_replicate cp_kv_cache_interleave_size

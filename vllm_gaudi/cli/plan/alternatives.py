@@ -30,6 +30,18 @@ def alternatives(engine_args: EngineArgs, start: Start, card: CardModel) -> list
     return list(filter(None, (_first_that_fits(engine_args, search, card) for search in searches)))
 
 
+def more_cache(engine_args: EngineArgs, start: Start, card: CardModel) -> list[Alternative]:
+    """Tensor parallel holds a latent cache once on each card. Replicas that share their experts do not."""
+    model = start.config.model_config
+    parallel = start.config.parallel_config
+    width = parallel.tensor_parallel_size
+    if not (model.is_moe and model.use_mla and width == parallel.world_size_across_dp > 1):
+        return []
+    layout = {"tensor_parallel_size": 1, "data_parallel_size": width, "enable_expert_parallel": True}
+    found = _first_that_fits(engine_args, [[layout]], card)
+    return [found] if found and found.kv_cache_tokens > start.kv_cache_tokens else []
+
+
 def _more_cards(start: Start, allowed_bytes: float) -> Iterator[Ways]:
     present = start.config.parallel_config.world_size
     for cards in _CARD_COUNTS:
@@ -68,7 +80,10 @@ def _first_that_fits(engine_args: EngineArgs, search: Iterable[Ways], card: Card
             if start.lack:
                 break
             flags = " ".join(_flag(name, value) for name, value in changes.items())
-            return Alternative(flags, start.config.parallel_config.world_size, start.kv_cache_tokens)
+            parallel = start.config.parallel_config
+            return Alternative(
+                flags, parallel.world_size_across_dp, parallel.data_parallel_size * start.kv_cache_tokens
+            )
     return None
 
 

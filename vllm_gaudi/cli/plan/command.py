@@ -36,7 +36,7 @@ def plan(
 
 def _fill(report: Report, serve_flags: list[str], load: Load | None) -> None:
     from vllm_gaudi.cli.arguments import read_serve_flags
-    from vllm_gaudi.cli.plan.alternatives import alternatives
+    from vllm_gaudi.cli.plan.alternatives import alternatives, more_cache
     from vllm_gaudi.cli.plan.card import CardModel
     from vllm_gaudi.cli.plan.start import leave_this_machines_device, plan_start
     from vllm_gaudi.cli.plan.worker import PlanError
@@ -71,6 +71,7 @@ def _fill(report: Report, serve_flags: list[str], load: Load | None) -> None:
         report.snapshot_bytes = start.snapshot_bytes
         report.snapshots = start.snapshots
         report.shapes = start.shapes
+        report.alternatives = more_cache(engine_args, start, card)
     else:
         report.alternatives = alternatives(engine_args, start, card)
 

@@ -14,7 +14,7 @@ from vllm.distributed import parallel_state
 def as_rank(rank: int, parallel: ParallelConfig) -> Iterator[None]:
     """Builds vLLM's own groups, on torch's backend that sends nothing."""
     new_group = torch.distributed.new_group
-    torch.distributed.init_process_group("fake", store=FakeStore(), rank=rank, world_size=parallel.world_size)
+    torch.distributed.init_process_group("fake", store=FakeStore(), rank=rank, world_size=parallel.world_size_across_dp)
     try:
         with (
             mock.patch("torch.distributed.new_group", lambda ranks, **_: new_group(ranks, backend="fake")),

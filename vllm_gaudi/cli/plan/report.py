@@ -65,6 +65,8 @@ class Report:
         lines = self._of_fit(cards) if self.fits else self._of_misfit(cards)
         if self.replicas > 1:
             lines.append(f"That is for one replica. The {self.replicas} take {self.replicas} times the cards.")
+        if self.replicas > 1 and self.kv_cache_tokens:
+            lines.append(f"They hold {self.replicas * self.kv_cache_tokens:,} tokens in all.")
         assumed = (f"- {assumption}" for assumption in self._assumptions())
         return "\n".join((*lines, *self.speed.lines(), "", "Assumed:", *assumed))
 
@@ -79,6 +81,10 @@ class Report:
             *([f"  State         {_size(self.state_bytes)}"] if self.state_bytes else []),
             *([f"  Snapshots     {_size(self.snapshot_bytes)}: {self.snapshots:,} of them"] if self.snapshots else []),
             f"  Warm-up       {self.shapes:,} shapes",
+            *(
+                f"With {each.flags}, they would hold {each.kv_cache_tokens:,} tokens in all."
+                for each in self.alternatives
+            ),
         ]
 
     def _of_misfit(self, cards: str) -> list[str]:

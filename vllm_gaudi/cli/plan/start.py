@@ -79,7 +79,8 @@ def _config_without_weights(engine_args: EngineArgs) -> VllmConfig:
     if engine_args.distributed_executor_backend == "ray":  # which need not be installed here
         engine_args.distributed_executor_backend = None
     config = engine_args.create_engine_config(UsageContext.OPENAI_API_SERVER)
-    config.parallel_config.data_parallel_size = 1
+    if not config.model_config.is_moe:  # whose replicas share its experts
+        config.parallel_config.data_parallel_size = 1
     config.parallel_config.nnodes = 1
     config.load_config.load_format = "dummy"
     config.load_config.model_loader_extra_config = {}

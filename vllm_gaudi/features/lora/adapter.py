@@ -62,6 +62,8 @@ class Fitted(NamedTuple):
     def checked(self) -> Adapter:
         """It reads the device, so it must run between two steps."""
         for module, (saved, own) in self.base_tables.items():
+            if not own.numel():
+                raise AdapterError(f"its {module} cannot be compared with the model's, which is asleep")
             own = own.cpu()[: len(saved)]
             # Either may have been rounded to 16 bits on its way.
             if not (torch.equal(saved, own) or torch.allclose(saved, own, rtol=2**-6, atol=2**-14)):

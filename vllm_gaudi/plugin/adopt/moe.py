@@ -37,7 +37,7 @@ class GaudiMoERunner(MoERunner):
     experts: ListedExperts
     stacked: StackedExperts | None
     kernels: Kernels
-    apart: LayerExperts | None = None  # on a card, or with a detour
+    apart: LayerExperts | None = None  # on a card, with a detour, or where replicas share the experts
     detour: Detour | None = None
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -132,12 +132,16 @@ class GaudiMoERunner(MoERunner):
         return routed if shared is None else (shared, routed)
 
 
+def moe_layers(model: nn.Module) -> list[GaudiMoERunner]:
+    return [layer for layer in model.modules() if isinstance(layer, GaudiMoERunner)]
+
+
 def launch_experts_apart(model: nn.Module, buckets: Buckets, compiler: Compiler) -> None:
     """A kernel without an eager form is compiled even if the model is not."""
     for_those = compiler if compiler.device.type != Card.type or compiler.enabled else Compiler(compiler.device)
     apart = []
-    for layer in model.modules():
-        if isinstance(layer, GaudiMoERunner) and (isinstance(compiler.device, Card) or layer.detour):
+    for layer in moe_layers(model):
+        if isinstance(compiler.device, Card) or layer.detour or layer.moe_config.dp_size > 1:
             held = HeldExperts(layer.experts, layer.stacked)
             own = for_those if layer.lacks_eager_form else compiler
             layer.apart = LayerExperts(held, layer.kernels, layer.gating.routing.experts, layer.most_gathered(), own)

@@ -82,7 +82,8 @@ def _make_room(setup: Setup, room: Room) -> Holders:
 
     room.targets.layer_of = layer_naming(model)
     expert_rank = getattr(config.lora_config, "max_expert_lora_rank", None) or room.space.rank
-    experts = adapt_experts(model, room, expert_rank, setup.settings.expert_adapters)
+    are_shared = config.parallel_config.data_parallel_size > 1  # by replicas, each of which has its own slots
+    experts = {} if are_shared else adapt_experts(model, room, expert_rank, setup.settings.expert_adapters)
 
     tables = Tables(model, setup.draft_model, room, setup.settings.trained_tables)
     is_last = get_pp_group().is_last_rank

@@ -99,7 +99,8 @@ def keep_ranks_on_loopback(parallel: "ParallelConfig") -> None:
 
     Gloo would listen on the address of the host's name, and asks for no key.
     """
-    if parallel.nnodes_within_dp == 1 and parallel.distributed_executor_backend in ("uni", "mp"):
+    are_replicas_here = parallel.data_parallel_size_local == parallel.data_parallel_size
+    if parallel.nnodes_within_dp == 1 and are_replicas_here and parallel.distributed_executor_backend in ("uni", "mp"):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 
 
@@ -115,7 +116,7 @@ def assign_card(config: "VllmConfig", local_rank: int) -> None:
         local_rank += (parallel.data_parallel_index if replica is None else replica) * parallel.world_size
     if modules and local_rank >= len(modules):
         raise StartupError(f"Worker {local_rank} has no card: HABANA_VISIBLE_MODULES or --device-ids lists {modules}.")
-    if parallel.world_size > 1 or local_rank:
+    if parallel.world_size_across_dp > 1 or local_rank:
         os.environ["HLS_MODULE_ID"] = str(modules[local_rank] if modules else local_rank)
     elif len(modules) == 1 or parallel.assigned_physical_gpu_ids:
         os.environ.setdefault("HLS_MODULE_ID", str(modules[0]))

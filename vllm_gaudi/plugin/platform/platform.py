@@ -136,6 +136,9 @@ class GaudiPlatform(Platform):
     def manual_seed_all(cls, seed: int) -> None:
         """Sampling uses no generator on the device."""
 
+    def is_sleep_mode_available(self) -> bool:
+        return True
+
     @classmethod
     def is_pin_memory_available(cls) -> bool:
         return False

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 import vllm.envs
 
+from vllm_gaudi.config.settings import current_settings
 from vllm_gaudi.errors import refuse_any
 from vllm_gaudi.plugin.compat.settled import present
 from vllm_gaudi.plugin.platform.images import TEXT_ALONE, runs_in_transformers_code, unsupported_media
@@ -36,7 +37,7 @@ def refuse_unsupported(config: "VllmConfig") -> None:
         "custom logits processors (--logits-processors)": model.logits_processors
         or entry_points(group="vllm.logits_processors"),
         **(_of_pipelines(config) if parallel.pipeline_parallel_size > 1 else {}),
-        "data parallel for MoE models (--data-parallel-size)": parallel.data_parallel_size > 1 and model.is_moe,
+        **(_of_shared_experts(config) if parallel.data_parallel_size > 1 and model.is_moe else {}),
         **dict.fromkeys(refused_fields(config), True),
     }
     refuse_any(asked)
@@ -65,6 +66,18 @@ def _of_pipelines(config: "VllmConfig") -> dict[str, object]:
         "Ray's compiled graphs": executor == "ray" and not getattr(vllm.envs, "VLLM_USE_RAY_V2_EXECUTOR_BACKEND", True),
     }
     return {f"pipeline parallel with {feature}": asked for feature, asked in beside.items()}
+
+
+def _of_shared_experts(config: "VllmConfig") -> dict[str, object]:
+    parallel = config.parallel_config
+    settings = current_settings()
+    beside = {
+        f"the --all2all-backend {parallel.all2all_backend}": parallel.all2all_backend != "allgather_reducescatter",
+        "VLLM_GAUDI_EXPERT_ADAPTERS": config.lora_config and settings.expert_adapters,
+        "an external launcher": parallel.distributed_executor_backend == "external_launcher",
+        "--enable-elastic-ep": parallel.enable_elastic_ep,
+    }
+    return {f"data parallel for MoE models with {feature}": asked for feature, asked in beside.items()}
 
 
 def _of_lora(config: "VllmConfig") -> dict[str, object]:

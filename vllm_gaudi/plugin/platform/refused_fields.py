@@ -99,10 +99,12 @@ FIELDS: dict[str, dict[str, Refusal]] = {
         "ssu_algorithm": Refusal("choosing a kernel for state layers (--mamba-ssu-algorithm)"),
     },
     "model_config": {
+        "checkpoint_prepare_on_startup": Refusal("checkpoints of the process (--checkpoint-prepare-on-startup)"),
+        "sleep_mode_backend": Refusal("choosing how to sleep (sleep_mode_backend)", served=("cumem",)),
+        "sleep_preserve_parameter_names": Refusal("keeping some weights in sleep (--sleep-preserve-parameter-names)"),
         "enable_cumem_allocator": Refusal("CUDA's allocator (--enable-cumem-allocator)"),
         "enable_prompt_embeds": Refusal("prompt embeddings (--enable-prompt-embeds)"),
         "enable_return_routed_experts": _ROUTED_EXPERTS,
-        "enable_sleep_mode": Refusal("sleep mode (--enable-sleep-mode)"),
         "enable_trace_replay": Refusal("trace replay (--enable-trace-replay)"),
         "masked_token_ids": Refusal("masking tokens for all requests (--masked-token-ids)"),
         "return_sampling_mask": Refusal("returning sampling masks (--return-sampling-mask)"),

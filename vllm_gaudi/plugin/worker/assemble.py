@@ -50,7 +50,7 @@ from vllm_gaudi.plugin.worker.cpu_weights import halve_weights
 from vllm_gaudi.plugin.worker.draft_models import config_for_drafter, connect_head
 from vllm_gaudi.plugin.worker.encoder import compile_encoder
 from vllm_gaudi.plugin.worker.positions import require_every_position
-from vllm_gaudi.plugin.worker.weights import load_weights
+from vllm_gaudi.plugin.worker.weights import Weights, load_weights
 from vllm_gaudi.runner.runner import Runner
 from vllm_gaudi.runner.synthetic import probe
 from vllm_gaudi.runner.tokens import PlainTokens
@@ -68,11 +68,12 @@ class Models(NamedTuple):
         return adopted_attention(self.target) | {f"drafter.{name}": layer for name, layer in of_drafter.items()}
 
 
-def build_models(config: VllmConfig, device: Device, settings: Settings) -> Models:
+def build_models(config: VllmConfig, device: Device, settings: Settings, weights: Weights | None = None) -> Models:
+    """`weights` take the place of the target's checkpoint."""
     limit_threads(memory.local_workers(config))
     plain = copy.copy(config)
     plain.lora_config = None  # or vLLM's layers would prepare for its own kernels
-    target = _build_model(plain, config.model_config, device, settings)
+    target = _build_model(plain, config.model_config, device, settings, weights)
     asked = config.speculative_config
     if asked is None or asked.method not in MODELS:
         return Models(target, None)
@@ -85,9 +86,11 @@ def build_models(config: VllmConfig, device: Device, settings: Settings) -> Mode
     return Models(target, drafter)
 
 
-def _build_model(config: VllmConfig, model_config: ModelConfig, device: Device, settings: Settings) -> nn.Module:
+def _build_model(
+    config: VllmConfig, model_config: ModelConfig, device: Device, settings: Settings, weights: Weights | None = None
+) -> nn.Module:
     with set_current_vllm_config(config), memory.out_of_memory(device, "loading the weights", memory.WEIGHT_FLAGS):
-        model = load_weights(config, model_config, device, settings)
+        model = load_weights(config, model_config, device, settings, weights)
         adopt_model(model, config.compilation_config.static_forward_context.values(), device)
         adopt_transformers_parts(model, model_config, device)
         rounds_scores = isinstance(device, Card) and model_config.dtype == torch.bfloat16
@@ -102,10 +105,7 @@ def build_runner(
     """The runner starts with a tiny cache, enough to check the residual wrapper and to measure a step."""
     compiler = Compiler(device, enabled=not config.model_config.enforce_eager, verify_replay=settings.verify_replay)
     model_scope = partial(override_forward_context, create_forward_context(None, config))
-    if isinstance(device, Cpu) and compiler.enabled:
-        without_tower = _language_model(models.target) if takes_media(config.model_config) else models.target
-        traced = nn.ModuleList(filter(None, (without_tower, models.drafter)))
-        halve_weights(traced, memory.free_host_share(device, config) // 4)
+    halve_on_cpu(models, config, device)
 
     setup = Setup(config, settings, compiler, model_scope, *models)
     features = [_make(feature, setup) for feature in FEATURES if feature.is_on(config)]
@@ -124,6 +124,13 @@ def build_runner(
             for stack in assembly.other_stacks:
                 install_zero_residual(stack.first_layers, partial(probe, runner, stack.run), _all_ranks_agree)
     return runner, features
+
+
+def halve_on_cpu(models: Models, config: VllmConfig, device: Device) -> None:
+    if isinstance(device, Cpu) and not config.model_config.enforce_eager:
+        without_tower = _language_model(models.target) if takes_media(config.model_config) else models.target
+        traced = nn.ModuleList(filter(None, (without_tower, models.drafter)))
+        halve_weights(traced, memory.free_host_share(device, config) // 4)
 
 
 def _make(feature: type[Feature], setup: Setup) -> Feature:

@@ -1,13 +1,13 @@
 """Builds a model and loads its weights, with vLLM's own loader."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any, cast
 
 from torch import Tensor, nn
-from vllm.config import ModelConfig, VllmConfig
-from vllm.model_executor.model_loader import get_model_loader
+from vllm.config import LoadConfig, ModelConfig, VllmConfig
+from vllm.model_executor.model_loader import DefaultModelLoader, get_model_loader
 from vllm.model_executor.parameter import BasevLLMParameter
 
 from vllm_gaudi.config.settings import Settings
@@ -26,15 +26,21 @@ from vllm_gaudi.plugin.worker.missing_weights import requiring_every_matrix
 from vllm_gaudi.plugin.worker.unused_weights import excusing_unused
 from vllm_gaudi.weights.packing import Packing
 
+Weights = Iterable[tuple[str, Tensor]]
 ReadWeights = Callable[..., Iterator[tuple[str, Tensor]]]
 QUEUED_BYTES = 256 << 20  # of the checkpoint, between two waits for the card
 
 
-def load_weights(config: VllmConfig, model_config: ModelConfig, device: Device, settings: Settings) -> nn.Module:
+def load_weights(
+    config: VllmConfig, model_config: ModelConfig, device: Device, settings: Settings, weights: Weights | None = None
+) -> nn.Module:
     """`model_config` is the config's own, unless this is a drafter's head."""
     register_moe()
     register_latent(is_sparse=hasattr(config.model_config.hf_text_config, "index_topk"))
     loader: Any = get_model_loader(config.load_config)  # only some loaders have all that is wrapped here
+    if weights is not None:
+        loader = DefaultModelLoader(LoadConfig())
+        loader.get_all_weights = lambda *args, **kwargs: iter(weights)
     is_target = model_config is config.model_config
     if config.load_config.load_format != "dummy":
         loader.load_weights = requiring_every_matrix(loader.load_weights, is_drafter=not is_target)

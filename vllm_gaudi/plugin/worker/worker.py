@@ -25,6 +25,7 @@ from vllm_gaudi.plugin.features.feature import Feature
 from vllm_gaudi.plugin.features.images import Images
 from vllm_gaudi.plugin.features.lora import Lora
 from vllm_gaudi.plugin.features.pooling import Pooling
+from vllm_gaudi.plugin.features.replicas import Replicas
 from vllm_gaudi.plugin.features.speculation import Speculation
 from vllm_gaudi.plugin.frontend.metrics import WorkerState, to_stats
 from vllm_gaudi.plugin.platform import environment
@@ -33,12 +34,15 @@ from vllm_gaudi.plugin.worker import assemble, memory
 from vllm_gaudi.plugin.worker.cache_groups import require_same_groups
 from vllm_gaudi.plugin.worker.failures import ending_on_error, ending_soon_on_error
 from vllm_gaudi.plugin.worker.signals import let_the_engine_stop_first
+from vllm_gaudi.plugin.worker.sleep import Sleeper
 from vllm_gaudi.plugin.worker.translate import DelayedOutput, PlanReader, to_output
+from vllm_gaudi.plugin.worker.weights import Weights
 from vllm_gaudi.runner.quick_warmup import QuickWarmup
 from vllm_gaudi.runner.warmup import every_shape, warm_up
 from vllm_gaudi.step.types import GrammarMask, StepResult
 
 SomeFeature = TypeVar("SomeFeature", bound=Feature)
+_STEPS = ("execute_model", "sample_tokens", "take_draft_token_ids", "continue_warm_up", "execute_dummy_batch")
 _SECONDS_BETWEEN_STATES = 5  # asking for the free memory takes longer than a step's own host work should
 
 
@@ -76,6 +80,7 @@ class GaudiWorker(WorkerMethods, WorkerBase):
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
         models = self._build_models()
         self.model = models.target
+        self.sleeper = Sleeper(models, self.vllm_config, self.hardware, self.settings)
         self.attention_layers = models.cached_layers()
         self.runner, features = assemble.build_runner(models, self.vllm_config, self.hardware, self.settings)
         self.features: dict[type[Feature], Feature] = {type(feature): feature for feature in features}
@@ -132,7 +137,7 @@ class GaudiWorker(WorkerMethods, WorkerBase):
                 self._warm_up()
         self.runner.monitor.start(strict=self.settings.full_warmup)
         if self.parallel_config.world_size > 1:
-            for name in ("execute_model", "sample_tokens", "take_draft_token_ids", "continue_warm_up"):
+            for name in _STEPS:
                 setattr(self, name, ending_on_error(getattr(self, name)))
         let_the_engine_stop_first(self.vllm_config.shutdown_timeout)
         self.warmup_seconds = time.perf_counter() - started
@@ -236,6 +241,22 @@ class GaudiWorker(WorkerMethods, WorkerBase):
             self.profiler.start()
         self.runner.monitor.profiling = is_start
 
+    def why_not_sleep(self, level: int) -> str | None:
+        return self.sleeper.why_not_sleep(level)
+
+    def sleep(self, level: int = 1) -> None:
+        self.sleeper.sleep(level)
+
+    def wake_up(self, tags: list[str] | None = None) -> None:
+        self.sleeper.wake_up(tags)
+
+    def stage_weights(self, weights: Weights | None, folder: str | None) -> str | None:
+        """With `finish_reload`, this is what the engine makes of `reload_weights`."""
+        return self.sleeper.stage(weights, folder)
+
+    def finish_reload(self, is_taken: bool) -> None:
+        self.sleeper.finish(is_taken)
+
     def get_model(self) -> nn.Module:
         return self.model
 
@@ -248,6 +269,8 @@ class GaudiWorker(WorkerMethods, WorkerBase):
 
     def execute_dummy_batch(self) -> None:
         """Dense data-parallel replicas share no collective, so an idle one has nothing to join."""
+        if Replicas in self.features:
+            self.feature(Replicas).serve_others()
 
     def shutdown(self) -> None:
         if self.profiler:

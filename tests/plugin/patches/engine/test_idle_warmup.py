@@ -34,17 +34,20 @@ def scenario():
         output_queue=queue.Queue(),
         is_running=lambda: True,
         has_work=lambda: False,
-        model_executor=SimpleNamespace(collective_rpc=compile_one_of_five),
+        model_executor=SimpleNamespace(collective_rpc=compile_one_of_five, is_sleeping=False),
         scheduler=SimpleNamespace(requests={}, make_stats=lambda: SimpleNamespace()),
     )
     counts = [idle(), idle()]
     engine.scheduler.requests["paused"] = engine.input_queue.get()
     counts.append(idle())
     engine.scheduler.requests.clear()
+    engine.model_executor.is_sleeping = True
+    counts.append(idle())
+    engine.model_executor.is_sleeping = False
     counts += [idle(), idle()]
 
     return counts, [outputs.scheduler_stats.cudagraph_stats for _, outputs in engine.output_queue.queue]
 
 
 def test_shapes_are_compiled_only_while_no_request_is_present_and_each_is_reported(in_vllm):
-    assert in_vllm(scenario) == ([2, 2, 2, 5, 5], [1, 2, 3, 4, 5])
+    assert in_vllm(scenario) == ([2, 2, 2, 2, 5, 5], [1, 2, 3, 4, 5])

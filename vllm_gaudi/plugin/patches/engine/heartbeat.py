@@ -36,8 +36,7 @@ class Beat(NamedTuple):
 _last_beats: dict[int, dict[int, Beat]] = defaultdict(dict)  # by the id of a client's open calls, and then by engine
 
 
-@patch("vllm.v1.engine.core:EngineCoreProc.run_busy_loop")
-def run_busy_loop(original: Original, engine: EngineCoreProc) -> None:
+def _run_busy_loop(original: Original, engine: EngineCoreProc) -> None:
     settings = current_settings()
     has_long_steps = any(engine.model_executor.collective_rpc("may_take_long_steps"))
 
@@ -52,6 +51,10 @@ def run_busy_loop(original: Original, engine: EngineCoreProc) -> None:
         original(engine)
     finally:
         has_ended.set()
+
+
+of_engine = patch("vllm.v1.engine.core:EngineCoreProc.run_busy_loop")(_run_busy_loop)
+of_replica = patch("vllm.v1.engine.core:DPEngineCoreProc.run_busy_loop")(_run_busy_loop)
 
 
 def _beat(engine: EngineCoreProc, patience: Callable[[], float], has_ended: threading.Event) -> None:

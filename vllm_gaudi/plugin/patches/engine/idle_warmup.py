@@ -33,4 +33,5 @@ def is_warm(engine: EngineCoreProc) -> bool:
 def _has_nothing_to_do(engine: EngineCoreProc) -> bool:
     """A paused scheduler hides its requests from `has_work`, so they are looked for directly."""
     has_requests = bool(cast(GaudiScheduler, engine.scheduler).requests)
-    return engine.is_running() and engine.input_queue.empty() and not (engine.has_work() or has_requests)
+    is_awake = engine.is_running() and not engine.model_executor.is_sleeping
+    return is_awake and engine.input_queue.empty() and not (engine.has_work() or has_requests)

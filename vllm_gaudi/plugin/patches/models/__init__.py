@@ -13,4 +13,5 @@ MODULES = (
     "state_blocks",
     "ungated_experts",
     "untiled_images",
+    "whole_tokens",
 )
