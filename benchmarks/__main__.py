@@ -40,6 +40,8 @@ BENCHMARKS = {
     "calibration": ("estimates.calibration()", ESTIMATED),
     **{f"goal-{name}": (f"estimates.goal({name!r})", ESTIMATED) for name in ("8b", "70b", "30b")},
     "sparse": ("sparse.decode(2048, 32768)", ESTIMATED),
+    "offload": ("offload.moves()", ON_STANDIN),
+    "offload-hit": ("offload.first_token()", ON_CPU),
     "no-delay": ("counts.one_decode('llama')", {**ON_STANDIN, "VLLM_DELAYED_SAMPLING": "0"}),
     "wrapper": ("counts.one_decode('mistral')", ON_STANDIN),  # it has a residual in every vLLM
     "no-wrapper": ("counts.one_decode('mistral')", {**ON_STANDIN, "VLLM_GAUDI_ZERO_RESIDUAL": "0"}),

@@ -184,6 +184,19 @@ def test_large_models_with_an_indexer_or_with_state(name, flags, published_bytes
     assert 0.99 < report["weights_bytes"] * report["cards"] / published_bytes < 1.06  # some are whole on each card
 
 
+@pytest.mark.slow
+def test_replicas_that_share_their_experts_are_suggested_for_a_latent_cache(tmp_path):
+    from benchmarks.real_models import MODELS
+
+    (tmp_path / "config.json").write_text(json.dumps(MODELS["DeepSeek-R1"]))
+    report = planned(tmp_path, "--card", "gaudi3", "-tp", "8", "--max-model-len", "32768")
+    (suggested,) = report["alternatives"]
+    print(report["kv_cache_tokens"], suggested)
+    assert "--data-parallel-size 8 --enable-expert-parallel" in suggested["flags"]
+    assert suggested["cards"] == 8
+    assert suggested["kv_cache_tokens"] > 5 * report["kv_cache_tokens"]
+
+
 def sparse_reads():
     from benchmarks import sparse
 

@@ -36,6 +36,12 @@ def test_a_dense_model(device_type):
         soak_for_long(server, Traffic({None: server.judge}))
 
 
+def test_offloading_with_drafts():
+    with Server(DEVICES[-1], f"{LIMITS} {as_flag(NGRAMS)} --kv-offloading-size 0.002") as server:
+        soak_for_long(server, Traffic({None: server.judge}))
+        assert server.metric("vllm:external_prefix_cache_hits_total") > 0
+
+
 def test_a_hybrid_model():
     with Server(DEVICES[-1], f"{LIMITS} --language-model-only", "qwen3_5") as server:
         soak_for_long(server, Traffic({None: server.judge}))

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from torch import Tensor
 
 from vllm_gaudi.cache.block_table import BlockTable
 from vllm_gaudi.cache.pool import CacheGroup
@@ -31,6 +32,7 @@ class Cache:
     groups: Sequence[CacheGroup] = ()
     block_tables: Sequence[BlockTable] = ()
     state: RowState | None = None
+    pool: Sequence[Tensor] = ()  # each tensor once
     pages = 0  # in the pool
 
     @property

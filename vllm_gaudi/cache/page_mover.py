@@ -9,12 +9,12 @@ from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from vllm_gaudi.cache.block_table import BlockTable
 from vllm_gaudi.cache.long_lists import LongLists
 from vllm_gaudi.compile.compiler import Compiler
+from vllm_gaudi.ops.cache import slots_of_pages
 from vllm_gaudi.ops.gather import gather_rows
 from vllm_gaudi.step.buckets import round_up
 from vllm_gaudi.step.part import Part
@@ -85,10 +85,7 @@ class PageMover(Part):
 
 def trade_pages(pool: tuple[Tensor, ...], page_slots: tuple[int, ...], moves: Tensor) -> None:
     """`moves` has a page and its new place in each row. It is traced."""
-    slots = {}
-    for count in sorted(set(page_slots)):
-        offsets = torch.arange(count, device=moves.device)
-        slots[count] = [(pages[:, None] * count + offsets).flatten() for pages in moves.unbind(1)]
+    slots = {count: [slots_of_pages(pages, count) for pages in moves.unbind(1)] for count in sorted(set(page_slots))}
     for tensor, count in zip(pool, page_slots, strict=True):
         sources, targets = slots[count]
         tensor.index_copy_(0, targets, gather_rows(tensor, sources))

@@ -34,11 +34,13 @@ def allocate_pool(groups: Sequence[CacheGroup], pages: int, block_size: int, dev
                 continue
             spec = layer.spec
             shape = (pages * group.blocks_per_page * block_size, spec.kv_heads, spec.head_size)
-            if not tensors:
+            is_first = not tensors
+            if is_first:
                 tensors = [torch.zeros(shape, dtype=spec.cache_dtype, device=device) for _ in range(spec.cache_tensors)]
-                pool += tensors
             elif tensors[0].shape != shape:
                 tensors = [tensor.view(shape).detach() for tensor in tensors]
             share(*tensors)  # so that the small cache of start-up shares the real one's traces
             layer.use(tensors, block_size)
+            if is_first:
+                pool += layer.tensors()
     return pool

@@ -34,6 +34,17 @@ class BlockList(NamedTuple):
         return cls(*(torch.tensor(column).to(device) for column in zip(*entries, strict=True)))
 
 
+def slots_of_pages(pages: Tensor, page_slots: int) -> Tensor:
+    return (pages[:, None] * page_slots + torch.arange(page_slots, device=pages.device)).flatten()
+
+
+def copy_rows(stored: Tensor, slots: Tensor, rows: Tensor) -> None:
+    if stored.is_cpu and stored.dtype.itemsize == 1:  # there, index_copy_ knows no FP8
+        stored.view(torch.uint8).index_copy_(0, slots, rows.view(torch.uint8))
+    else:
+        stored.index_copy_(0, slots, rows)
+
+
 @dataclass(frozen=True)
 class KVCache:
     """Holds one layer's keys and values, each [blocks * block_size, kv_heads, head_size].
@@ -66,11 +77,7 @@ class KVCache:
     def write(self, slots: Tensor, keys: Tensor, values: Tensor) -> None:
         """Stores [tokens, kv_heads, head_size] at `slots`, which are block * block_size + offset."""
         for stored, new in zip(self.tensors(), (keys, values), strict=False):
-            new = bounded(new, self.bound).to(stored.dtype)
-            if stored.is_cpu and stored.dtype.itemsize == 1:  # there, index_copy_ knows no FP8
-                stored.view(torch.uint8).index_copy_(0, slots, new.view(torch.uint8))
-            else:
-                stored.index_copy_(0, slots, new)
+            copy_rows(stored, slots, bounded(new, self.bound).to(stored.dtype))
 
     def gather(self, ids: Tensor, dtype: torch.dtype | None = None) -> tuple[Tensor, Tensor]:
         """Keys and values of the listed blocks, each [blocks, block_size, kv_heads, head_size]."""

@@ -18,11 +18,10 @@
     diffusion_config: {canvas_length: 8}
     ec_transfer_config: {ec_role: ec_both}
     +engram_config: {cpu_offload: true}
-    kv_transfer_config: {kv_role: kv_both}
     +model_share_config: {export: true}
     +watermark_config: {key: 1}
     weight_transfer_config: {backend: nccl}
-  refused elsewhere: additional_config
+  refused elsewhere: additional_config kv_transfer_config
   harmless:
     it picks defaults for vLLM's compiler, which is off: optimization_level
 
@@ -36,6 +35,7 @@ model_config:
     renderer_num_workers pooler_config multimodal_config +is_submodel_config +word_embeddings_untied_by_checkpoint
     enable_sleep_mode
   refused:
+    +checkpoint_prepare_on_startup: true
     enable_cumem_allocator: true
     enable_prompt_embeds: true
     -enable_return_routed_experts: true
@@ -45,7 +45,7 @@ model_config:
     +masked_token_ids: [0]
     +return_sampling_mask: true
     use_fp64_gumbel: true
-  refused elsewhere: quantization quantization_config logits_processors +checkpoint_prepare_on_startup
+  refused elsewhere: quantization quantization_config logits_processors
   harmless:
     it tunes sleep on a GPU: +sleep_mode_offload_cudagraph +enable_nccl_comm_suspend
     it tunes GPU attention: -disable_cascade_attn
@@ -73,7 +73,7 @@ model_config.multimodal_config:
       mm_encoder_fp8_scale_path mm_encoder_fp8_scale_save_path mm_encoder_fp8_scale_save_margin
       +mm_encoder_fp8_scale_save_every_wrap
     it needs video: +video_pruning_method
-    it needs a connector: +allow_missing_mm_embeddings
+    it needs an encoder cache connector: +allow_missing_mm_embeddings
 
 model_config.multimodal_config.limit_per_prompt:
   served: count width height
@@ -85,16 +85,15 @@ cache_config:
   served: >
     block_size user_specified_block_size _block_size_resolved gpu_memory_utilization kv_cache_memory_bytes
     num_gpu_blocks_override sliding_window enable_prefix_caching prefix_caching_hash_algo
-    +prefix_cache_retention_interval mamba_cache_dtype
+    +prefix_cache_retention_interval mamba_cache_dtype kv_offloading_size
   refused:
-    kv_offloading_size: 1.0
     kv_sharing_fast_prefill: true
     mamba_ssm_cache_dtype: int8
     +sliding_window_cache_dtype: fp8
     +use_replayssm: true
   refused elsewhere: >
     cache_dtype kv_cache_dtype_skip_layers -calculate_kv_scales is_attention_free mamba_block_size
-    -user_specified_mamba_block_size
+    -user_specified_mamba_block_size kv_offloading_backend
   harmless:
     the engine fills it in: >
       num_gpu_blocks num_cpu_blocks kv_cache_size_tokens kv_cache_max_concurrency +effective_attention_block_size
@@ -103,7 +102,7 @@ cache_config:
     it needs cached state, without which no hit ends within a block and no block is copied: >
       prefix_match_unit -mamba_cache_mode +enable_mamba_shared_prefix_checkpoint
     vLLM keeps it off on this platform, and refuses it: +enable_extensible_kv_cache +_extensible_kv_cache_resolved
-    it needs a refused field: kv_offloading_backend +replayssm_buffer_len
+    it needs a refused field: +replayssm_buffer_len
     only DeepSeek-V4.1 or Kimi-K3 reads it: +swa_bounded_replay +use_kda_recoverssm
 
 scheduler_config:
@@ -113,12 +112,12 @@ scheduler_config:
     enable_chunked_prefill is_multimodal_model max_num_encoder_input_tokens encoder_cache_size policy
     disable_chunked_mm_input disable_hybrid_kv_cache_manager scheduler_reserve_full_isl watermark
     prefill_schedule_interval +cache_aware_admission_window +cache_aware_admission_threshold async_scheduling
-    stream_interval +enable_prefill_hold +prefill_hold_ttft_weight +prefill_hold_max_wait
+    stream_interval +enable_prefill_hold +prefill_hold_ttft_weight +prefill_hold_max_wait +max_num_inflight_kv_loads
+    +max_async_kv_loads_per_step
   refused:
     +async_scheduling_depth: 3
   refused elsewhere: max_num_scheduled_tokens scheduler_cls
   harmless:
-    it needs a connector: +max_num_inflight_kv_loads +max_async_kv_loads_per_step
     the scheduler does not read it: -max_num_partial_prefills -max_long_partial_prefills
 
 parallel_config:

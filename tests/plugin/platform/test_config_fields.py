@@ -44,7 +44,6 @@ TYPED = {
     "+(--mamba-ssm-cache-dtype": "--mamba-ssm-cache-dtype fp8",
     "+(--masked-token-ids)": "--masked-token-ids 0",
     "+(--model-share-config)": "--model-share-config.export=true",
-    "+(--enable-lora-embedding-modules)": "--enable-lora --enable-lora-embedding-modules",
     "+(sliding_window_cache_dtype)": "--kv-cache-dtype nvfp4_swa_fp8",
 }
 # A model, and flags that are served.

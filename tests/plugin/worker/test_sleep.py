@@ -155,7 +155,7 @@ def with_tensors_from_a_trainer(folder, other):
     tensors = list(load_file(f"{other}/model.safetensors").items())
     llm.collective_rpc("reload_weights", kwargs={"weights_iterator": iter(tensors)})
     answers = generate(llm, SOME, logprobs=0)
-    with pytest.raises(ValueError, match="model.norm.weight"):
+    with pytest.raises(ValueError, match=r"model\.norm\.weight"):
         llm.collective_rpc("reload_weights", kwargs={"weights_iterator": tensors[:-2]})
     answers += generate(llm, SOME, logprobs=0)
     llm.sleep(2)

@@ -53,7 +53,7 @@ class SparseCache(Cache):
 
     def allocate(self, pages: int) -> None:
         self.pages = pages
-        allocate_pool(self.groups, pages, self.buckets.limits.block_size, self.device.type)
+        self.pool = allocate_pool(self.groups, pages, self.buckets.limits.block_size, self.device.type)
 
     def slot_mapping(self, rows: np.ndarray | int, positions: np.ndarray) -> np.ndarray:
         return self.block_tables[0].slot_mapping(rows, positions)

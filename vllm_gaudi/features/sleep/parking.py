@@ -26,9 +26,12 @@ class Parked:
     def __init__(self, tensors: list[Tensor], keep: bool) -> None:
         first = tensors[0]
         self.tensors = tensors
-        self._count = first.untyped_storage().nbytes() // first.dtype.itemsize
+        count = first.untyped_storage().nbytes() // first.dtype.itemsize
+        # A card has compiled the filling of a tensor in the shape in which it was made.
+        whole = first if first.is_contiguous() and first.numel() == count else first.as_strided((count,), (1,), 0)
+        self._shape = whole.shape
         self._forms = [_Form(each.shape, each.stride(), int(each.storage_offset())) for each in tensors]
-        self._kept = first.as_strided((self._count,), (1,), 0).cpu() if keep else None
+        self._kept = whole.cpu() if keep else None
         for tensor in tensors:
             empty(tensor)
 
@@ -36,7 +39,7 @@ class Parked:
         """What was not kept is zeros."""
         first = self.tensors[0]
         with torch.inference_mode(first.is_inference()):  # which graphs are guarded by
-            whole = first.new_zeros(self._count) if self._kept is None else self._kept.to(first.device)
+            whole = first.new_zeros(self._shape) if self._kept is None else self._kept.to(first.device)
             for tensor, form in zip(self.tensors, self._forms, strict=True):
                 typed = whole if tensor.dtype == whole.dtype else whole.view(tensor.dtype)
                 tensor.data = typed.as_strided(*form)

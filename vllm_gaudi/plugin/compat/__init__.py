@@ -17,9 +17,8 @@ else:  # an untested version gets the newest module, which is enough to reach th
     from vllm_gaudi.plugin.compat import v0_36 as _module
 
 vllm_version: Version = _module.ThisVersion()
-# These have the methods that only this version calls, to be mixed into our worker and our delayed output.
+# It has the methods that only this version calls, to be mixed into our worker.
 WorkerMethods: TypeAlias = _module.WorkerMethods
-OutputMethods: TypeAlias = _module.OutputMethods
 
 
 def require_tested_version() -> None:

@@ -31,10 +31,6 @@ class WorkerMethods:
         return _layer_specs(self.vllm_config, self.attention_layers)
 
 
-class OutputMethods:
-    pass
-
-
 class _Arrivals:
     """A request resumes with its tokens alone, so the rest is kept until it finishes."""
 
@@ -63,6 +59,7 @@ class ThisVersion(Version):
     image_cache_chooser = "vllm.multimodal.registry:MultiModalRegistry._get_cache_type"
     key_middleware = "vllm.entrypoints.serve.utils.server_utils"
     admission_limit = "max_num_running_reqs"
+    host_page_count = "num_blocks"
     own_rotary_types = (
         "vllm.model_executor.layers.rotary_embedding.telechat3_scaling_rope.TeleChat3RoPEScaledRotaryEmbedding",
     )

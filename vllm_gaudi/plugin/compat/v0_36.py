@@ -36,11 +36,6 @@ class WorkerMethods:
         return [_LAYOUT]
 
 
-class OutputMethods:
-    def get_kv_connector_output(self) -> None:
-        return None
-
-
 def _arrivals(output: SchedulerOutput) -> Iterator[Arrival]:
     """A request that resumes arrives as a new one."""
     for new in output.scheduled_new_reqs:
@@ -56,6 +51,7 @@ class ThisVersion(Version):
     image_cache_chooser = "vllm.multimodal.cache.factories:_get_cache_type"
     key_middleware = "vllm.entrypoints.serve.middleware.authenticate"
     admission_limit = "max_num_active_reqs"
+    host_page_count = "num_chunks"
     gives_masks_for_all_drafts = True
     front_end_fields = ("stream_interval",)
     refused_fields = ("watermarking", "prompt_logprob_token_ids", "prompt_logprob_start", "trace_decode_token_ids")

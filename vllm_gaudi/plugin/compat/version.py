@@ -50,6 +50,7 @@ class Version(ABC):
     image_cache_chooser: ClassVar[str]
     key_middleware: ClassVar[str]  # the module of `AuthenticationMiddleware`
     admission_limit: ClassVar[str]  # the scheduler's bound on running requests
+    host_page_count: ClassVar[str]  # that attribute of `CPUOffloadingSpec`
 
     # Fields of SamplingParams that not every version has; see `frontend.request_options`.
     front_end_fields: ClassVar[tuple[str, ...]] = ()

@@ -4,6 +4,7 @@ from vllm_gaudi.plugin.features.feature import Feature
 from vllm_gaudi.plugin.features.images import Images
 from vllm_gaudi.plugin.features.long_rope import LongRope
 from vllm_gaudi.plugin.features.lora import Lora
+from vllm_gaudi.plugin.features.offload import Offload
 from vllm_gaudi.plugin.features.pipeline import Pipeline
 from vllm_gaudi.plugin.features.pooling import Pooling
 from vllm_gaudi.plugin.features.replicas import Replicas
@@ -11,4 +12,14 @@ from vllm_gaudi.plugin.features.sampling import Sampling
 from vllm_gaudi.plugin.features.speculation import Speculation
 
 # Each method is called on them in this order. `Sampling` is last, since it gives the head that no other has given.
-FEATURES: tuple[type[Feature], ...] = (Pooling, Images, LongRope, Lora, Pipeline, Replicas, Speculation, Sampling)
+FEATURES: tuple[type[Feature], ...] = (
+    Pooling,
+    Images,
+    LongRope,
+    Lora,
+    Pipeline,
+    Replicas,
+    Offload,
+    Speculation,
+    Sampling,
+)

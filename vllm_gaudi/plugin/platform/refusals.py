@@ -8,6 +8,7 @@ import vllm.envs
 from vllm_gaudi.config.settings import current_settings
 from vllm_gaudi.errors import refuse_any
 from vllm_gaudi.plugin.compat.settled import present
+from vllm_gaudi.plugin.platform.connectors import unsupported_connectors
 from vllm_gaudi.plugin.platform.images import TEXT_ALONE, runs_in_transformers_code, unsupported_media
 from vllm_gaudi.plugin.platform.refused_fields import refused_fields
 from vllm_gaudi.plugin.platform.speculation import unsupported_speculation
@@ -38,6 +39,7 @@ def refuse_unsupported(config: "VllmConfig") -> None:
         or entry_points(group="vllm.logits_processors"),
         **(_of_pipelines(config) if parallel.pipeline_parallel_size > 1 else {}),
         **(_of_shared_experts(config) if parallel.data_parallel_size > 1 and model.is_moe else {}),
+        **unsupported_connectors(config),
         **dict.fromkeys(refused_fields(config), True),
     }
     refuse_any(asked)

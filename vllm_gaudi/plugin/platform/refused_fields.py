@@ -38,7 +38,6 @@ FIELDS: dict[str, dict[str, Refusal]] = {
         "diffusion_config": Refusal("diffusion (--diffusion-config)"),
         "ec_transfer_config": Refusal("encoder cache connectors (--ec-transfer-config)"),
         "engram_config": Refusal("engram layers (--engram-config, or a model that has them)"),
-        "kv_transfer_config": Refusal("KV connectors (--kv-transfer-config)"),
         "model_share_config": Refusal("sharing weights with other engines (--model-share-config)"),
         "watermark_config": Refusal("watermarking (--watermark-config)"),
         "weight_transfer_config": Refusal("weight transfer (--weight-transfer-config)"),
@@ -53,7 +52,6 @@ FIELDS: dict[str, dict[str, Refusal]] = {
         "enable_return_routed_experts": _ROUTED_EXPERTS,
     },
     "cache_config": {
-        "kv_offloading_size": Refusal("offloading the KV cache (--kv-offloading-size)"),
         "kv_sharing_fast_prefill": Refusal("skipping layers that share a cache (--kv-sharing-fast-prefill)"),
         "mamba_ssm_cache_dtype": Refusal(
             "a quantized state (--mamba-ssm-cache-dtype int8 or fp8)",
@@ -100,7 +98,7 @@ FIELDS: dict[str, dict[str, Refusal]] = {
     },
     "model_config": {
         "checkpoint_prepare_on_startup": Refusal("checkpoints of the process (--checkpoint-prepare-on-startup)"),
-        "sleep_mode_backend": Refusal("choosing how to sleep (sleep_mode_backend)", served=("cumem",)),
+        "sleep_mode_backend": Refusal("choosing how to sleep (--sleep-mode-backend)", served=("cumem",)),
         "sleep_preserve_parameter_names": Refusal("keeping some weights in sleep (--sleep-preserve-parameter-names)"),
         "enable_cumem_allocator": Refusal("CUDA's allocator (--enable-cumem-allocator)"),
         "enable_prompt_embeds": Refusal("prompt embeddings (--enable-prompt-embeds)"),

@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from vllm.compilation.cuda_graph import CUDAGraphStat
 from vllm.v1.core.sched.output import SchedulerOutput
-from vllm.v1.outputs import AsyncModelRunnerOutput, LogprobsLists, LogprobsTensors, ModelRunnerOutput
+from vllm.v1.outputs import AsyncModelRunnerOutput, KVConnectorOutput, LogprobsLists, LogprobsTensors, ModelRunnerOutput
 
-from vllm_gaudi.plugin.compat import OutputMethods, vllm_version
+from vllm_gaudi.plugin.compat import vllm_version
 from vllm_gaudi.plugin.compat.version import Arrival
 from vllm_gaudi.plugin.features.feature import Feature
 from vllm_gaudi.plugin.scheduler.snapshots import uses_of_snapshots
@@ -49,11 +49,14 @@ class PlanReader:
         return request
 
 
-def to_output(result: StepResult, stats: CUDAGraphStat | None = None) -> ModelRunnerOutput:
+def to_output(
+    result: StepResult, stats: CUDAGraphStat | None, transfers: KVConnectorOutput | None
+) -> ModelRunnerOutput:
     output = vllm_version.new_output(result.request_ids, result.verified_drafts)
     output.sampled_token_ids = result.token_ids
     output.pooler_output = result.pooled
     output.cudagraph_stats = stats
+    output.kv_connector_output = transfers
     if result.logprobs is not None:
         output.logprobs = LogprobsLists(*result.logprobs, _first_logprob_rows(result))
     for request_id, (token_ids, values, ranks) in result.prompt_logprobs.items():
@@ -73,12 +76,18 @@ def _tensor(array: np.ndarray) -> torch.Tensor:
     return torch.from_numpy(array).clone(memory_format=torch.contiguous_format)
 
 
-class DelayedOutput(OutputMethods, AsyncModelRunnerOutput):
+class DelayedOutput(AsyncModelRunnerOutput):
     """vLLM asks for the output once the next step is launched, or at once if sampling is not delayed."""
 
-    def __init__(self, finish: Callable[[], StepResult], stats: CUDAGraphStat | None) -> None:
+    def __init__(
+        self, finish: Callable[[], StepResult], stats: CUDAGraphStat | None, transfers: KVConnectorOutput | None
+    ) -> None:
         self.finish = finish
         self.stats = stats
+        self.transfers = transfers
 
     def get_output(self) -> ModelRunnerOutput:
-        return to_output(self.finish(), self.stats)
+        return to_output(self.finish(), self.stats, self.transfers)
+
+    def get_kv_connector_output(self) -> KVConnectorOutput | None:
+        return self.transfers

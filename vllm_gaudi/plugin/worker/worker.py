@@ -13,17 +13,19 @@ from vllm.profiler.wrapper import TorchProfilerWrapper
 from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.kv_cache_interface import KVCacheConfig
-from vllm.v1.outputs import DraftTokenIds, ModelRunnerOutput
+from vllm.v1.outputs import DraftTokenIds, KVConnectorOutput, ModelRunnerOutput
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
 from vllm_gaudi.config.settings import current_settings
 from vllm_gaudi.device.choose import open_device
+from vllm_gaudi.device.cpu import Cpu
 from vllm_gaudi.log import logger
 from vllm_gaudi.plugin.adopt.attention import CachedLayer
 from vllm_gaudi.plugin.compat import WorkerMethods, vllm_version
 from vllm_gaudi.plugin.features.feature import Feature
 from vllm_gaudi.plugin.features.images import Images
 from vllm_gaudi.plugin.features.lora import Lora
+from vllm_gaudi.plugin.features.offload import Offload
 from vllm_gaudi.plugin.features.pooling import Pooling
 from vllm_gaudi.plugin.features.replicas import Replicas
 from vllm_gaudi.plugin.features.speculation import Speculation
@@ -84,6 +86,7 @@ class GaudiWorker(WorkerMethods, WorkerBase):
         self.attention_layers = models.cached_layers()
         self.runner, features = assemble.build_runner(models, self.vllm_config, self.hardware, self.settings)
         self.features: dict[type[Feature], Feature] = {type(feature): feature for feature in features}
+        self.offload = self.feature(Offload) if Offload in self.features else None
         self.read_plan = PlanReader(features)
         if self.vllm_config.speculative_config and self.settings.delayed_sampling and self.rank == 0:
             say_how_to_keep_the_delay(self.vllm_config)
@@ -122,12 +125,15 @@ class GaudiWorker(WorkerMethods, WorkerBase):
     @torch.inference_mode()
     def initialize_from_config(self, kv_cache_config: KVCacheConfig) -> None:
         require_same_groups(self.runner.cache.groups, self.attention_layers, kv_cache_config)
+        self.kv_cache_config = kv_cache_config
         self.cache_config.num_gpu_blocks = kv_cache_config.num_blocks
         with memory.out_of_memory(self.hardware, "allocating the KV cache", memory.CACHE_FLAGS):
             self.runner.cache.allocate(kv_cache_config.num_blocks)
 
     def compile_or_warm_up_model(self) -> CompilationTimes:
         started = time.perf_counter()
+        if self.offload:
+            self.offload.open(self.kv_cache_config, memory.free_host_share(Cpu(), self.vllm_config))
         logger.info("Buckets: %s.", self.runner.buckets)
         self.runner.monitor.recipes.clear()  # what ran so far had another cache, so it has other recipes
         if self.settings.skip_warmup:
@@ -162,6 +168,9 @@ class GaudiWorker(WorkerMethods, WorkerBase):
         state = self.runner.cache.state
         return assemble.least_of_ranks(state.snapshot_count if state else self.runner.cache.pages)
 
+    def get_kv_connector_handshake_metadata(self) -> None:
+        """The engine asks whenever it has a connector. Offloading shakes hands with nobody."""
+
     def get_supported_tasks(self) -> tuple[str, ...]:
         return self.feature(Pooling).on_host.tasks if Pooling in self.features else ("generate",)
 
@@ -174,13 +183,22 @@ class GaudiWorker(WorkerMethods, WorkerBase):
             self.profiler.step()
         launched = self.runner.execute_model(self.read_plan(scheduler_output))
         if not launched:
-            return to_output(StepResult([], []))
+            return to_output(StepResult([], []), None, self._advance_transfers(is_idle=True))
         return self.sample_tokens(None) if Pooling in self.features else None  # vLLM asks those for no sample
 
     def sample_tokens(self, grammar_output: GrammarOutput | None) -> DelayedOutput:
         grammar = self._grammar_mask(grammar_output) if grammar_output else None
         self.scheduler_has_drafts = False
-        return DelayedOutput(self.runner.sample_tokens(grammar), self._take_stats())
+        finish = self.runner.sample_tokens(grammar)
+        return DelayedOutput(finish, self._take_stats(), self._advance_transfers(is_idle=False))
+
+    def _advance_transfers(self, is_idle: bool) -> KVConnectorOutput | None:
+        return self.offload.after_step(is_idle) if self.offload else None
+
+    def _finish_transfers(self) -> None:
+        """This comes before the cache gives up its memory."""
+        if self.offload:
+            self.offload.finish_all()
 
     def _grammar_mask(self, grammar_output: GrammarOutput) -> GrammarMask:
         # vLLM would not tell a grammar of the tokens that follow the end of reasoning within one step.
@@ -245,6 +263,7 @@ class GaudiWorker(WorkerMethods, WorkerBase):
         return self.sleeper.why_not_sleep(level)
 
     def sleep(self, level: int = 1) -> None:
+        self._finish_transfers()
         self.sleeper.sleep(level)
 
     def wake_up(self, tags: list[str] | None = None) -> None:
@@ -252,6 +271,7 @@ class GaudiWorker(WorkerMethods, WorkerBase):
 
     def stage_weights(self, weights: Weights | None, folder: str | None) -> str | None:
         """With `finish_reload`, this is what the engine makes of `reload_weights`."""
+        self._finish_transfers()
         return self.sleeper.stage(weights, folder)
 
     def finish_reload(self, is_taken: bool) -> None:

@@ -29,7 +29,7 @@ def collective_rpc(
     if method != "reload_weights":
         return original(engine, method, timeout, args, kwargs)
     weights, folder = _read_arguments(*args, **(kwargs or {}))
-    engine.reset_prefix_cache(reset_running_requests=True)
+    engine.reset_prefix_cache(reset_running_requests=True, reset_connector=True)
     engine.reset_encoder_cache()
     reason = _first_reason(engine, "stage_weights", (weights, folder))
     answers = engine.model_executor.collective_rpc("finish_reload", args=(reason is None,))
