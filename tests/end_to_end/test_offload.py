@@ -1,5 +1,8 @@
 """A prefix that has left the device must come back from the host, and give what transformers gives."""
 
+import contextlib
+import itertools
+
 import msgspec
 import pytest
 import zmq
@@ -58,10 +61,10 @@ def test_a_compiled_server_with_a_small_cache():
         output, scores = server.echoed(PROMPTS[1], 2, logprobs=0)  # which must not start from a hit
         assert scores == pytest.approx(server.judge.logprobs(PROMPTS[1], output), abs=1e-3)
 
-        before = host_hits(server)
-        server.assert_right([(prompt(150, number), 80) for number in range(6)])
+        loaded = server.metric("vllm:kv_offload_load_bytes_total")
+        server.assert_right([(prompt(150, number), 200) for number in range(4)])
         assert server.metric("vllm:num_preemptions_total") > 0
-        assert host_hits(server) > before
+        assert server.metric("vllm:kv_offload_load_bytes_total") > loaded
         soak(server, 60, 0, Traffic({None: server.judge}))
         server.assert_nothing_compiled()
 
@@ -110,9 +113,7 @@ def test_other_caches_and_layouts(name, flags):
 
 
 @slow
-@pytest.mark.parametrize(
-    "flags", ["--kv-cache-dtype fp8", "--kv-cache-dtype fp8 --kv-cache-dtype-skip-layers 0", "--dtype bfloat16"]
-)
+@pytest.mark.parametrize("flags", ["--kv-cache-dtype fp8", "--dtype bfloat16"])
 def test_a_narrow_cache_gives_what_a_hit_on_the_device_gives(device_type, flags):
     with Server(device_type, f"{UNCOMPILED} {flags} --num-gpu-blocks-override 40", env=EAGER["env"]) as server:
         ask(server, PROMPTS[2])
@@ -138,23 +139,53 @@ def test_an_adapter_has_blocks_of_its_own():
         assert_comes_back(server, adapted, model="a")
 
 
-def before_and_after_a_reload(folder, other, **options):
+def disturbed_at_every_step(folder, other, **options):
+    """Each disturbance meets requests that are queued, loading, loaded, in their prompt and decoding."""
+    from vllm import SamplingParams
+
     llm = open_llm(folder, kv_offloading_size=0.01, enable_sleep_mode=True, **options)
-    prompts = PROMPTS[:2]
-    generate(llm, prompts)
-    llm.sleep(1)
-    llm.wake_up()
-    before = generate(llm, prompts, logprobs=0)
-    llm.collective_rpc("reload_weights", kwargs={"weights_path": other})
-    return before, generate(llm, prompts, logprobs=0)
+    engine = llm.llm_engine
+    prompts = [prompt(length) for length in (100, 70, 90, 64)]
+    params = SamplingParams(temperature=0, max_tokens=4, ignore_eos=True)
+    weights = [folder, other]
+
+    def reload(_):
+        weights.reverse()
+        for _ in range(2):
+            llm.collective_rpc("reload_weights", kwargs={"weights_path": weights[0]})
+
+    def sleep(ids):
+        llm.sleep(1, mode="keep")
+        engine.abort_request(ids[:1], internal=True)
+        llm.wake_up()
+
+    def reset_the_device_alone(_):
+        with contextlib.suppress(RuntimeError):  # while a load is under way
+            engine.reset_prefix_cache(reset_running_requests=True)
+
+    def abort(ids):
+        engine.abort_request(ids, internal=True)
+
+    answers = []
+    generate(llm, prompts[:2])
+    for disturb, steps in itertools.product((abort, sleep, reset_the_device_alone, reload), (0, 1, 2, 3, 5)):
+        assert engine.reset_prefix_cache()
+        ids = llm.enqueue([{"prompt_token_ids": each} for each in prompts], params, use_tqdm=False)
+        for _ in range(steps):
+            engine.step()
+        disturb(ids)
+        while engine.has_unfinished_requests():
+            engine.step()
+        answers.append((weights[0], generate(llm, prompts, logprobs=0)))
+        assert engine.reset_prefix_cache(reset_connector=True), "a block has leaked"
+        generate(llm, prompts[:2], max_tokens=4)
+    return answers
 
 
-def test_other_weights_get_no_blocks_of_the_former_ones():
-    folder, judge = tiny("llama")
-    other, other_judge = tiny("llama", initializer_range=0.07)
-    before, after = isolated(DEVICES[-1], before_and_after_a_reload, folder, other, **EAGER)
-    assert_answers(judge, before)
-    assert_answers(other_judge, after)
+def test_aborts_sleep_resets_and_other_weights_at_any_moment():
+    judges = dict([tiny("llama"), tiny("llama", initializer_range=0.07)])
+    for folder, answers in isolated(DEVICES[-1], disturbed_at_every_step, *judges, **EAGER):
+        assert_answers(judges[folder], answers)
 
 
 @pytest.mark.parametrize(

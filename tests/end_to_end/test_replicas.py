@@ -67,6 +67,22 @@ def test_other_models_and_layouts(name, flags):
 
 
 @slow
+def test_other_weights_are_taken_by_all_replicas_while_they_sleep_and_offload():
+    other, judge = tiny("mixtral", initializer_range=0.07)
+    reload = {"method": "reload_weights", "kwargs": {"weights_path": other}}
+    flags = f"{UNCOMPILED} --enable-sleep-mode --kv-offloading-size 0.01"
+    with Server(DEVICES[-1], flags, "mixtral", env=EAGER["env"]) as server:
+        assert server.http.post("/collective_rpc", json=reload).status_code >= 400
+        assert_right_under_any_load(server)
+        server.http.post("/sleep?level=2").raise_for_status()
+        server.http.post("/collective_rpc", json=reload).raise_for_status()
+        server.http.post("/wake_up").raise_for_status()
+        server.judge = judge
+        for replica in (0, 1):
+            assert_right_on(server, replica, [(prompt(70), 6), (prompt(300), 3)])
+
+
+@slow
 def test_compiled_on_the_cpu():
     with Server(DEVICES[0], TWO, "mixtral") as server:
         assert_right_under_any_load(server)

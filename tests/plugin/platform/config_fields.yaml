@@ -39,13 +39,12 @@ model_config:
     enable_cumem_allocator: true
     enable_prompt_embeds: true
     -enable_return_routed_experts: true
-    sleep_mode_backend: criu
     +sleep_preserve_parameter_names: [name]
     +enable_trace_replay: true
     +masked_token_ids: [0]
     +return_sampling_mask: true
     use_fp64_gumbel: true
-  refused elsewhere: quantization quantization_config logits_processors
+  refused elsewhere: quantization quantization_config logits_processors sleep_mode_backend
   harmless:
     it tunes sleep on a GPU: +sleep_mode_offload_cudagraph +enable_nccl_comm_suspend
     it tunes GPU attention: -disable_cascade_attn

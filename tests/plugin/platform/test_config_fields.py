@@ -43,6 +43,7 @@ TYPED = {
     "+(--async-scheduling-depth)": "--async-scheduling-depth 3",
     "+(--mamba-ssm-cache-dtype": "--mamba-ssm-cache-dtype fp8",
     "+(--masked-token-ids)": "--masked-token-ids 0",
+    "+(--sleep-mode-backend)": "--sleep-mode-backend criu",
     "+(--model-share-config)": "--model-share-config.export=true",
     "+(sliding_window_cache_dtype)": "--kv-cache-dtype nvfp4_swa_fp8",
 }

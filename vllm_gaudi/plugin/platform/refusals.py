@@ -30,6 +30,7 @@ def refuse_unsupported(config: "VllmConfig") -> None:
         **(_of_pooling(config) if model.runner_type == "pooling" else {}),
         "serving a drafter by itself (--runner draft)": model.runner_type == "draft",
         "multi-axis rotary positions in transformers' own code": model.uses_mrope and in_transformers_code,
+        "choosing how to sleep (--sleep-mode-backend)": model.sleep_mode_backend != "cumem",
         "encoder-decoder models": model.is_encoder_decoder,
         "diffusion models": model.is_diffusion,
         "Mamba and other models without any attention": model.is_attention_free,

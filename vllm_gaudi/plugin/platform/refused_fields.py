@@ -98,7 +98,6 @@ FIELDS: dict[str, dict[str, Refusal]] = {
     },
     "model_config": {
         "checkpoint_prepare_on_startup": Refusal("checkpoints of the process (--checkpoint-prepare-on-startup)"),
-        "sleep_mode_backend": Refusal("choosing how to sleep (--sleep-mode-backend)", served=("cumem",)),
         "sleep_preserve_parameter_names": Refusal("keeping some weights in sleep (--sleep-preserve-parameter-names)"),
         "enable_cumem_allocator": Refusal("CUDA's allocator (--enable-cumem-allocator)"),
         "enable_prompt_embeds": Refusal("prompt embeddings (--enable-prompt-embeds)"),

@@ -11,6 +11,7 @@ _MODULES = (
     "messages_errors",
     "messages_stop_reason",
     "mtp_layer_count",
+    "offloading",
     "options_with_drafts",
     "rank_count",
     "steps_in_flight",

@@ -5,7 +5,8 @@ In both versions an error on one rank leaves the others' answers unread, and new
 
 from typing import Any
 
-from vllm.v1.engine.core import EngineCore
+from vllm.config import ParallelConfig
+from vllm.v1.engine.core import DPEngineCoreProc, EngineCore
 
 from vllm_gaudi.plugin.patches.patch import Original, patch
 
@@ -13,6 +14,9 @@ from vllm_gaudi.plugin.patches.patch import Original, patch
 @patch("vllm.v1.engine.core:EngineCore.sleep")
 def sleep(original: Original, engine: EngineCore, level: int = 1, *args: object, **kwargs: object) -> object:
     if level > 0 and (reason := _first_reason(engine, "why_not_sleep", (level,))):
+        if isinstance(engine, DPEngineCoreProc) and engine.vllm_config.model_config.enable_sleep_mode:
+            original(engine, 0, *args, **kwargs)  # since replicas that have room wait until all have paused
+            reason += " The replicas have paused; wake them up."
         raise ValueError(f"The engine cannot sleep. {reason}")
     return original(engine, level, *args, **kwargs)
 
@@ -29,9 +33,13 @@ def collective_rpc(
     if method != "reload_weights":
         return original(engine, method, timeout, args, kwargs)
     weights, folder = _read_arguments(*args, **(kwargs or {}))
+    if isinstance(engine, DPEngineCoreProc) and not engine.is_scheduler_paused():
+        raise ValueError("Replicas that share their experts take other weights only while they are paused or asleep.")
     engine.reset_prefix_cache(reset_running_requests=True, reset_connector=True)
     engine.reset_encoder_cache()
     reason = _first_reason(engine, "stage_weights", (weights, folder))
+    if isinstance(engine, DPEngineCoreProc) and ParallelConfig.has_unfinished_dp(engine.dp_group, bool(reason)):
+        reason = reason or "Another replica has refused them."  # that call says whether any replica gave True
     answers = engine.model_executor.collective_rpc("finish_reload", args=(reason is None,))
     if reason:
         raise ValueError(f"The weights cannot be loaded. {reason}")
