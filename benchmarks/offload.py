@@ -16,9 +16,7 @@ PROMPT_TOKENS = 2049
 
 @torch.inference_mode()
 def moves() -> dict[str, Any]:
-    """On the stand-in. Bytes are those that the device reads and writes, in copies of the blocks."""
-    from habana_frameworks.torch._compile import snapshot
-
+    """Counts what one piece takes each way, on the stand-in."""
     from benchmarks.standin import Engine, compiles_since
     from vllm_gaudi.features.transfer.host_tier import Job
 
@@ -26,7 +24,6 @@ def moves() -> dict[str, Any]:
     offload = engine.engine.engine_core.engine_core.model_executor.driver_worker.worker.offload
     figures: dict[str, Any] = {"block_bytes": offload.mover.page_bytes, "blocks_in_a_piece": offload.mover.most_pages}
     for name, submit in (("store", offload.tier.store), ("load", offload.tier.load)):
-        before = snapshot()
         torch.ops.standin.swap_record(True)
         submit(Job(0, range(1, 1 + BLOCKS), range(BLOCKS)))
         offload.tier.finish_all()
@@ -35,7 +32,6 @@ def moves() -> dict[str, Any]:
             "launches": record.count("G") + record.count("E"),
             "uploads": record.count("U") + record.count("H"),
             "downloads": record.count("D"),
-            "bytes": round((snapshot()["bytes"] - before["bytes"]) / (BLOCKS * offload.mover.page_bytes), 2),
         }
     return {**figures, **compiles_since(engine.at_ready)}
 

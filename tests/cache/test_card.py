@@ -59,6 +59,7 @@ def random_step(rng, limits, pool=None):
         (Limits(8192, 256, 32768, 128, 6144, fewest_rows=8, fewest_tokens=64), None),
         (Limits(1024, 32, 2048, 128, 1024, fewest_rows=8, fewest_tokens=64), None),
         (Limits(2048, 64, 262144, 128, 100), None),
+        (Limits(2048, 256, 32768, 128, 2048, heads=128), None),
         (Limits(20000, 8, 40000, 48, 1000), None),
         (Limits(128, 8, 500, 16, 40), None),
         (Limits(64, 1, 64, 128, 1000, fewest_rows=8, fewest_tokens=64), None),

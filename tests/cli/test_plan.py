@@ -191,10 +191,9 @@ def test_replicas_that_share_their_experts_are_suggested_for_a_latent_cache(tmp_
     (tmp_path / "config.json").write_text(json.dumps(MODELS["DeepSeek-R1"]))
     report = planned(tmp_path, "--card", "gaudi3", "-tp", "8", "--max-model-len", "32768")
     (suggested,) = report["alternatives"]
-    print(report["kv_cache_tokens"], suggested)
     assert "--data-parallel-size 8 --enable-expert-parallel" in suggested["flags"]
     assert suggested["cards"] == 8
-    assert suggested["kv_cache_tokens"] > 5 * report["kv_cache_tokens"]
+    assert suggested["kv_cache_tokens"] > 2_500_000 > 4 * report["kv_cache_tokens"]
 
 
 def sparse_reads():

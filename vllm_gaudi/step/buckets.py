@@ -59,6 +59,12 @@ class Limits:
     shares_blocks: bool = True  # whether requests can have blocks in common
     drafts: int = 0  # that a step verifies for each decoding request
     drafts_by_model: bool = False  # then a step ends with passes of that model, of one token a row
+    heads: int = 1  # the most that a layer has on this rank
+
+    @property
+    def key_divisor(self) -> int:
+        """With very many heads, a call of attention takes so many times fewer keys, or its scores would take GiBs."""
+        return self.heads // 16 if self.heads > 64 else 1
 
     @property
     def decode_query_len(self) -> int:

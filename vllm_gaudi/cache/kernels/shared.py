@@ -46,7 +46,7 @@ class SharedPrefixes(Kernel):
         self._long_lists = long_lists
         limits = self.buckets.limits
         self._width = limits.decode_query_len
-        most_keys = max(FEWEST_KEYS, MOST_KEYS // self._width)
+        most_keys = max(FEWEST_KEYS, MOST_KEYS // (self._width * limits.key_divisor))
         most_blocks = min(cdiv(most_keys, limits.block_size), limits.blocks_per_request)
         self._blocks = make_ladder(cdiv(FEWEST_KEYS, limits.block_size), most_blocks)
         self._queries = tuple(rows * self._width for rows in make_ladder(FEWEST_ROWS, limits.max_rows))

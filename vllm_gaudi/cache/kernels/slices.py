@@ -78,7 +78,8 @@ class LongRuns(Kernel):
         self._decodes = decodes
         block_size = self.visible.block_size
         smallest = max(SMALLEST, cdiv(SMALLEST_SLICE, block_size))
-        self.slice_blocks = tuple(smallest * factor for factor in SLICE_FACTORS)
+        largest = max(1, SLICE_FACTORS[-1] // self.buckets.limits.key_divisor)
+        self.slice_blocks = tuple(smallest * factor for factor in SLICE_FACTORS if factor <= largest)
         self._riding_blocks = max(SMALLEST, min(cdiv(RIDING_KEYS, block_size), self.buckets.blocks[-1]))
 
     def plan(self, batch: FlatBatch) -> tuple[list[FilledCall], FlatBatch]:

@@ -32,6 +32,7 @@ class PrefillTiles(Kernel):
     def __init__(self, visible: VisibleBlocks, most_queries: int) -> None:
         super().__init__(visible)
         limits = self.buckets.limits
+        self._area = max(SHARED_TILE_AREA, TILE_AREA // limits.key_divisor)
         # A tile computes its whole rectangle, so about four to a full step skip most of the causal mask's upper half.
         quarter_step = max(256, limits.max_tokens // 4)
         self.queries = make_ladder(FEWEST_QUERIES, min(most_queries, limits.longest_chunk, quarter_step))
@@ -57,7 +58,7 @@ class PrefillTiles(Kernel):
         while done < chunk.length:
             for size in reversed(self.queries):  # if none fits, the smallest is taken
                 run = chunk.slice(done, size)
-                if self._fits(run.length, self._count_blocks(run, last_visible), TILE_AREA):
+                if self._fits(run.length, self._count_blocks(run, last_visible), self._area):
                     break
             yield run
             done += run.length
@@ -99,7 +100,7 @@ class PrefillTiles(Kernel):
         if self._fits(queries, blocks, SHARED_TILE_AREA):
             return True
         one_run_sees_them = blocks in up_to(self.buckets.context, self.visible.most_blocks(queries))
-        return one_run_sees_them and (queries == self.queries[0] or self._fits(queries, blocks, TILE_AREA))
+        return one_run_sees_them and (queries == self.queries[0] or self._fits(queries, blocks, self._area))
 
     def most_records(self, decodes: int, chunks: int) -> int:
         """Each chunk may need a tile. Each cut adds one, and has a smallest tile's queries before it."""

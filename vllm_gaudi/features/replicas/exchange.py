@@ -9,7 +9,7 @@ from torch.distributed import ProcessGroup
 
 from vllm_gaudi.compile.compiler import Compiler
 from vllm_gaudi.model.experts import LayerExperts
-from vllm_gaudi.step.buckets import SMALLEST, Buckets, make_ladder, round_up, up_to
+from vllm_gaudi.step.buckets import SMALLEST, Buckets, cdiv, make_ladder, round_up, up_to
 from vllm_gaudi.step.context import current_step
 from vllm_gaudi.step.opaque import Opaque, OpExtras, Stored
 from vllm_gaudi.step.part import Part
@@ -19,8 +19,7 @@ from vllm_gaudi.step.types import Batch
 class Agreement(Part):
     """Says how many tokens each replica hands over in the running step."""
 
-    def __init__(self, on_host: ProcessGroup, buckets: Buckets) -> None:
-        self.ladder = (*make_ladder(SMALLEST, buckets.tokens[0])[:-1], *buckets.tokens)
+    def __init__(self, on_host: ProcessGroup) -> None:
         self.tokens: int | None = None  # None in a step that stays on its rank
         self._on_host = on_host
 
@@ -31,7 +30,7 @@ class Agreement(Part):
         """Every replica calls this once in each round. It gives 0 if all are idle."""
         most = torch.tensor([own_tokens], device="cpu")
         torch.distributed.all_reduce(most, torch.distributed.ReduceOp.MAX, group=self._on_host)
-        return int(most) and round_up(self.ladder, int(most))
+        return int(most)
 
 
 class SharedExperts(Opaque):
@@ -56,9 +55,13 @@ class SharedExperts(Opaque):
         self._agreement = agreement
         self._group = on_device
         self._replicas = on_device.size()
-        self._inputs = compiler.buffer((buckets.most_tokens, size), dtype)
-        self._weights = compiler.buffer((buckets.most_tokens, top_k), torch.float32)
-        self._ids = compiler.buffer((buckets.most_tokens, top_k), torch.int32)
+        # The experts take at once about as many tokens as one replica's step has, or they would need far more memory.
+        ladder = (*make_ladder(SMALLEST, buckets.tokens[0])[:-1], *buckets.tokens)
+        self._sizes = up_to(ladder, cdiv(buckets.most_tokens, self._replicas))
+        room = cdiv(buckets.most_tokens, self._sizes[-1]) * self._sizes[-1]
+        self._inputs = compiler.buffer((room, size), dtype)
+        self._weights = compiler.buffer((room, top_k), torch.float32)
+        self._ids = compiler.buffer((room, top_k), torch.int32)
         self._no_ids = torch.full_like(self._ids, layers[0].padding_id)
         self._results = torch.zeros_like(self._inputs)
         for layer in layers:
@@ -91,7 +94,7 @@ class SharedExperts(Opaque):
 
     def warm_up(self, every_size: bool) -> None:
         """All replicas must call this."""
-        for tokens in self._agreement.ladder if every_size else self._agreement.ladder[:1]:
+        for tokens in self._sizes if every_size else self._sizes[:1]:
             self._exchange_padding(tokens)
 
     def _exchange_padding(self, tokens: int) -> None:
@@ -99,13 +102,16 @@ class SharedExperts(Opaque):
             self._exchange(layer, (self._inputs, self._weights, self._no_ids), tokens)
 
     def _exchange(self, layer: LayerExperts, own: Sequence[Tensor], tokens: int) -> None:
-        of_all = [each.new_empty(self._replicas * tokens, each.shape[1]) for each in own]
-        for gathered, each in zip(of_all, own, strict=True):
-            torch.distributed.all_gather_into_tensor(gathered, each[:tokens], self._group)
-        torch.distributed.reduce_scatter_tensor(self._results[:tokens], layer.run_listed(*of_all), group=self._group)
+        for start in range(0, tokens, self._sizes[-1]):
+            count = round_up(self._sizes, min(tokens - start, self._sizes[-1]))
+            share = slice(start, start + count)
+            of_all = [each.new_empty(self._replicas * count, each.shape[1]) for each in own]
+            for gathered, each in zip(of_all, own, strict=True):
+                torch.distributed.all_gather_into_tensor(gathered, each[share], self._group)
+            torch.distributed.reduce_scatter_tensor(self._results[share], layer.run_listed(*of_all), group=self._group)
 
     def _rehearse(self, layer: LayerExperts, own: Sequence[Tensor], own_tokens: int) -> None:
         """Runs the experts as if all replicas had this one's tokens."""
-        tokens = up_to(self._agreement.ladder, own_tokens)[-1]
+        tokens = round_up(self._sizes, min(own_tokens, self._sizes[-1]))
         output = layer.run_listed(*(each[:tokens].repeat(self._replicas, 1) for each in own))
         self._results[:tokens].copy_(output[:tokens])

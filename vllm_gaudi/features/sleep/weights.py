@@ -94,8 +94,8 @@ class LiveWeights:
         """Empties those models as it goes, so that the device never holds much of both."""
         fresh = tensors_in(tuple(models), self._device)
         live = self._live()
-        groups = list(self._parked.values()) or [(None, paths) for paths in self._paths_by_memory().values()]
-        for parked, paths in groups:
+        awake = [(None, paths) for paths in self._paths_by_memory().values()]
+        for parked, paths in self._parked.values() if self._parked else awake:
             if parked is not None:
                 parked.restore()
             wholes = [path for path in paths if live[path].nbytes == live[path].untyped_storage().nbytes()]

@@ -34,7 +34,7 @@ class Replicas(Feature):
     def build(self, assembly: Assembly) -> None:
         group = get_dp_group()
         buckets = assembly.cache.buckets
-        agreement = Agreement(group.cpu_group, buckets)
+        agreement = Agreement(group.cpu_group)
         assembly.parts.append(agreement)
         ((size, top_k),) = self._sizes
         like = (size, top_k, dtype_of(self.setup.config.model_config))

@@ -167,6 +167,7 @@ def _limits(layers: list[LayerAttention], setup: Setup, features: Sequence[Featu
         fewest_rows=SMALLEST if state_layers(setup.model) else device.fewest_rows,  # each row's state is read
         fewest_tokens=device.fewest_tokens,
         shares_blocks=bool(setup.config.cache_config.enable_prefix_caching),
+        heads=max((layer.spec.heads for layer in layers), default=1),
     )
     for feature in features:
         limits = feature.widen(limits)

@@ -25,6 +25,7 @@ from vllm_gaudi.step.buckets import Limits, cdiv
 
 GIB = 1 << 30
 GATHER_SHARE = 32  # one decode launch may gather a copy of this fraction of the device's memory
+_DECODE_SHARE = 16  # and hold this fraction of what is free, if the weights take over half
 CPU_CACHE_BYTES = 4 * GIB  # unless one request of full length needs more
 WEIGHT_FLAGS = "Raise --tensor-parallel-size, or use --quantization fp8, a smaller model or a smaller --dtype"
 CACHE_FLAGS = "Lower --gpu-memory-utilization, or --kv-cache-memory-bytes or --num-gpu-blocks-override if set"
@@ -32,8 +33,16 @@ _STATE_COPIES = 6  # in float32
 
 
 def gather_blocks(device: Device, layers: list[LayerAttention], block_size: int, decode_query_len: int) -> int:
-    block_bytes = max((layer.spec.gathered_block_bytes(block_size, decode_query_len) for layer in layers), default=1)
-    return device.memory()[1] // GATHER_SHARE // block_bytes
+    """Gives the most that one decode launch may list. Where the weights leave little, the cache is small too."""
+    sizes = (block_size, decode_query_len)
+    gathered = max((layer.spec.gathered_block_bytes(*sizes) for layer in layers), default=1)
+    working = max((layer.spec.working_block_bytes(*sizes) for layer in layers), default=0)
+    free, total = device.memory()
+    most = total // GATHER_SHARE // gathered
+    if not isinstance(device, Card) or free > total // 2:
+        return most
+    affordable = max(1, free // _DECODE_SHARE // (gathered + working))
+    return min(most, 1 << (affordable.bit_length() - 1))  # a power of two, so that each start has the same shapes
 
 
 class Division(NamedTuple):

@@ -3,7 +3,7 @@
 In both versions the server then closes as it does when asked to, and exits with 0.
 """
 
-import multiprocessing
+import os
 import signal
 
 from vllm.v1.engine.async_llm import AsyncLLM
@@ -11,13 +11,8 @@ from vllm.v1.engine.async_llm import AsyncLLM
 from vllm_gaudi.plugin.frontend.stopping import stop_of_server
 from vllm_gaudi.plugin.patches.patch import Original, patch
 
-
-@patch("vllm.v1.engine.core:EngineCoreProc.__init__")
-def start_engine(original: Original, *args: object, **kwargs: object) -> None:
-    """A forked engine would pass its signals on to the front end's event loop, which would take them for a stop."""
-    if multiprocessing.current_process().name.startswith("EngineCore"):
-        signal.set_wakeup_fd(-1)
-    original(*args, **kwargs)
+# A forked engine would pass its signals on to the front end's event loop, which would take them for a stop.
+os.register_at_fork(after_in_child=lambda: signal.set_wakeup_fd(-1))
 
 
 @patch("vllm.v1.engine.async_llm:AsyncLLM.shutdown")
