@@ -22,10 +22,6 @@ from vllm_gaudi.step.types import MOST_SAVED, SnapshotUse
 UNSTEADY_TOKENS = 8
 
 
-def uses_of_snapshots(plan: SchedulerOutput) -> dict[str, SnapshotUse]:
-    return getattr(plan, "snapshots", {})
-
-
 class Snapshots(Rule):
     @staticmethod
     def is_needed(config: VllmConfig) -> bool:
@@ -69,7 +65,7 @@ class Snapshots(Rule):
             request_id = request.request_id
             if saved := self._save(request, plan.num_scheduled_tokens.get(request_id, 0)):
                 uses[request_id] = SnapshotUse(loaded.get(request_id, 0), saved)
-        vars(plan)["snapshots"] = uses
+        vars(plan)["snapshots"] = uses  # for the worker's `PlanReader`
         super()._update_after_schedule(plan)
 
     def _ends_worth_saving(self, request: Request) -> set[int]:

@@ -11,7 +11,6 @@ from vllm.v1.outputs import AsyncModelRunnerOutput, KVConnectorOutput, LogprobsL
 from vllm_gaudi.plugin.compat import vllm_version
 from vllm_gaudi.plugin.compat.version import Arrival
 from vllm_gaudi.plugin.features.feature import Feature
-from vllm_gaudi.plugin.scheduler.snapshots import uses_of_snapshots
 from vllm_gaudi.step.types import Request, StepPlan, StepResult
 
 
@@ -39,7 +38,7 @@ class PlanReader:
             request_ids=request_ids,
             num_computed_tokens=cached.num_computed_tokens + [request.num_computed_tokens for request in new],
             num_scheduled_tokens=list(map(output.num_scheduled_tokens.__getitem__, request_ids)),
-            snapshots=uses_of_snapshots(output),
+            snapshots=getattr(output, "snapshots", {}),  # see the scheduler's rule `Snapshots`
         )
 
     def _to_request(self, arrival: Arrival) -> Request:
