@@ -161,7 +161,7 @@ def test_sound_models_of_other_families_pass(name):
         child.result()
         statuses = {each["name"]: each["status"] for each in report_in(child.log)["checks"]}
     assert statuses["mixed batch"] == "ok"
-    assert statuses["prefix hits"] == ("skip" if name == "qwen3_5" else "ok")
+    assert statuses["prefix hits"] == "ok"
 
 
 @pytest.mark.parametrize(

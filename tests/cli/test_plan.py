@@ -286,7 +286,7 @@ def test_replicas_are_counted():
 @pytest.mark.parametrize(
     ("flags", "reason"),
     [
-        ("--enable-sleep-mode", "leep mode"),
+        ("--enable-cumem-allocator", "allocator"),
         pytest.param("-tp 3", "divisible", marks=pytest.mark.slow),
         pytest.param("--enable-auto-tool-choice", "requires --tool-call-parser", marks=pytest.mark.slow),
         pytest.param("--no-such-flag", "--no-such-flag", marks=pytest.mark.slow),
