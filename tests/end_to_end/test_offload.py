@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+from unittest import mock
 
 import msgspec
 import pytest
@@ -137,6 +138,24 @@ def test_an_adapter_has_blocks_of_its_own():
     with Server(DEVICES[-1], f"{UNCOMPILED} --enable-lora --lora-modules a={path}", env=EAGER["env"]) as server:
         assert_comes_back(server, server.judge)
         assert_comes_back(server, adapted, model="a")
+
+
+def with_stores_that_lag(folder, **options):
+    """The prompts fill the cache several times over, and faster than their blocks can leave."""
+    with (
+        mock.patch("vllm_gaudi.features.transfer.mover._PIECE_PAGES", (2,)),
+        mock.patch("vllm_gaudi.features.transfer.host_tier.STORES_UNDER_WAY", 1),
+    ):
+        llm = open_llm(folder, kv_offloading_size=0.01, num_gpu_blocks_override=12, **options)
+        prompts = [prompt(100, seed) for seed in range(8)]
+        generate(llm, prompts, max_tokens=1)
+        return generate(llm, prompts, logprobs=0)
+
+
+def test_blocks_leave_before_they_are_written_again():
+    folder, judge = tiny("llama")
+    answers = isolated(DEVICES[-1], with_stores_that_lag, folder, max_num_batched_tokens=128, **EAGER)
+    assert_answers(judge, answers)
 
 
 def disturbed_at_every_step(folder, other, **options):
