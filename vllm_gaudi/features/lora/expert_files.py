@@ -16,6 +16,7 @@ from vllm_gaudi.features.lora.experts import ExpertsShape
 from vllm_gaudi.features.lora.linear import Pair
 from vllm_gaudi.features.lora.peft_files import AdapterError, Saved
 from vllm_gaudi.ops.moe import CLAMPED
+from vllm_gaudi.step.buckets import cdiv
 
 EXPERTS_MODULE = re.compile(r"(?P<layer>.+\.experts)(\.base_layer|\.(?P<expert>\d+)\.(?P<projection>\w+))?")
 _ROLES = {"gate_proj": "gate", "w1": "gate", "up_proj": "up", "w3": "up", "down_proj": "down", "w2": "down"}
@@ -32,7 +33,7 @@ def fit_experts(saved: Saved, modules: Sequence[str], shape: ExpertsShape, most_
     """`modules` are those of one layer. Gives the pair that leads in and the one that leads out, in float32."""
     is_by_expert = any(_parse(module)["expert"] for module in modules)
     inward, outward = (_of_modules if is_by_expert else _of_parameters)(saved, modules, shape)
-    rank = max(-(-len(inward.a) // shape.inward_count) if inward else 0, len(outward.a) if outward else 0)
+    rank = max(cdiv(len(inward.a), shape.inward_count) if inward else 0, len(outward.a) if outward else 0)
     if rank > most_rank:
         raise AdapterError(f"{_parse(modules[0])['layer']} has rank {rank}, and experts have room for {most_rank}")
     experts = shape.experts.entries(1)

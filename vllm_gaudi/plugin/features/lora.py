@@ -27,6 +27,7 @@ from vllm_gaudi.plugin.adopt.lora.tables import Tables
 from vllm_gaudi.plugin.compat.settled import dtype_of, present
 from vllm_gaudi.plugin.compat.version import Arrival
 from vllm_gaudi.plugin.features.feature import Assembly, Feature, Setup
+from vllm_gaudi.plugin.features.replicas import Replicas
 from vllm_gaudi.sampling.prompt_logprobs import POSITIONS_PER_LAUNCH
 from vllm_gaudi.step.types import Request
 
@@ -82,7 +83,7 @@ def _make_room(setup: Setup, room: Room) -> Holders:
 
     room.targets.layer_of = layer_naming(model)
     expert_rank = getattr(config.lora_config, "max_expert_lora_rank", None) or room.space.rank
-    are_shared = config.parallel_config.data_parallel_size > 1  # by replicas, each of which has its own slots
+    are_shared = Replicas.is_on(config)  # by replicas, each of which has its own slots
     experts = {} if are_shared else adapt_experts(model, room, expert_rank, setup.settings.expert_adapters)
 
     tables = Tables(model, setup.draft_model, room, setup.settings.trained_tables)

@@ -79,7 +79,8 @@ class Offload(Feature):
                 self.tier.store(job)
             else:
                 self._stores_of_step.append(job)
-        self.tier.flush(urgent)
+        if urgent:
+            self.tier.flush(urgent)
         for job_id, load in jobs.load_jobs.items():
             self._loading[job_id] = load.req_id
             self.tier.load(Job(job_id, _pages(load.dst_spec), _pages(load.src_spec)))
