@@ -25,7 +25,7 @@ setup(
     packages=find_packages(include=["vllm_gaudi*"]),
     package_data={"vllm_gaudi": ["py.typed"]},
     install_requires=REQUIREMENTS,
-    extras_require={"vllm": WITHOUT_A_CARD},
+    extras_require={"vllm": WITHOUT_A_CARD, "nixl": ["nixl>=1.5.2,<2"]},
     entry_points={
         "vllm.platform_plugins": ["gaudi = vllm_gaudi:register_platform"],
         "vllm.general_plugins": ["gaudi = vllm_gaudi:register_layers"],

@@ -21,7 +21,7 @@ def moves() -> dict[str, Any]:
     from vllm_gaudi.features.transfer.host_tier import Job
 
     engine = Engine("llama", kv_offloading_size=0.1)
-    offload = engine.engine.engine_core.engine_core.model_executor.driver_worker.worker.offload
+    offload = engine.engine.engine_core.engine_core.model_executor.driver_worker.worker.connector
     figures: dict[str, Any] = {"block_bytes": offload.mover.page_bytes, "blocks_in_a_piece": offload.mover.most_pages}
     for name, submit in (("store", offload.tier.store), ("load", offload.tier.load)):
         torch.ops.standin.swap_record(True)

@@ -17,14 +17,15 @@ from tests.support.server import BASE_FLAGS, Client, free_port, until
 
 DOCUMENTS = {each["kind"]: each for each in yaml.safe_load_all((ROOT / "deploy" / "kubernetes.yaml").read_text())}
 POD = DOCUMENTS["Deployment"]["spec"]["template"]["spec"]
+LLM_D = list(yaml.safe_load_all((ROOT / "deploy" / "llm-d.yaml").read_text()))
 UV = Path(sys.executable).with_name("uv")
 
 
-@pytest.mark.parametrize("kind", DOCUMENTS)
-def test_the_manifest_fits_the_schema_of_kubernetes(kind):
+@pytest.mark.parametrize("document", [*DOCUMENTS.values(), *LLM_D], ids=lambda document: document["kind"])
+def test_the_manifests_fit_the_schema_of_kubernetes(document):
     import kubernetes_validate
 
-    kubernetes_validate.validate(DOCUMENTS[kind], "1.33", strict=True)
+    kubernetes_validate.validate(document, "1.33", strict=True)
 
 
 def parse(flags):
@@ -52,6 +53,15 @@ def test_the_pods_flags_are_vllms_and_agree_with_its_port_cards_and_grace():
         < timeout
         < POD["terminationGracePeriodSeconds"] - int(container["lifecycle"]["preStop"]["exec"]["command"][1])
     )
+
+
+def test_the_flags_for_llm_d_agree_with_the_ports_and_cards():
+    for deployment in LLM_D[:2]:
+        (container,) = deployment["spec"]["template"]["spec"]["containers"]
+        port, ranks, _ = isolated(DEVICES[-1], parse, container["args"])
+        assert port == container["ports"][0]["containerPort"]
+        assert ranks == container["resources"]["limits"]["habana.ai/gaudi"]
+    assert f"--vllm-port={port}" in deployment["spec"]["template"]["spec"]["initContainers"][0]["args"]
 
 
 def test_the_pod_has_a_key_from_a_secret_and_the_images_user_who_is_not_root():

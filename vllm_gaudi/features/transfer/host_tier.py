@@ -10,8 +10,9 @@ from typing import NamedTuple
 import numpy as np
 
 from vllm_gaudi.features.transfer.mover import BlockMover, Contents
+from vllm_gaudi.step.buckets import cdiv
 
-STORES_UNDER_WAY = 4  # pieces; each holds device memory until it has arrived
+STORES_UNDER_WAY = 4  # pieces, unless more are asked for; each holds device memory until it has arrived
 
 
 @dataclass
@@ -19,6 +20,7 @@ class Job:
     id: int
     pages: Sequence[int]
     host_pages: Sequence[int]
+    when_stored: Callable[[], None] | None = None  # is called by the tier's thread
     began_at: float = field(default_factory=time.perf_counter)
 
 
@@ -53,9 +55,10 @@ class Backlog:
 class HostTier:
     """One thread does all reading and writing of the host's pages, in the order in which they were asked for."""
 
-    def __init__(self, mover: BlockMover, host_pages: int) -> None:
+    def __init__(self, mover: BlockMover, host_pages: int, pages_under_way: int = 0) -> None:
         self._mover = mover
-        self._pool = [np.empty((host_pages, width), np.uint8) for width in mover.widths]
+        self._most_under_way = max(STORES_UNDER_WAY, cdiv(pages_under_way, mover.most_pages))
+        self.pool = [np.empty((host_pages, width), np.uint8) for width in mover.widths]
         self._thread = ThreadPoolExecutor(1, "host tier")
         self._stores = Backlog(mover.most_pages)
         self._loads = Backlog(mover.most_pages)
@@ -73,7 +76,7 @@ class HostTier:
     def advance(self, is_idle: bool) -> None:
         """It waits for a copy only if there is no step to run."""
         self._note_arrivals()
-        while self._stores.jobs and len(self._arriving) < STORES_UNDER_WAY:
+        while self._stores.jobs and len(self._arriving) < self._most_under_way:
             self._launch_store()
         self._read_ahead()
         if self._next_load and (is_idle or self._next_load[1].done()):
@@ -86,7 +89,7 @@ class HostTier:
     def flush(self, job_ids: Collection[int]) -> None:
         """Launches what is left of these jobs, since their pages are about to be used for something else."""
         while any(job.id in job_ids for job in self._stores.jobs):
-            if len(self._arriving) == STORES_UNDER_WAY:
+            if len(self._arriving) == self._most_under_way:
                 self._await_oldest()
             self._launch_store()
         while any(job.id in job_ids for job in self._unfinished_loads()):
@@ -107,11 +110,14 @@ class HostTier:
     def _launch_store(self) -> None:
         piece = self._stores.next_piece()
         wait = self._mover.take(piece.pages)
-        self._arriving.append((piece, self._thread.submit(self._write, piece.host_pages, wait)))
+        self._arriving.append((piece, self._thread.submit(self._write, piece, wait)))
 
-    def _write(self, host_pages: list[int], wait: Callable[[], Contents]) -> None:
-        for stored, rows in zip(self._pool, wait(), strict=True):
-            stored[host_pages] = rows
+    def _write(self, piece: Piece, wait: Callable[[], Contents]) -> None:
+        for stored, rows in zip(self.pool, wait(), strict=True):
+            stored[piece.host_pages] = rows
+        for job in piece.last_of:
+            if job.when_stored:
+                job.when_stored()
 
     def _note_arrivals(self) -> None:
         while self._arriving and self._arriving[0][1].done():
@@ -128,12 +134,7 @@ class HostTier:
     def _read_ahead(self) -> None:
         if self._next_load is None and self._loads.jobs:
             piece = self._loads.next_piece()
-            self._next_load = (piece, self._thread.submit(self._read, piece.host_pages))
-
-    def _read(self, host_pages: list[int]) -> Contents:
-        """The padding repeats real pages, since unused ones hold anything."""
-        padded = np.resize(np.array(host_pages, np.int64), self._mover.padded_count(len(host_pages)))
-        return [stored.take(padded, 0) for stored in self._pool]
+            self._next_load = (piece, self._thread.submit(self._mover.padded, self.pool, piece.host_pages))
 
     def _launch_load(self) -> None:
         assert self._next_load is not None

@@ -4,6 +4,7 @@ from vllm_gaudi.plugin.features.feature import Feature
 from vllm_gaudi.plugin.features.images import Images
 from vllm_gaudi.plugin.features.long_rope import LongRope
 from vllm_gaudi.plugin.features.lora import Lora
+from vllm_gaudi.plugin.features.nixl import Nixl
 from vllm_gaudi.plugin.features.offload import Offload
 from vllm_gaudi.plugin.features.pipeline import Pipeline
 from vllm_gaudi.plugin.features.pooling import Pooling
@@ -20,6 +21,7 @@ FEATURES: tuple[type[Feature], ...] = (
     Pipeline,
     Replicas,
     Offload,
+    Nixl,
     Speculation,
     Sampling,
 )

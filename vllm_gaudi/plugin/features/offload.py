@@ -19,55 +19,41 @@ from vllm.v1.kv_offload.base import BlockIDsLoadStoreSpec, LoadStoreSpec
 from vllm.v1.kv_offload.cpu.spec import CPUOffloadingSpec
 from vllm.v1.outputs import KVConnectorOutput
 
-from vllm_gaudi.cache.state.layer import state_layers
-from vllm_gaudi.errors import StartupError, refuse_any
+from vllm_gaudi.errors import StartupError
 from vllm_gaudi.features.transfer.host_tier import HostTier, Job
-from vllm_gaudi.features.transfer.mover import BlockMover
 from vllm_gaudi.log import logger
 from vllm_gaudi.plugin.compat import vllm_version
-from vllm_gaudi.plugin.features.feature import Assembly, Feature, Setup
-from vllm_gaudi.plugin.features.long_rope import short_table_length
+from vllm_gaudi.plugin.features.connector import Connector
+from vllm_gaudi.plugin.features.feature import Setup
+from vllm_gaudi.plugin.platform.connectors import OFFLOADING, connector_of
 
-_GIB = 1 << 30
 
-
-class Offload(Feature):
-    mover: BlockMover
+class Offload(Connector):
+    name = "offloading the KV cache"
+    advice = "Lower --kv-offloading-size (cpu_bytes_to_use)"
     tier: HostTier
 
     @staticmethod
     def is_on(config: VllmConfig) -> bool:
-        return config.kv_transfer_config is not None  # every other connector has been refused
+        return connector_of(config) == OFFLOADING
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        beside = {
-            "state layers": state_layers(setup.model),
-            # A request's hashes change with its table, and the connector would keep the old ones.
-            "a --max-model-len that needs both of LongRoPE's tables": short_table_length(setup.config),
-        }
-        refuse_any({f"offloading the KV cache with {feature}": asked for feature, asked in beside.items()})
         self._stores_of_step: list[Job] = []
         self._loading: dict[int, str] = {}  # requests, by job
 
-    def build(self, assembly: Assembly) -> None:
-        self.mover = BlockMover(assembly.cache, self.setup.compiler)
-        assembly.parts.append(self.mover)
-
-    def open(self, cache_config: KVCacheConfig, free_bytes: int) -> None:
-        """`free_bytes` is this worker's share of the host's."""
+    def host_pages(self, cache_config: KVCacheConfig) -> int:
         spec = CPUOffloadingSpec(build_offloading_config(self.setup.config, cache_config))
-        pages = getattr(spec, vllm_version.host_page_count)
-        needed = pages * self.mover.page_bytes
+        pages: int = getattr(spec, vllm_version.host_page_count)
         if not pages:
             raise StartupError("Not one block fits in --kv-offloading-size (cpu_bytes_to_use). Raise it.")
-        if needed > free_bytes:
-            raise StartupError(
-                f"Offloading needs {needed / _GIB:.2f} GiB of the host's memory for each worker, and "
-                f"{free_bytes / _GIB:.2f} are free. Lower --kv-offloading-size (cpu_bytes_to_use)."
-            )
+        return pages
+
+    def open(self, cache_config: KVCacheConfig) -> None:
+        pages = self.host_pages(cache_config)
         self.tier = HostTier(self.mover, pages)
-        logger.info("The host keeps %d blocks of the cache, in %.2f GiB for each worker.", pages, needed / _GIB)
+        size = pages * self.mover.page_bytes / 2**30
+        logger.info("The host keeps %d blocks of the cache, in %.2f GiB for each worker.", pages, size)
 
     @torch.inference_mode()
     def before_step(self, scheduled: SchedulerOutput) -> None:
@@ -87,7 +73,6 @@ class Offload(Feature):
 
     @torch.inference_mode()
     def after_step(self, is_idle: bool) -> KVConnectorOutput | None:
-        """This comes once the head is launched, since a drafter writes to the step's blocks too."""
         for job in self._stores_of_step:
             self.tier.store(job)
         self._stores_of_step.clear()

@@ -20,6 +20,7 @@ from vllm_gaudi.plugin.frontend.pooling_options import validate_pooling
 from vllm_gaudi.plugin.frontend.prompt import separate_images, validate_prompt
 from vllm_gaudi.plugin.frontend.refusal import refusal
 from vllm_gaudi.plugin.frontend.request_options import validate, validate_text
+from vllm_gaudi.plugin.frontend.transfer_params import checked_extra_args
 
 # What Python raises for a value of the wrong form. vLLM answers most of these with a 500.
 _MALFORMED = (ValueError, TypeError, LookupError, ArithmeticError, RecursionError)
@@ -36,7 +37,7 @@ def admit(
     grammar = params.structured_outputs and trials_of(processor).check(params.structured_outputs)
     plain = copy.copy(params)
     plain.structured_outputs = None
-    plain.extra_args = None
+    plain.extra_args = checked_extra_args(params, processor.vllm_config)
     request = _processed(processor, plain, process)
 
     final = present(request.sampling_params)

@@ -24,8 +24,7 @@ FRONT_END_FIELDS = (  # applied by vLLM's scheduler, detokenizer or output proce
 )
 REFUSED_FIELDS = ("routed_experts_prompt_start", *vllm_version.refused_fields)
 IGNORED_FIELDS = ("extra_args",)
-# vLLM moves these fields of a request into `extra_args`.
-REFUSED_EXTRA_ARGS = ("kv_transfer_params", "ec_transfer_params")
+REFUSED_EXTRA_ARGS = ("ec_transfer_params",)  # vLLM moves such fields of a request into `extra_args`
 
 
 def to_options(params: SamplingParams, vocabulary: int) -> Options:
@@ -67,7 +66,7 @@ def validate_text(params: SamplingParams) -> None:
 
 
 def validate(params: SamplingParams, vocabulary: int) -> None:
-    """Raise,s in the front end, for whatever the runner cannot honour. vLLM turns the error into a 400."""
+    """Raises, in the front end, for whatever the runner cannot honour. vLLM turns the error into a 400."""
     for name in REFUSED_FIELDS:
         if _is_set(name, getattr(params, name)):
             raise refusal(name, "is not supported by vllm_gaudi")

@@ -8,14 +8,24 @@ from vllm_gaudi.plugin.compat import ON_0_26
 from vllm_gaudi.plugin.scheduler.drafts import Drafts
 from vllm_gaudi.plugin.scheduler.grammar_end import GrammarEnd
 from vllm_gaudi.plugin.scheduler.long_rope import LongRope
-from vllm_gaudi.plugin.scheduler.offloading import Offloading
+from vllm_gaudi.plugin.scheduler.offloading import LoadsInOrder, Offloading
 from vllm_gaudi.plugin.scheduler.pooling import Pooling
 from vllm_gaudi.plugin.scheduler.priority import PriorityOrder
 from vllm_gaudi.plugin.scheduler.rule import GaudiScheduler, Rule
 from vllm_gaudi.plugin.scheduler.snapshots import Snapshots
 from vllm_gaudi.plugin.scheduler.whole_images import WholeImages
 
-RULES: list[type[Rule]] = [PriorityOrder, LongRope, Drafts, GrammarEnd, Pooling, WholeImages, Snapshots, Offloading]
+RULES: list[type[Rule]] = [
+    PriorityOrder,
+    LongRope,
+    Drafts,
+    GrammarEnd,
+    Pooling,
+    WholeImages,
+    Snapshots,
+    LoadsInOrder,
+    Offloading,
+]
 if ON_0_26:
     from vllm_gaudi.plugin.scheduler.backports import BACKPORTS
 

@@ -1,4 +1,4 @@
-"""Lets a server that offloads its cache forget all blocks at any time, as sleep and a reload need.
+"""Lets a server with a KV connector forget all blocks at any time, as sleep and a reload need.
 
 In both versions that fails while a step is in flight, or a request is getting its prefix from the host.
 """
@@ -13,14 +13,20 @@ from vllm_gaudi.plugin.features.offload import Offload
 from vllm_gaudi.plugin.scheduler.rule import Rule
 
 
-class Offloading(Rule):
+class LoadsInOrder(Rule):
     @staticmethod
     def is_needed(config: VllmConfig) -> bool:
-        return Offload.is_on(config)
+        return config.kv_transfer_config is not None
 
     def __init__(self, **arguments: Any) -> None:
         super().__init__(**arguments)
         self.defer_block_free = False  # a load cannot overtake a step here
+
+
+class Offloading(Rule):
+    @staticmethod
+    def is_needed(config: VllmConfig) -> bool:
+        return Offload.is_on(config)
 
     @override
     def reset_prefix_cache(self, reset_running_requests: bool = False, reset_connector: bool = False) -> bool:

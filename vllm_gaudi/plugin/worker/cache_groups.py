@@ -9,6 +9,7 @@ from vllm_gaudi.cache.pool import CacheGroup
 from vllm_gaudi.log import logger
 from vllm_gaudi.plugin.adopt.attention import CachedLayer
 from vllm_gaudi.plugin.compat import VERSION, vllm_version
+from vllm_gaudi.plugin.platform.connectors import NIXL, connector_of
 
 _KEPT = "Layers with a window keep all their blocks"
 
@@ -27,8 +28,8 @@ def _groups_that_free_blocks(layers: Mapping[str, CachedLayer], config: VllmConf
     cache = config.cache_config
     if config.scheduler_config.disable_hybrid_kv_cache_manager:
         return []
-    if config.speculative_config or config.parallel_config.pipeline_parallel_size > 1:
-        logger.info("%s: speculation and pipelines need one block table.", _KEPT)
+    if config.speculative_config or config.parallel_config.pipeline_parallel_size > 1 or connector_of(config) == NIXL:
+        logger.info("%s: speculation, pipelines and NIXL need one block table.", _KEPT)
         return []
     if config.model_config.is_hybrid and cache.enable_prefix_caching:
         logger.info("%s: a prefix cache for state layers needs one block table.", _KEPT)

@@ -17,6 +17,7 @@ from vllm_gaudi.device.cpu import Cpu
 from vllm_gaudi.features.sleep.parking import Parked, sharers_of
 from vllm_gaudi.features.sleep.weights import LiveWeights
 from vllm_gaudi.ops.cpu import forget_halves
+from vllm_gaudi.plugin.platform.connectors import NIXL, connector_of
 from vllm_gaudi.plugin.platform.start_failure import refusal_in
 from vllm_gaudi.plugin.worker import assemble, memory
 from vllm_gaudi.plugin.worker.weights import Weights
@@ -50,6 +51,8 @@ class Sleeper:
         return None
 
     def _why_not_reload(self) -> str | None:
+        if connector_of(self._config) == NIXL:
+            return f"A server with the {NIXL} keeps its weights, since its peers could not tell that they differ."
         is_pooling = self._config.model_config.runner_type == "pooling"
         return "The weights of a pooling model cannot be loaded again." if is_pooling else None
 

@@ -22,10 +22,10 @@ from vllm_gaudi.device.cpu import Cpu
 from vllm_gaudi.log import logger
 from vllm_gaudi.plugin.adopt.attention import CachedLayer
 from vllm_gaudi.plugin.compat import WorkerMethods, vllm_version
+from vllm_gaudi.plugin.features.connector import Connector, Handshakes
 from vllm_gaudi.plugin.features.feature import Feature
 from vllm_gaudi.plugin.features.images import Images
 from vllm_gaudi.plugin.features.lora import Lora
-from vllm_gaudi.plugin.features.offload import Offload
 from vllm_gaudi.plugin.features.pooling import Pooling
 from vllm_gaudi.plugin.features.replicas import Replicas
 from vllm_gaudi.plugin.features.speculation import Speculation
@@ -86,7 +86,7 @@ class GaudiWorker(WorkerMethods, WorkerBase):
         self.attention_layers = models.cached_layers()
         self.runner, features = assemble.build_runner(models, self.vllm_config, self.hardware, self.settings)
         self.features: dict[type[Feature], Feature] = {type(feature): feature for feature in features}
-        self.offload = self.feature(Offload) if Offload in self.features else None
+        self.connector = next((feature for feature in features if isinstance(feature, Connector)), None)
         self.read_plan = PlanReader(features)
         if self.vllm_config.speculative_config and self.settings.delayed_sampling and self.rank == 0:
             say_how_to_keep_the_delay(self.vllm_config)
@@ -132,8 +132,9 @@ class GaudiWorker(WorkerMethods, WorkerBase):
 
     def compile_or_warm_up_model(self) -> CompilationTimes:
         started = time.perf_counter()
-        if self.offload:
-            self.offload.open(self.kv_cache_config, memory.free_host_share(Cpu(), self.vllm_config))
+        if self.connector:
+            self.connector.require_room(self.kv_cache_config, memory.free_host_share(Cpu(), self.vllm_config))
+            self.connector.open(self.kv_cache_config)
         logger.info("Buckets: %s.", self.runner.buckets)
         self.runner.monitor.recipes.clear()  # what ran so far had another cache, so it has other recipes
         if self.settings.skip_warmup:
@@ -168,8 +169,8 @@ class GaudiWorker(WorkerMethods, WorkerBase):
         state = self.runner.cache.state
         return assemble.least_of_ranks(state.snapshot_count if state else self.runner.cache.pages)
 
-    def get_kv_connector_handshake_metadata(self) -> None:
-        """The engine asks whenever it has a connector. Offloading shakes hands with nobody."""
+    def get_kv_connector_handshake_metadata(self) -> Handshakes | None:
+        return self.connector.handshakes() if self.connector else None
 
     def get_supported_tasks(self) -> tuple[str, ...]:
         return self.feature(Pooling).on_host.tasks if Pooling in self.features else ("generate",)
@@ -193,12 +194,11 @@ class GaudiWorker(WorkerMethods, WorkerBase):
         return DelayedOutput(finish, self._take_stats(), self._advance_transfers(is_idle=False))
 
     def _advance_transfers(self, is_idle: bool) -> KVConnectorOutput | None:
-        return self.offload.after_step(is_idle) if self.offload else None
+        return self.connector.after_step(is_idle) if self.connector else None
 
     def _finish_transfers(self) -> None:
-        """This comes before the cache gives up its memory."""
-        if self.offload:
-            self.offload.finish_all()
+        if self.connector:
+            self.connector.finish_all()
 
     def _grammar_mask(self, grammar_output: GrammarOutput) -> GrammarMask:
         # vLLM would not tell a grammar of the tokens that follow the end of reasoning within one step.

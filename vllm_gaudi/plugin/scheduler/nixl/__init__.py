@@ -1,0 +1,1 @@
+"""The scheduler's share of the NixlConnector. `features.transfer.remote` explains loans."""
