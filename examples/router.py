@@ -7,6 +7,7 @@ from fastapi import FastAPI, Request, Response
 from fastapi.responses import StreamingResponse
 from starlette.background import BackgroundTask
 
+PREFILL_SECONDS = 120
 PREFILL_ONLY = {
     "kv_transfer_params": {"do_remote_decode": True},
     "max_tokens": 1,
@@ -21,16 +22,16 @@ PREFILL_ONLY = {
 def make_router(prefill_url: str, decode_url: str) -> FastAPI:
     router = FastAPI()
     limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
-    prefill = httpx.AsyncClient(base_url=prefill_url, timeout=None, limits=limits, trust_env=False)
+    prefill = httpx.AsyncClient(base_url=prefill_url, timeout=PREFILL_SECONDS, limits=limits, trust_env=False)
     decode = httpx.AsyncClient(base_url=decode_url, timeout=None, limits=limits, trust_env=False)
 
     async def where_the_blocks_are(request: Request, body: dict[str, Any]) -> dict[str, Any] | None:
         """Without an answer, the decode server computes the prompt itself."""
         try:
             answer = await prefill.post(request.url.path, json={**body, **PREFILL_ONLY}, headers=_key_of(request))
+            return answer.json().get("kv_transfer_params")
         except (httpx.TransportError, ValueError):
             return None
-        return answer.json().get("kv_transfer_params")
 
     @router.get("/health")
     @router.get("/v1/models")

@@ -1,21 +1,28 @@
 """A prompt that one server has computed must give, on another, what transformers gives. NIXL runs over loopback TCP."""
 
+import base64
+import io
+import signal
 import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
+from PIL import Image
 
 from tests.support.adapters import mixed_adapters
 from tests.support.devices import DEVICES, ROOT
 from tests.support.families import flags_of
 from tests.support.heads import head
 from tests.support.models import tiny
-from tests.support.pairs import Routed, nixl_server, running
+from tests.support.pairs import FOR_PREFILL, Routed, lend, nixl_server, running
 from tests.support.processes import end, session_members
-from tests.support.server import BASE_FLAGS, Client, free_port, prompt, until
+from tests.support.server import BASE_FLAGS, Client, free_port, prompt, together, until
 from tests.support.soak import Traffic, soak
 from tests.support.speculation import NGRAMS, as_flag
+from tests.support.vision import tiny_vision
 
 slow = pytest.mark.slow
 CARD = DEVICES[-1]
@@ -53,6 +60,7 @@ def test_a_compiled_server_in_both_roles_beside_one_on_the_cpu():
         assert scores == pytest.approx(other.judge.logprobs(PROMPTS[2], output), abs=1e-3)
         routed.assert_right([(prompt(150, number), 200) for number in range(4)])
         assert compiled.metric("vllm:num_preemptions_total") > 0
+        assert other.metric(EXPIRED) == 0
         soak(routed, 60, 0, Traffic({None: other.judge}))
         assert compiled.metric(FAILED) == 0
         compiled.assert_nothing_compiled()
@@ -116,6 +124,64 @@ def test_servers_that_differ_refuse_each_other(flags, message):
         assert Routed(prefill, decode).post(prompt(10), 4).status_code == 500
         assert message in decode.child.log
         decode.assert_well()
+
+
+@slow
+def test_with_images():
+    model = tiny_vision("smolvlm")
+    with pair_of(model, "", "") as (prefill, decode):
+
+        def chat(server, seed, **options):
+            content = [{"type": "image_url", "image_url": {"url": data_url(seed)}}, {"type": "text", "text": "What?"}]
+            body = {"messages": [{"role": "user", "content": content}], "temperature": 0, "logprobs": True}
+            answer = server.http.post("/v1/chat/completions", json={**body, "max_tokens": 4, **options}).json()
+            return answer, [each["logprob"] for each in answer["choices"][0]["logprobs"]["content"]]
+
+        answer, expected = chat(prefill, 0, kv_transfer_params=FOR_PREFILL)
+        lent = answer["kv_transfer_params"]
+        assert chat(decode, 1, kv_transfer_params=lent)[1] == pytest.approx(chat(prefill, 1)[1], abs=1e-3)
+        assert taken(decode) == 0
+        assert chat(decode, 0, kv_transfer_params=lent)[1] == pytest.approx(expected, abs=1e-3)
+        until(lambda: taken(decode) > 0, 20)
+
+
+def data_url(seed):
+    pixels = np.random.default_rng(seed).integers(0, 256, (40, 40, 3), np.uint8)
+    Image.fromarray(pixels).save(file := io.BytesIO(), "PNG")
+    return f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
+
+
+@slow
+def test_servers_that_have_lent_each_other_their_caches_go_on_and_stay_healthy():
+    flags = f"{EAGER} --max-model-len 500 --num-gpu-blocks-override 40"
+    impatient = {"VLLM_GAUDI_STALL_SECONDS": "4", "VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS": "4"}
+    with running(*(nixl_server(CARD, flags, env=impatient, kv_lease_duration=3) for _ in range(2))) as servers:
+        prompts = [prompt(400, seed) for seed in range(2)]
+        lent = together(lambda side: lend(servers[side], prompts[side]), range(2))
+        with ThreadPoolExecutor() as pool:
+            answers = [
+                pool.submit(servers[1 - side].tokens, prompts[side], 4, kv_transfer_params=lent[side])
+                for side in range(2)
+            ]
+            while not all(answer.done() for answer in answers):
+                assert all(server.healthy() for server in servers)
+        for tokens, answer in zip(prompts, answers, strict=True):
+            servers[0].judge.assert_greedy(tokens, answer.result(), 4)
+
+
+@slow
+def test_a_more_important_request_that_needs_the_blocks_of_a_loaded_one():
+    flags = "--max-model-len 500 --num-gpu-blocks-override 40 --scheduling-policy priority"
+    with pair_of("llama", "", flags) as (prefill, decode), ThreadPoolExecutor() as pool:
+        engine = prefill.process_named("EngineCore")
+        lent = lend(prefill, tokens := prompt(400))
+        engine.send_signal(signal.SIGSTOP)
+        answers = [pool.submit(decode.tokens, tokens, 4, kv_transfer_params=lent, priority=1)]
+        until(lambda: decode.metric("vllm:num_requests_waiting") == 1, 20)
+        answers.append(pool.submit(decode.tokens, prompt(401), 4, priority=0))
+        until(lambda: decode.metric("vllm:num_requests_waiting") == 2, 20)
+        engine.send_signal(signal.SIGCONT)
+        assert [len(answer.result(30)) for answer in answers] == [4, 4]
 
 
 @slow

@@ -1,6 +1,8 @@
 """Whatever goes wrong between a prefill server and a decode server must cost one request at most, and no block."""
 
 import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -77,6 +79,33 @@ def test_bad_parameters_and_a_reload_are_refused(servers):
     refused = decode.http.post("/collective_rpc", json={"method": "reload_weights"})
     assert "keeps its weights" in refused.text
     assert_handed_over(prefill, decode, cache_salt="after")
+
+
+def test_requests_that_share_a_loan_or_come_after_its_return(servers):
+    prefill, decode, _ = servers
+    before = prefill.metric(EXPIRED)
+    lent = lend(prefill, tokens := prompt(60, "shared"))
+    response = decode.post([tokens] * 6, 4, n=2, temperature=1, top_k=1, kv_transfer_params=lent)
+    outputs = [choice["token_ids"] for choice in response.json()["choices"]]
+    prefill.wait_until_idle()
+    for output in (*outputs, decode.tokens(tokens, 4, kv_transfer_params=lent)):
+        decode.judge.assert_greedy(tokens, output, 4)
+    assert prefill.metric(EXPIRED) == before
+
+
+def test_a_pause_waits_for_a_pull(servers):
+    prefill, _, decode = servers
+    engine = prefill.process_named("EngineCore")
+    lent = lend(prefill, tokens := prompt(100, "paused"))
+    engine.send_signal(signal.SIGSTOP)
+    with ThreadPoolExecutor() as pool:
+        answer = pool.submit(decode.tokens, tokens, 4, kv_transfer_params=lent)
+        until(lambda: decode.metric("vllm:num_requests_waiting") == 1, 20)
+        threading.Timer(0.5, engine.send_signal, [signal.SIGCONT]).start()
+        decode.http.post("/pause?mode=keep").raise_for_status()
+        decode.http.post("/resume").raise_for_status()
+        decode.judge.assert_greedy(tokens, answer.result(), 4)
+    decode.wait_until_idle()
 
 
 def test_a_prefill_server_that_stalls_comes_back_and_dies(servers):

@@ -14,14 +14,16 @@ FOR_PREFILL = {
 }
 
 
-def nixl_server(device_type, flags="", model="llama", role="kv_both", policy="fail", port=None, wait=True, **extra):
+def nixl_server(
+    device_type, flags="", model="llama", role="kv_both", policy="fail", port=None, env=None, wait=True, **extra
+):
     transfer = {
         "kv_connector": "NixlConnector",
         "kv_role": role,
         "kv_load_failure_policy": policy,
         "kv_connector_extra_config": extra,
     }
-    env = {"VLLM_NIXL_SIDE_CHANNEL_PORT": str(port or free_port())}
+    env = {"VLLM_NIXL_SIDE_CHANNEL_PORT": str(port or free_port()), **(env or {})}
     env |= EAGER["env"] if "--enforce-eager" in flags else {}
     flags += f" --kv-transfer-config {json.dumps(transfer, separators=(',', ':'))}"
     return Server(device_type, flags, model, env, wait)

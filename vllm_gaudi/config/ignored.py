@@ -72,15 +72,16 @@ _BY_REASON = {
     "steps are always padded to buckets": ("VLLM_ENABLE_BUCKETING",),
     "top-k keeps as many tokens as vLLM's sampler": ("VLLM_HANDLE_TOPK_DUPLICATES",),
     "use VLLM_LOGGING_LEVEL": ("VLLM_DEBUG", "VLLM_DEVELOPER_MODE"),
-    "it is for a feature or model that is not served": (
-        "VLLM_ALIBI_USE_FLOAT32_BIASES",
+    "NIXL always goes through the host, between two servers of this plugin": (
         "VLLM_HPU_HETERO_KV_LAYOUT",
-        "VLLM_HPU_MULTI_MODEL_CONFIG",
         "VLLM_HPU_NIXL_JOINT_KV",
         "VLLM_HPU_NIXL_STAGING_SLOTS",
-        "VLLM_KV_CONNECTOR",
-        "VLLM_KV_TRANSFER_CONFIG",
         "VLLM_NIXL_DEVICE_TO_DEVICE",
+    ),
+    "use --kv-transfer-config": ("VLLM_KV_CONNECTOR", "VLLM_KV_TRANSFER_CONFIG"),
+    "it is for a feature or model that is not served": (
+        "VLLM_ALIBI_USE_FLOAT32_BIASES",
+        "VLLM_HPU_MULTI_MODEL_CONFIG",
         "VLLM_MINIMAX_M3_MOE_DECODE_GATHER",
         "VLLM_MINIMAX_M3_MOE_GATHER_MAX_TOKENS",
         "VLLM_MINIMAX_M3_MOE_TOKEN_TILE",

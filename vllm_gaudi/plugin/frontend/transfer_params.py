@@ -26,7 +26,6 @@ class Lent(BaseModel):
     remote_port: Annotated[int, Field(ge=1, le=65535)]
     remote_block_ids: Annotated[list[_Pages], Field(min_length=1, max_length=1)]
     remote_prefill_cached_tokens: _Count | None = None  # which vLLM reports as the usage's cached tokens
-    has_siblings: bool = False
 
 
 def checked_extra_args(params: SamplingParams, config: VllmConfig) -> dict[str, Any] | None:
@@ -46,7 +45,7 @@ def checked_extra_args(params: SamplingParams, config: VllmConfig) -> dict[str, 
     if (lends and not transfer.is_kv_producer) or (borrows and not transfer.is_kv_consumer):
         raise refusal(NAME, f"asks for what a server whose kv_role is {transfer.kv_role} does not do")
     if borrows:
-        return {NAME: {**_lent(asked).model_dump(), "do_remote_prefill": True, "has_siblings": params.n > 1}}
+        return {NAME: {**_lent(asked).model_dump(), "do_remote_prefill": True}}
     return {NAME: {"do_remote_decode": True}} if lends else None
 
 

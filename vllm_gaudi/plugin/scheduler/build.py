@@ -5,10 +5,10 @@ from vllm.v1.core.sched.scheduler import Scheduler
 
 from vllm_gaudi.errors import refuse_any
 from vllm_gaudi.plugin.compat import ON_0_26
+from vllm_gaudi.plugin.scheduler.connectors import Loans, Offloading
 from vllm_gaudi.plugin.scheduler.drafts import Drafts
 from vllm_gaudi.plugin.scheduler.grammar_end import GrammarEnd
 from vllm_gaudi.plugin.scheduler.long_rope import LongRope
-from vllm_gaudi.plugin.scheduler.offloading import LoadsInOrder, Offloading
 from vllm_gaudi.plugin.scheduler.pooling import Pooling
 from vllm_gaudi.plugin.scheduler.priority import PriorityOrder
 from vllm_gaudi.plugin.scheduler.rule import GaudiScheduler, Rule
@@ -23,7 +23,7 @@ RULES: list[type[Rule]] = [
     Pooling,
     WholeImages,
     Snapshots,
-    LoadsInOrder,
+    Loans,
     Offloading,
 ]
 if ON_0_26:

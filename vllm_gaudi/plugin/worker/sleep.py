@@ -42,7 +42,7 @@ class Sleeper:
         if not self._config.model_config.enable_sleep_mode:
             return "Start the server with --enable-sleep-mode."
         if level > 1:
-            return self._why_not_reload()
+            return self.why_not_reload()
         needed = self._weights.held_bytes * _SPARE
         free = memory.free_host_share(Cpu(), self._config)
         if isinstance(self._device, Card) and needed > free:
@@ -50,7 +50,7 @@ class Sleeper:
             return f"To keep the weights, the host needs {sizes}. Sleep at level 2, which drops them."
         return None
 
-    def _why_not_reload(self) -> str | None:
+    def why_not_reload(self) -> str | None:
         if connector_of(self._config) == NIXL:
             return f"A server with the {NIXL} keeps its weights, since its peers could not tell that they differ."
         is_pooling = self._config.model_config.runner_type == "pooling"
@@ -76,8 +76,6 @@ class Sleeper:
 
     def stage(self, weights: Weights | None, folder: str | None) -> str | None:
         """Loads other weights beside those that are served, and says what is wrong with them. `finish` must follow."""
-        if reason := self._why_not_reload():
-            return reason
         folder = None if weights is not None else folder or self._folder
         if weights is None and folder is None:
             return "The last weights came from no folder, so name one."

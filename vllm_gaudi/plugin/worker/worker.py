@@ -262,6 +262,9 @@ class GaudiWorker(WorkerMethods, WorkerBase):
     def why_not_sleep(self, level: int) -> str | None:
         return self.sleeper.why_not_sleep(level)
 
+    def why_not_reload(self) -> str | None:
+        return self.sleeper.why_not_reload()
+
     def sleep(self, level: int = 1) -> None:
         self._finish_transfers()
         self.sleeper.sleep(level)

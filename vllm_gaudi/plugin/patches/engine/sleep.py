@@ -35,6 +35,8 @@ def collective_rpc(
     weights, folder = _read_arguments(*args, **(kwargs or {}))
     if isinstance(engine, DPEngineCoreProc) and not engine.is_scheduler_paused():
         raise ValueError("Replicas that share their experts take other weights only while they are paused or asleep.")
+    if reason := _first_reason(engine, "why_not_reload", ()):
+        raise ValueError(f"The weights cannot be loaded. {reason}")
     engine.reset_prefix_cache(reset_running_requests=True, reset_connector=True)
     engine.reset_encoder_cache()
     reason = _first_reason(engine, "stage_weights", (weights, folder))

@@ -70,8 +70,8 @@ class NixlConnector(nixl.NixlConnector):
 
     @override
     def has_pending_push_work(self) -> bool:
-        """Asks for a step, though there may be no request."""
-        return bool(self._borrowing.notices)
+        """Asks for a step, though there may be no request, or the engine is pausing."""
+        return self._borrowing.needs_steps
 
     @override
     def update_connector_output(self, connector_output: KVConnectorOutput) -> None:
