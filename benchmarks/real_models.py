@@ -1,4 +1,4 @@
-"""The configs of published models, as far as their speed depends on them."""
+"""The configs of published models, as far as their size and speed depend on them. They are not the published files."""
 
 from typing import Any
 
@@ -47,7 +47,12 @@ def _with_tower(architecture: str, model_type: str, text: Config) -> Config:
 _LLAMA = _named("LlamaForCausalLM", "llama")
 _SHARED_EXPERT = {"shared_expert_intermediate_size": 512}
 _AXES = {"rope_type": "default", "rope_theta": 1e7, "mrope_section": [11, 11, 10], "partial_rotary_factor": 0.25}
-_QWEN3_8 = {**_shape(64, 5120, 24, 4, 256, 17408, 248320), **_delta_net(64, 48), "rope_parameters": _AXES}
+_QWEN3_8 = {
+    **_shape(64, 5120, 24, 4, 256, 17408, 248320),
+    **_delta_net(64, 48),
+    "rope_parameters": _AXES,
+    "max_position_embeddings": 262144,
+}
 _QWEN3_6 = {
     **_shape(40, 2048, 16, 2, 256, 512, 248320),
     **_delta_net(40, 32),
@@ -86,9 +91,118 @@ _DEEPSEEK_POSITIONS = {
         "mscale_all_dim": 1.0,
     },
 }
+_LLAMA_8B = {**_LLAMA, **_shape(32, 4096, 32, 8, 128, 14336, 128256)}
+_LLAMA_70B = {**_LLAMA, **_shape(80, 8192, 64, 8, 128, 28672, 128256)}
+_LLAMA_2_7B = {**_LLAMA, **_shape(32, 4096, 32, 32, 128, 11008, 32000), "max_position_embeddings": 4096}
+_QWEN3_8B = {
+    **_named("Qwen3ForCausalLM", "qwen3"),
+    **_shape(36, 4096, 32, 8, 128, 12288, 151936),
+    "max_position_embeddings": 40960,
+}
+_LONG = {"max_position_embeddings": 262144}
+_QWEN3_NEXT = {
+    **_named("Qwen3NextForCausalLM", "qwen3_next"),
+    **_shape(48, 2048, 16, 2, 256, 5120, 151936),
+    **_delta_net(48, 32),
+    **_experts(512, 10, 512),
+    **_SHARED_EXPERT,
+    **_LONG,
+}
+_QWEN3_5_122B = {
+    **_shape(48, 3072, 32, 2, 256, 1024, 248320),
+    **_delta_net(48, 64),
+    **_experts(256, 8, 1024),
+    **_LONG,
+    "shared_expert_intermediate_size": 1024,
+    "rope_parameters": _AXES,
+}
+_STATIC_FP8 = {"quant_method": "fp8", "activation_scheme": "static"}
+_FP8_NUMBERS = {"type": "float", "num_bits": 8, "symmetric": True}
+_DYNAMIC_FP8 = {
+    "quant_method": "compressed-tensors",
+    "format": "float-quantized",
+    "ignore": ["lm_head"],
+    "config_groups": {
+        "group_0": {
+            "targets": ["Linear"],
+            "weights": {**_FP8_NUMBERS, "strategy": "channel", "dynamic": False},
+            "input_activations": {**_FP8_NUMBERS, "strategy": "token", "dynamic": True},
+        }
+    },
+}
+_FOUR_BITS = {"bits": 4, "group_size": 128}
+_GRANITE = _named("GraniteForCausalLM", "granite")
+_MISTRAL = _named("MistralForCausalLM", "mistral")
+
+
+def _quantized(config: Config, how: Config) -> Config:
+    return {**config, "quantization_config": how}
+
+
 MODELS: dict[str, Config] = {
-    "Llama-3.1-8B": {**_LLAMA, **_shape(32, 4096, 32, 8, 128, 14336, 128256)},
-    "Llama-3.3-70B": {**_LLAMA, **_shape(80, 8192, 64, 8, 128, 28672, 128256)},
+    "Llama-2-7B-AWQ": _quantized(_LLAMA_2_7B, {"quant_method": "awq", "zero_point": True, **_FOUR_BITS}),
+    "Llama-2-7B-GPTQ": _quantized(_LLAMA_2_7B, {"quant_method": "gptq", "sym": True, "desc_act": False, **_FOUR_BITS}),
+    "Llama-3.1-8B": _LLAMA_8B,
+    "Llama-3.1-8B-ModelOpt": _quantized(_LLAMA_8B, {"quant_method": "modelopt", "quant_algo": "FP8"}),
+    "Llama-3.3-70B": _LLAMA_70B,
+    "Llama-3.3-70B-FP8": _quantized(_LLAMA_70B, _DYNAMIC_FP8),
+    "Llama-3.1-405B": {**_LLAMA, **_shape(126, 16384, 128, 8, 128, 53248, 128256)},
+    "Granite-3.3-2B": {**_GRANITE, **_shape(40, 2048, 32, 8, 64, 8192, 49159)},
+    "Granite-3.3-8B": {**_GRANITE, **_shape(40, 4096, 32, 8, 128, 12800, 49159)},
+    "Granite-4.0-H-Small": {
+        **_named("GraniteMoeHybridForCausalLM", "granitemoehybrid"),
+        **_shape(40, 4096, 32, 8, 128, 768, 100352),
+        "layer_types": (["mamba"] * 5 + ["attention"] + ["mamba"] * 4) * 4,
+        "num_local_experts": 72,
+        "num_experts_per_tok": 10,
+        "shared_intermediate_size": 1536,
+        "mamba_d_state": 128,
+        "position_embedding_type": "nope",
+    },
+    "E5-Mistral-7B": {
+        **_named("MistralModel", "mistral"),
+        **_shape(32, 4096, 32, 8, 128, 14336, 32000),
+        "max_position_embeddings": 32768,
+    },
+    "Devstral-2-123B": _quantized(
+        {**_MISTRAL, **_shape(88, 12288, 96, 8, 128, 28672, 131072), "sliding_window": None}, _STATIC_FP8
+    ),
+    "Mixtral-8x7B": {**_named("MixtralForCausalLM", "mixtral"), **_shape(32, 4096, 32, 8, 128, 14336, 32000)},
+    "MiniMax-M2": _quantized(
+        {
+            **_named("MiniMaxM2ForCausalLM", "minimax_m2"),
+            **_shape(62, 3072, 48, 8, 128, 1536, 200064),
+            "num_local_experts": 256,
+            "num_experts_per_tok": 8,
+            "rotary_dim": 64,
+            "scoring_func": "sigmoid",
+            "use_routing_bias": True,
+        },
+        _BLOCK_FP8,
+    ),
+    "DeepSeek-V2-Lite": {
+        **_named("DeepseekV2ForCausalLM", "deepseek_v2"),
+        **_shape(27, 2048, 16, 16, 64, 10944, 102400),
+        **_DEEPSEEK_POSITIONS,
+        "q_lora_rank": None,
+        "first_k_dense_replace": 1,
+        "n_routed_experts": 64,
+        "num_experts_per_tok": 6,
+        "moe_intermediate_size": 1408,
+        "n_group": 1,
+        "topk_group": 1,
+    },
+    "Qwen3-8B": _QWEN3_8B,
+    "Qwen3-8B-FP8": _quantized(_QWEN3_8B, _BLOCK_FP8),
+    "Qwen3-30B-A3B-FP8-Static": _quantized(_QWEN3_30B, _STATIC_FP8),
+    "Qwen3-235B-A22B-FP8": _quantized(
+        {**_QWEN3_30B, **_shape(94, 4096, 64, 4, 128, 12288, 151936), **_experts(128, 8, 1536)}, _BLOCK_FP8
+    ),
+    "Qwen3-Coder-Next-FP8": _quantized(_QWEN3_NEXT, _BLOCK_FP8),
+    "Qwen3.5-122B-A10B-FP8": _quantized(
+        _with_tower("Qwen3_5MoeForConditionalGeneration", "qwen3_5_moe", _QWEN3_5_122B), _BLOCK_FP8
+    ),
+    "Qwen3.8-27B": _with_tower("Qwen3_5ForConditionalGeneration", "qwen3_5", _QWEN3_8),
     "Qwen3-30B-A3B": _QWEN3_30B,
     "Qwen3-30B-A3B-FP8": {**_QWEN3_30B, "quantization_config": _BLOCK_FP8},
     "Qwen3.8-27B-FP8": {
@@ -99,13 +213,7 @@ MODELS: dict[str, Config] = {
         **_with_tower("Qwen3_5MoeForConditionalGeneration", "qwen3_5_moe", _QWEN3_6),
         "quantization_config": _BLOCK_FP8,
     },
-    "Qwen3-Coder-Next": {
-        **_named("Qwen3NextForCausalLM", "qwen3_next"),
-        **_shape(48, 2048, 16, 2, 256, 5120, 151936),
-        **_delta_net(48, 32),
-        **_experts(512, 10, 512),
-        **_SHARED_EXPERT,
-    },
+    "Qwen3-Coder-Next": _QWEN3_NEXT,
     "GPT-OSS-120B": {
         **_named("GptOssForCausalLM", "gpt_oss"),
         **_shape(36, 2880, 64, 8, 64, 2880, 201088),

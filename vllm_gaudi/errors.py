@@ -32,11 +32,18 @@ class NoRoomError(StartupError):
     """The same server would start on a device with more memory."""
 
 
+class Unsupported(StartupError):
+    """Its arguments are the features. Each names in brackets the flags that ask for it, or else a way around it."""
+
+    def __str__(self) -> str:
+        return f"vllm_gaudi does not support {'; '.join(self.args)} yet."
+
+
 def unsupported(feature: str) -> StartupError:
-    return StartupError(f"vllm_gaudi does not support {feature} yet.")
+    return Unsupported(feature)
 
 
 def refuse_any(asked: Mapping[str, object]) -> None:
     """Raises one error that names every feature whose value is true."""
     if found := [feature for feature, wanted in asked.items() if wanted]:
-        raise unsupported("; ".join(found))
+        raise Unsupported(*found)

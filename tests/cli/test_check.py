@@ -81,7 +81,7 @@ def test_each_adapter_has_a_line_and_speculation_passes(tmp_path, speculates):
 @needs_standin
 def test_a_broken_kernel_is_named_with_its_switch_and_the_first_wrong_token():
     env = {"STANDIN_BREAK": "sdpa l2_norm", "STANDIN_FALLBACKS": "cumsum", "VLLM_SKIP_WARMUP": "1"}
-    env |= {"QUANT_CONFIG": "fp8.json", "VLLM_GAUDI_FUSED_MOE": "0"}
+    env |= {"VLLM_DEFRAG": "1", "VLLM_GAUDI_FUSED_MOE": "0"}
     code, log = check("hpu", "--enforce-eager", env=env)
     rows = {line[:24].strip(): line[24:] for line in log.splitlines()}
     assert code == 1
@@ -92,7 +92,7 @@ def test_a_broken_kernel_is_named_with_its_switch_and_the_first_wrong_token():
     assert "but the reference picks" in rows["mixed batch"]
     assert rows["compiles after warm-up"].startswith("FAIL")
     assert rows["CPU fallbacks"].split() == ["warn", "cumsum"]
-    assert rows["settings"].startswith("warn") and "QUANT_CONFIG" in rows["settings"]
+    assert rows["settings"].startswith("warn") and "VLLM_DEFRAG=1" in rows["settings"]
     assert rows["mixture_of_experts"] == "skip  VLLM_GAUDI_FUSED_MOE is off"
 
 

@@ -47,16 +47,20 @@ def real_start(*flags):
     return figures_of(*flags)
 
 
-def plan(*flags):
+def plan(*flags, env=None):
     """The exit code and the output."""
-    with Child("cpu", run_plan, *map(str, flags)) as child:
+    with Child("cpu", run_plan, *map(str, flags), env=env) as child:
         return child.result(), child.log
 
 
-def planned(*flags):
-    code, log = plan(*flags, "--json")
+def planned(*flags, env=None):
+    code, log = plan(*flags, "--json", env=env)
     report = json.JSONDecoder().raw_decode(log[log.index('{\n  "card"') :])[0]
-    assert code == int(not report["fits"])
+    assert code == (3 if report["fits"] is None else int(not report["fits"]))
+    if report["fits"]:
+        uses = ("weights", "state", "snapshot", "runner", "step", "kv_cache", "unused")
+        assert sum(report[f"{use}_bytes"] for use in uses) == report["allowed_bytes"]
+        assert report["runner_bytes"] >= 0
     assert set(report) >= {"served", "fits", "reason", "weights_bytes", "kv_cache_tokens", "shapes", "alternatives"}
     return report
 
@@ -140,6 +144,35 @@ def assert_like_a_real_start(folder, flags, tmp_path, card_gib):
 def test_a_tower_whose_shapes_depend_on_its_inputs_values(name):
     report = planned(MODELS[name]()[0], "--card", "gaudi3", *LIMITS.split())
     assert report["fits"], report["reason"]
+
+
+@needs_standin
+def test_a_tower_that_is_left_out_takes_no_memory_and_needs_no_processor(tmp_path):
+    folder = MODELS["images"]()[0]
+    assert_like_a_real_start(folder, "--language-model-only", tmp_path / "model", SMALL_CARD_GIB)
+    whole = planned(folder, "--card", "gaudi3", *LIMITS.split())
+    shutil.copy(Path(folder, "config.json"), tmp_path)
+    text = planned(tmp_path, "--card", "gaudi3", "--language-model-only", *LIMITS.split())
+    assert text["tower_bytes"] == 0
+    assert whole["weights_bytes"] - text["weights_bytes"] == pytest.approx(whole["tower_bytes"], rel=0.01)
+
+    unplanned = planned(tmp_path, "--card", "gaudi3", *LIMITS.split())
+    assert (unplanned["served"], "preprocessor_config.json" in unplanned["reason"]) == (None, True)
+
+
+def test_too_little_room_is_told_intels_share_a_shorter_context_and_fewer_sequences(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({**LLAMA_70B, **LLAMA_8B_LAYERS, "num_hidden_layers": 2}))
+    flags = "--card gaudi3 --card-memory-gib 16 --max-num-seqs 256 --max-num-batched-tokens 512"
+    report = planned(tmp_path, *flags.split(), "--gpu-memory-utilization", 0.35)
+    advice = dict(each["flags"].split()[:2] for each in report["alternatives"])
+    assert advice.keys() >= {"--gpu-memory-utilization", "--max-model-len", "--max-num-seqs"}, report
+    assert f"pass --gpu-memory-utilization {advice['--gpu-memory-utilization']}" in report["reason"]
+
+
+def test_a_connectors_memory_on_the_host_is_counted():
+    transfer = "--kv-transfer-config.kv_connector=NixlConnector --kv-transfer-config.kv_role=kv_producer"
+    report = planned(tiny("llama")[0], "--card", "gaudi3", *f"{LIMITS} {transfer}".split())
+    assert report["host_bytes"] == pytest.approx(report["kv_cache_bytes"], rel=0.001)
 
 
 def plan_a_model_that_needs_values(*arguments):

@@ -3,7 +3,7 @@ import re
 import pytest
 
 from tests.support.devices import ROOT
-from vllm_gaudi.config.ignored import IGNORED, ignored_warning
+from vllm_gaudi.config.ignored import IGNORED, ignored_notes
 from vllm_gaudi.config.settings import AXES, BOUNDS, KERNEL_VARIABLES, Settings
 from vllm_gaudi.errors import StartupError
 
@@ -55,10 +55,10 @@ def test_errors_name_the_variable(environ):
     assert all(name in str(error.value) for name in environ)
 
 
-def test_variables_without_effect_share_one_warning():
-    warning = ignored_warning({"VLLM_CONTIGUOUS_PA": "true", "QUANT_CONFIG": "x.json", "VLLM_DEFRAG": "", "HOME": "/"})
-    assert re.findall(r"(\w+) \(", warning) == ["VLLM_CONTIGUOUS_PA", "QUANT_CONFIG"]
-    assert ignored_warning({}) is None
+def test_variables_without_effect_share_a_note_for_each_reason():
+    notes = ignored_notes({"VLLM_CONTIGUOUS_PA": "true", "VLLM_DEFRAG": "1", "HPU_FUSED_MOE": "0", "VLLM_DEBUG": ""})
+    assert [note.partition(":")[0] for note in notes] == ["VLLM_CONTIGUOUS_PA=true VLLM_DEFRAG=1", "HPU_FUSED_MOE=0"]
+    assert ignored_notes({"HOME": "/"}) == []
 
 
 def test_the_manual_lists_exactly_the_models_settings():
@@ -70,5 +70,5 @@ def test_the_manual_lists_exactly_the_models_settings():
         name: "unset" if default in (None, ()) else f"`{str(default).lower()}`" for name, default in defaults.items()
     }
     assert all(f"`{part}`" in page for part in (*AXES, *BOUNDS))
-    moving = (ROOT / "docs" / "moving-from-intel.md").read_text()
+    moving = (ROOT / "docs" / "intel-settings.md").read_text()
     assert all(f"`{name}`" in moving for name in IGNORED)

@@ -7,10 +7,12 @@ import sys
 from dataclasses import asdict
 from importlib import metadata
 
-from vllm_gaudi.cli.check.command import DEFAULT_MODEL, check
+from vllm_gaudi.cli.check.command import DEFAULT_MODEL, Text, check
 from vllm_gaudi.cli.load import Load
 from vllm_gaudi.cli.plan.command import CARD_GIB, plan
+from vllm_gaudi.config.lazy_mode import leave_lazy_mode
 
+_MOST_CHARACTERS = 200_000  # of a text for --perplexity; far more than its tokens take
 _QUIET = {
     "VLLM_LOGGING_LEVEL": "ERROR",
     "VLLM_HOST_IP": "127.0.0.1",
@@ -25,8 +27,11 @@ def main(argv: list[str] | None = None) -> int:
     given = {name: value for name in asdict(Load()) if (value := getattr(own, name))}
     if own.command == "check" and given and not own.speed:
         parser.error("--input, --output and --concurrency need --speed")
+    if own.command == "check" and own.reference and own.perplexity is None:
+        parser.error("--reference needs --perplexity")
     for name, value in _QUIET.items():
         os.environ.setdefault(name, value)
+    leave_lazy_mode()
     # Only the report goes to standard output; whatever vLLM and its workers print goes to standard error.
     sys.stdout.flush()
     with os.fdopen(os.dup(1), "w") as report:
@@ -35,7 +40,8 @@ def main(argv: list[str] | None = None) -> int:
             if own.command == "plan":
                 load = Load(**given) if given else None
                 return plan(serve_flags, own.card, own.card_memory_gib, load, own.json, report)
-            return check(serve_flags, Load(**given) if own.speed else None, own.json, report)
+            text = Text(own.perplexity, own.reference) if own.perplexity is not None else None
+            return check(serve_flags, Load(**given) if own.speed else None, text, own.json, report)
         except KeyboardInterrupt:
             return 130
 
@@ -61,12 +67,14 @@ def _parser() -> argparse.ArgumentParser:
 
     checking = commands.add_parser(
         "check",
-        usage="vllm-gaudi check [MODEL] [--speed [LOAD]] [--json] [flags of vllm serve]",
+        usage="vllm-gaudi check [MODEL] [--perplexity FILE] [--speed [LOAD]] [--json] [flags of vllm serve]",
         help="test this machine's device against the CPU",
         description=f"Checks versions, fused kernels and MODEL (default {DEFAULT_MODEL}) against a CPU reference.",
         allow_abbrev=False,
     )
     checking.add_argument("--json", action="store_true", help="print one JSON document, for bug reports")
+    checking.add_argument("--perplexity", type=_text, metavar="FILE", help="also compare perplexities on this text")
+    checking.add_argument("--reference", metavar="MODEL", help="the 16-bit original of a quantized MODEL, for that")
     checking.add_argument("--speed", action="store_true", help="also time a load's steps, on each path")
     _add_load(checking, "These say which steps --speed times.")
     return parser
@@ -77,6 +85,16 @@ def _add_load(parser: argparse.ArgumentParser, description: str) -> None:
     meanings = {"input": "tokens of each prompt", "output": "tokens of each answer", "concurrency": "requests at once"}
     for name, default in asdict(Load()).items():
         group.add_argument(f"--{name}", type=_count, metavar="N", help=f"{meanings[name]}; {default} by default")
+
+
+def _text(path: str) -> str:
+    try:
+        with open(os.path.expanduser(path), encoding="utf-8-sig") as file:
+            return file.read(_MOST_CHARACTERS)
+    except OSError as error:
+        raise argparse.ArgumentTypeError(f"{path!r} cannot be read: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise argparse.ArgumentTypeError(f"{path!r} is not UTF-8; save it as that") from None
 
 
 def _count(text: str) -> int:

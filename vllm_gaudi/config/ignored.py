@@ -2,7 +2,31 @@
 
 from collections.abc import Mapping
 
+from vllm_gaudi.config.lazy_mode import LAZY_MODE
+
 _BY_REASON = {
+    "this plugin always serves in compile mode": (
+        LAZY_MODE,
+        "PT_HPU_ACC_THREAD_VERSION",
+        "PT_HPU_DISABLE_HPUGRAPH_REPLAY_HASHCHECK",
+        "PT_HPU_ENABLE_HPUGRAPH_THREAD",
+        "PT_HPU_ENABLE_LAZY_COLLECTIVES",
+        "PT_HPU_ENABLE_STAGE_SUBMISSION",
+        "PT_HPU_LAZY_ACC_PAR_MODE",
+        "PT_HPU_LAZY_ACC_VIEW_OPS_MODE",
+        "PT_HPU_LAZY_CACHE_DISABLE",
+        "PT_HPU_MAX_ACCUM_SIZE",
+        "PT_HPU_MAX_COMPOUND_OP_SIZE",
+        "PT_HPU_MAX_COMPOUND_OP_SIZE_SS",
+        "PT_HPU_MAX_COMPOUND_OP_SYNC",
+        "PT_HPU_STAGE_SUBMISSION_MODE",
+        "PT_HPUGRAPH_DISABLE_TENSOR_CACHE",
+        "PT_HPUGRAPH_ENABLE_DRY_RUN",
+        "VLLM_CONFIG_HIDDEN_LAYERS",
+        "VLLM_GRAPH_DECODE_STRATEGY",
+        "VLLM_GRAPH_PROMPT_RATIO",
+        "VLLM_GRAPH_PROMPT_STRATEGY",
+    ),
     "decode chooses for each step whether to read the cache in place": (
         "VLLM_CONTIGUOUS_PA",
         "VLLM_DEFRAG",
@@ -28,8 +52,11 @@ _BY_REASON = {
         "VLLM_FUSEDSDPA_SLIDE_THLD",
         "VLLM_ENABLE_FSDPA_SLICING",
     ),
-    "FP8 needs no calibration: use an FP8 checkpoint, or --quantization fp8": ("QUANT_CONFIG",),
-    "FP8 weights are always fitted to the card's range": ("VLLM_SCALE_ADJUSTMENT", "HPU_ALIGNED_SCALE"),
+    "FP8 weights are always fitted to the card's range": (
+        "VLLM_SCALE_ADJUSTMENT",
+        "HPU_ALIGNED_SCALE",
+        "VLLM_HPU_CONVERT_TO_FP8UZ",
+    ),
     "FP8 scales are inputs of a graph, so like layers share its recipes": ("RUNTIME_SCALE_PATCHING",),
     "the FP8 cache has fixed scales": ("VLLM_DYNAMIC_KV_QUANT", "VLLM_PER_TOKEN_KV_SCALING_SUPPORT"),
     "state layers have one implementation, and their own memory": (
@@ -60,7 +87,11 @@ _BY_REASON = {
         "VLLM_PROFILE_STEPS",
     ),
     "weights load through vLLM's own loader": ("VLLM_WEIGHT_LOAD_FORCE_SYNC",),
-    "lazy mode is not supported": ("VLLM_CONFIG_HIDDEN_LAYERS",),
+    "small steps gather their experts by default": (
+        "VLLM_HPU_MOE_GATHER",
+        "VLLM_HPU_MOE_GATHER_RATIO",
+        "VLLM_HPU_MOE_GATHER_VERIFY",
+    ),
     "the limit follows from the card and its software": ("MAX_EXPERTS_PER_SLICE",),
     "experts take all of a step's tokens at once": ("VLLM_MOE_CHUNK", "VLLM_MOE_TOKEN_BOUNDARY"),
     "ranks sum a layer's result in one piece": ("VLLM_ROW_PARALLEL_CHUNKS", "VLLM_ROW_PARALLEL_CHUNK_THRESHOLD"),
@@ -96,7 +127,10 @@ _BY_REASON = {
 IGNORED = {name: reason for reason, names in _BY_REASON.items() for name in names}
 
 
-def ignored_warning(environ: Mapping[str, str]) -> str | None:
-    """Gives one message for all such variables that are set."""
-    found = [f"{name} ({reason})" for name, reason in IGNORED.items() if environ.get(name, "").strip()]
-    return f"These variables of Intel's plugin have no effect here: {'; '.join(found)}." if found else None
+def ignored_notes(environ: Mapping[str, str]) -> list[str]:
+    """Gives one note for each reason that applies to a variable that is set."""
+    notes = []
+    for reason, names in _BY_REASON.items():
+        if typed := [f"{name}={environ[name].strip()}" for name in names if environ.get(name, "").strip()]:
+            notes.append(f"{' '.join(typed)}: No effect; {reason}.")
+    return notes

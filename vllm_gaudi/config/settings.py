@@ -64,7 +64,7 @@ class Settings(BaseModel):
     modules: Annotated[tuple[NonNegativeInt, ...], BeforeValidator(_module_ids)] = Field(
         (), alias="HABANA_VISIBLE_MODULES"
     )
-    lazy_mode: bool = Field(False, alias="PT_HPU_LAZY_MODE")
+    quant_config: Path | None = Field(None, alias="QUANT_CONFIG")
     ranges: dict[str, Count] = Field(default_factory=dict)  # keyed by the names in RANGE_VARIABLES
     kernels: dict[str, bool] = Field(default_factory=dict)  # keyed by the names in KERNEL_VARIABLES
 

@@ -40,6 +40,7 @@ class Device:
     # Smaller steps than these take no less time, so they need no buckets of their own.
     fewest_rows: ClassVar[int]
     fewest_tokens: ClassVar[int]
+    generation = ""  # of a card
     kernels: Kernels
     softmax_mode: SoftmaxMode = "None"
     l2_form: L2Form = "plain"  # of a delta net's norm, for prompts

@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import importlib.util
+from pathlib import Path
 
 from vllm_gaudi.ops.kernels import writes_in_place
 
@@ -15,6 +16,11 @@ def bridge_version() -> str | None:
         return importlib.metadata.version("habana-torch-plugin")
     except importlib.metadata.PackageNotFoundError:
         return None
+
+
+def card_types() -> list[str]:
+    """Asks the driver, since asking the bridge would claim a card."""
+    return sorted({path.read_text().strip() for path in Path("/sys/class/accel").glob("*/device/device_type")})
 
 
 def compile_options() -> dict[str, bool]:

@@ -24,6 +24,7 @@ class Card(Device):
     compiles_per_shape = True
     fewest_rows = 8
     fewest_tokens = 64
+    step_bytes = 0  # the peak of the largest step, once that is measured
 
     def __init__(self, settings: Settings) -> None:
         self.hpu = importlib.import_module("habana_frameworks.torch.hpu")

@@ -36,8 +36,11 @@ def choose_device(settings: Settings) -> str:
             f"habana-torch-plugin is installed but does not load ({type(error).__name__}: {error}). "
             f"It must match the installed torch {torch.__version__} and the driver; reinstall it. {_USE_CPU}"
         ) from None
-    if lazy or settings.lazy_mode:
-        raise StartupError("Lazy mode is not supported. Set PT_HPU_LAZY_MODE=0.")
+    if lazy:
+        raise StartupError(
+            "This process imported habana_frameworks in lazy mode before vLLM, and we need compile mode. "
+            "Import vLLM first, or set PT_HPU_LAZY_MODE=0."
+        )
     if not available:
         raise StartupError(
             "habana-torch-plugin finds no Gaudi card. Check that hl-smi lists one, and that a container runs with "

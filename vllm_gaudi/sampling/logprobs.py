@@ -23,6 +23,7 @@ class Report(NamedTuple):
     download: Download
     length: int  # its rows without padding
     best: int  # how many of the best tokens each row lists
+    first: int = 0  # of its rows, where a download holds those of several prompts
 
 
 def write_report(logits: Tensor, tokens: Tensor, best: int, normalize: bool, own_ids: Tensor | None = None) -> Tensor:
@@ -38,7 +39,7 @@ def write_report(logits: Tensor, tokens: Tensor, best: int, normalize: bool, own
 
 def read_report(report: Report, wanted: int, own_ids: Sequence[Sequence[int]] = ()) -> Logprobs:
     """Waits, and gives the actual token and the `wanted` best. A row with `own_ids` gets those instead of the best."""
-    rows = report.download.wait()[: report.length]
+    rows = report.download.wait()[report.first :][: report.length]
     actual, best_ids, best_values, own_values = np.split(rows, (3, 3 + report.best, 3 + 2 * report.best), axis=1)
     logprobs = blank_logprobs(report.length, max([wanted, *map(len, own_ids)]))
     logprobs.token_ids[:, 0] = actual[:, 0]

@@ -1,6 +1,7 @@
 """Scores prompts, chunk by chunk, and holds each one's reports until its last chunk has run."""
 
 from collections.abc import Callable
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -40,24 +41,40 @@ class PromptLogprobs(Part):
 
     def __call__(self, hidden: Hidden) -> dict[str, list[Report]]:
         """Scores this step's part of each prompt. Gives all reports of the prompts that end here, by request id."""
-        finished = {}
-        for run in hidden.batch.prompt_runs:
-            if prompt := self._prompts.get(run.row):
-                self._score_run(hidden.states, run, prompt)
-                if run.end == prompt.request.prompt_length:
-                    finished[prompt.request.id] = self._prompts.pop(run.row).reports
-        return finished
+        runs = [run for run in hidden.batch.prompt_runs if run.row in self._prompts]
+        for best in sorted({self._prompts[run.row].best for run in runs}):
+            for launch in self._launches([run for run in runs if self._prompts[run.row].best == best]):
+                self._score_runs(hidden.states, launch, best)
+        ended = [run.row for run in runs if run.end == self._prompts[run.row].request.prompt_length]
+        return {prompt.request.id: prompt.reports for prompt in map(self._prompts.pop, ended)}
 
-    def _score_run(self, states: Tensor, run: Run, prompt: _Prompt) -> None:
-        for done in range(0, run.length, POSITIONS_PER_LAUNCH):
-            part = run.slice(done, POSITIONS_PER_LAUNCH)
-            targets = prompt.request.token_ids[part.start + 1 : part.end + 1]  # the prompt's last token has none
-            if len(targets):
-                pairs = np.zeros((POSITIONS_PER_LAUNCH, 2), np.int32)
-                pairs[: len(targets), 0] = part.first_token + np.arange(len(targets))
-                pairs[: len(targets), 1] = targets
-                report = self._score(states, self._device.upload(pairs), prompt.best)
-                prompt.reports.append(Report(self._device.download(report), len(targets), prompt.best))
+    def _launches(self, runs: list[Run]) -> list[list[Run]]:
+        """Short runs share a launch."""
+        launches: list[list[Run]] = []
+        room = 0
+        for run in runs:
+            scored = min(run.length, self._prompts[run.row].request.prompt_length - 1 - run.start)  # the last has none
+            done = 0
+            while done < scored:
+                if not room:
+                    launches.append([])
+                    room = POSITIONS_PER_LAUNCH
+                part = run.slice(done, min(room, scored - done))
+                launches[-1].append(part)
+                done += part.length
+                room -= part.length
+        return launches
+
+    def _score_runs(self, states: Tensor, runs: list[Run], best: int) -> None:
+        firsts = list(accumulate((run.length for run in runs[:-1]), initial=0))
+        pairs = np.zeros((POSITIONS_PER_LAUNCH, 2), np.int32)
+        for run, first in zip(runs, firsts, strict=True):
+            own = pairs[first : first + run.length]
+            own[:, 0] = run.first_token + np.arange(run.length)
+            own[:, 1] = self._prompts[run.row].request.token_ids[run.start + 1 : run.end + 1]
+        download = self._device.download(self._score(states, self._device.upload(pairs), best))
+        for run, first in zip(runs, firsts, strict=True):
+            self._prompts[run.row].reports.append(Report(download, run.length, best, first))
 
     def _write_report(self, states: Tensor, pairs: Tensor, best: int) -> Tensor:
         token_indexes, targets = pairs.long().unbind(1)

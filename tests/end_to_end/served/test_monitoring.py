@@ -1,11 +1,18 @@
 import gzip
 import json
 import re
+import shutil
+import subprocess
+import time
+from importlib import metadata
 
+import httpx
+import pytest
+import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.devices import ROOT
-from tests.support.server import prompt, until
+from tests.support.server import free_port, prompt, until
 from vllm_gaudi.runner.monitor import STAGES
 
 
@@ -32,7 +39,11 @@ def test_the_manuals_metrics_are_there_with_their_labels(server):
 
 
 def test_the_device_its_memory_and_the_warm_up_are_on_metrics(server, device_type):
-    assert server.metric("vllm_gaudi:device_info", device=device_type) == 1
+    version = metadata.version("vllm-gaudi")
+    card, software = re.findall(r"The card is a (\w+), with Gaudi software (.+)\.|$", server.child.log)[0]
+    assert bool(card) == bool(software) == (device_type == "hpu")
+    assert server.metric("vllm_gaudi:device_info", device=device_type, version=version, card=card, software=software)
+    assert f"This is vllm_gaudi {version} on vLLM" in server.child.log.partition("EngineCore")[0]
     assert (
         0 < server.metric("vllm_gaudi:device_memory_used_bytes") < server.metric("vllm_gaudi:device_memory_total_bytes")
     )
@@ -55,6 +66,53 @@ def test_each_metric_of_the_dashboard_is_served(server):
         assert set(names) <= served
 
 
+ALERTS = ROOT / "deploy" / "alerts.yaml"
+RULES = yaml.safe_load(ALERTS.read_text())["groups"][0]["rules"]
+
+
+@pytest.mark.parametrize("rule", RULES, ids=lambda rule: rule["alert"])
+def test_each_metric_and_label_of_an_alert_is_served(server, rule):
+    families = text_string_to_metric_families(server.http.get("/metrics").text)
+    served = {each.name: each.labels for family in families for each in family.samples}
+    selectors = re.findall(r"(vllm\w*:\w+)(?:\{(\w+)=)?", rule["expr"])
+    assert selectors
+    for name, label in selectors:
+        assert {label or "engine", *re.findall(r"\$labels\.(\w+)", rule["annotations"]["summary"])} <= {
+            *served[name],
+            "instance",
+        }
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("prometheus"), reason="needs prometheus on the PATH")
+def test_prometheus_raises_the_alerts_that_apply(server, device_type, tmp_path):
+    scrape = {"job_name": "server", "static_configs": [{"targets": [server.url.removeprefix("http://")]}]}
+    often = {"scrape_interval": "1s", "evaluation_interval": "1s"}
+    config = {"global": often, "rule_files": [str(ALERTS)], "scrape_configs": [scrape]}
+    (tmp_path / "prometheus.yml").write_text(json.dumps(config))
+    address = f"127.0.0.1:{free_port()}"
+
+    def rules():
+        answer = httpx.get(f"http://{address}/api/v1/rules", trust_env=False).json()
+        return [rule for group in answer["data"]["groups"] for rule in group["rules"]]
+
+    def raised():
+        return {rule["name"] for rule in rules() if rule["alerts"]}
+
+    command = ["prometheus", f"--web.listen-address={address}"]
+    with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.PIPE, text=True) as prometheus:
+        try:
+            assert any("Server is ready" in line for line in prometheus.stderr)
+            server.wait_until_idle()
+            time.sleep(10)  # for some scrapes
+            assert [rule["health"] for rule in rules()] == ["ok"] * len(RULES)
+            assert raised() == ({"GaudiServesOnTheCpu"} if device_type == "cpu" else set())
+            server.assert_right([(prompt(150, number), 200) for number in range(4)])
+            until(lambda: "GaudiPreemptsRequests" in raised(), 20)
+        finally:
+            prometheus.kill()
+
+
 def test_every_layer_is_replayed_and_the_first_starts_from_zeros(server):
     (before,) = server.ask_workers("regions")
     server.tokens(prompt(5), 10)
@@ -73,6 +131,6 @@ def test_a_profile_names_the_four_stages(server):
 
 def test_the_log_warns_once_of_intels_variables_and_not_of_ours(server):
     log = server.child.log
-    assert log.count("have no effect here: VLLM_CONTIGUOUS_PA") == 1
+    assert log.count("VLLM_CONTIGUOUS_PA=true VLLM_DEFRAG=1: No effect") == 1
     assert "Unknown vLLM environment variable" not in log
     assert log.count("Warm-up done") == 1

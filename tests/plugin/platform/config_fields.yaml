@@ -64,13 +64,14 @@ model_config.multimodal_config:
   refused:
     mm_ipc_gpu_memory_gb: 0.5
   refused elsewhere: >
-    enable_mm_embeds mm_processor_cache_type mm_encoder_only mm_encoder_tp_mode mm_encoder_attn_backend
+    enable_mm_embeds mm_processor_cache_type mm_encoder_only mm_encoder_attn_backend
     mm_encoder_attn_dtype skip_mm_profiling video_pruning_rate mm_tensor_ipc
   harmless:
     it needs images in shared memory: mm_shm_cache_max_object_size_mb +mm_shm_cache_buffer_name
     it needs FP8 attention in the tower: >
       mm_encoder_fp8_scale_path mm_encoder_fp8_scale_save_path mm_encoder_fp8_scale_save_margin
       +mm_encoder_fp8_scale_save_every_wrap
+    it only affects speed, and the review sets it back with a note: mm_encoder_tp_mode
     it needs video: +video_pruning_method
     it needs an encoder cache connector: +allow_missing_mm_embeddings
 
@@ -86,7 +87,6 @@ cache_config:
     num_gpu_blocks_override sliding_window enable_prefix_caching prefix_caching_hash_algo
     +prefix_cache_retention_interval mamba_cache_dtype kv_offloading_size
   refused:
-    kv_sharing_fast_prefill: true
     mamba_ssm_cache_dtype: int8
     +sliding_window_cache_dtype: fp8
     +use_replayssm: true
@@ -97,6 +97,7 @@ cache_config:
     the engine fills it in: >
       num_gpu_blocks num_cpu_blocks kv_cache_size_tokens kv_cache_max_concurrency +effective_attention_block_size
       +hash_block_size +cache_hit_alignment_tokens
+    it only affects speed, and the review sets it back with a note: kv_sharing_fast_prefill
     we lay out the cache ourselves: +kv_cache_layout mamba_page_size_padded skip_page_size_padded
     it needs cached state, without which no hit ends within a block and no block is copied: >
       prefix_match_unit -mamba_cache_mode +enable_mamba_shared_prefix_checkpoint

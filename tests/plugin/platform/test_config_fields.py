@@ -37,14 +37,14 @@ VARIABLES = [
 # What a refusal must say, and a command line that vLLM itself lets through to it.
 TYPED = {
     "use_non_causal in --attention-config": "--attention-config.use_non_causal=true",
-    "(--moe-backend)": "--moe-backend triton",
+    "--moe-backend triton: ": "--moe-backend triton",
     "above --max-num-batched-tokens": "--max-num-batched-tokens 512 --max-num-scheduled-tokens 513",
     "use_local_argmax_reduction in": f"{NGRAMS} --speculative-config.use_local_argmax_reduction=true",
-    "+(--async-scheduling-depth)": "--async-scheduling-depth 3",
-    "+(--mamba-ssm-cache-dtype": "--mamba-ssm-cache-dtype fp8",
-    "+(--masked-token-ids)": "--masked-token-ids 0",
-    "+(--sleep-mode-backend)": "--sleep-mode-backend criu",
-    "+(--model-share-config)": "--model-share-config.export=true",
+    "+--async-scheduling-depth 3: ": "--async-scheduling-depth 3",
+    "+--mamba-ssm-cache-dtype fp8: ": "--mamba-ssm-cache-dtype fp8",
+    "+--masked-token-ids: ": "--masked-token-ids 0",
+    "+--sleep-mode-backend criu: ": "--sleep-mode-backend criu",
+    "+--model-share-config: ": "--model-share-config.export=true",
     "+(sliding_window_cache_dtype)": "--kv-cache-dtype nvfp4_swa_fp8",
 }
 # A model, and flags that are served.

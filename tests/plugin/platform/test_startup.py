@@ -17,19 +17,19 @@ from vllm_gaudi.errors import StartupError
 
 
 def refusal(flags, env=None, device_type=DEVICES[0], command="serve", folder=None):
-    """The last line that a failing command prints."""
+    """What a failing command prints from its first error on, and all that it prints."""
     with Child(device_type, run_vllm, *command.split(), folder or tiny("llama")[0], *flags.split(), env=env) as child:
         child.process.join(200)
         assert child.process.exitcode == 1
         assert "Loading weights" not in child.log
-        return [line for line in child.log.splitlines() if "SystemExit" not in line][-1], child.log
+        return child.log.partition("ERROR")[2], child.log
 
 
 @pytest.mark.parametrize(
     ("flags", "named"),
     [
         ("--enable-lora --fully-sharded-loras --specialize-active-lora", ["sharded LoRA", "--specialize-active-lora"]),
-        ("--quantization inc", ["Intel Neural Compressor", "checkpoint in FP8", "--quantization fp8"]),
+        ("--quantization bitsandbytes", ["checkpoint in FP8", "--quantization fp8"]),
         ("--runner pooling --enable-lora", ["LoRA for pooling"]),
         ("--mamba-block-size 16 --gdn-prefill-backend triton", ["--mamba-block-size", "--gdn-prefill-backend"]),
         ("--logits-processors mine:Mine --enable-prompt-embeds", ["logits processors", "prompt embeddings"]),
@@ -102,7 +102,7 @@ def test_a_bad_setting_stops_vllm_serve_with_its_name(env):
         ("serve", "--device hpu", {"STANDIN_CARDS": "0"}, "finds no Gaudi card"),
         ("serve", "", {"STANDIN_CARDS": "0", "VLLM_GAUDI_DEVICE": ""}, "finds no Gaudi card"),
         ("bench latency --model", "--device=hpu", {"STANDIN_CARDS": "0"}, "finds no Gaudi card"),
-        ("serve", "", {"PT_HPU_LAZY_MODE": "1"}, "Lazy mode"),
+        ("serve", "", {"PT_HPU_LAZY_MODE": "1"}, "in lazy mode before vLLM"),
     ],
 )
 def test_a_missing_card_never_falls_back_to_the_cpu(command, flags, env, message):

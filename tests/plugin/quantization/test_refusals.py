@@ -38,7 +38,6 @@ CASES = [
     (compressed("pack-quantized", numbers("int", 4, "group"), INT8_TOKEN).config, {}, "8-bit int per token activ"),
     (compressed("nvfp4-pack-quantized", numbers("float", 4, "group")).config, {}, "stored as nvfp4-pack-quantized"),
     (compressed("dense", FP8_CHANNEL).config, {}, "stored as dense"),
-    (FP8, {"quantization": "inc"}, "Intel Neural Compressor.* --quantization fp8"),
     (None, {"quantization": "awq_hpu"}, "needs a checkpoint whose config.json names the method awq"),
     (None, {"quantization": "fp8_per_block"}, "method fp8_per_block.* --quantization fp8"),
     (FP8, {"load_format": "sharded_state"}, "--load-format sharded_state"),

@@ -220,7 +220,7 @@ def test_larger_images_leave_less_memory_for_the_cache():
     ("name", "options", "message"),
     [
         ("gemma3", {"max_num_batched_tokens": 32}, "Raise --max-num-batched-tokens from 32 to 36"),
-        ("qwen3_vl", {"limit_mm_per_prompt": {"video": 1}, "mm_encoder_tp_mode": "data"}, "video input"),
+        ("qwen3_vl", {"limit_mm_per_prompt": {"video": 1}}, "video input"),
         pytest.param("qwen3_vl", MEAN, "the mean is pooled", marks=slow),
         pytest.param("gemma3", {"long_prefill_token_threshold": 20}, "threshold from 20 to 36", marks=slow),
         pytest.param("gemma4", {"env": {"VLLM_FULL_WARMUP": "1"}}, "cannot be padded", marks=[slow, needs_standin]),

@@ -5,7 +5,7 @@ import importlib.util
 import json
 import sys
 from collections.abc import Iterator
-from typing import TextIO
+from typing import NamedTuple, TextIO
 
 from vllm_gaudi.cli.check.processes import in_own_process
 from vllm_gaudi.cli.check.results import HEADER, Result, failure
@@ -15,17 +15,24 @@ from vllm_gaudi.errors import NO_VLLM, StartupError
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-def check(serve_flags: list[str], load: Load | None, as_json: bool, report: TextIO) -> int:
+class Text(NamedTuple):
+    """It is what --perplexity is measured on, and against."""
+
+    content: str
+    reference: str | None
+
+
+def check(serve_flags: list[str], load: Load | None, text: Text | None, as_json: bool, report: TextIO) -> int:
     if importlib.util.find_spec("vllm") is None:
         print(json.dumps(_report([Result("vllm", "FAIL", NO_VLLM)])) if as_json else NO_VLLM, file=report)
         return 1
     table = sys.stderr if as_json else report
     print(HEADER, file=table, flush=True)
     results = []
-    for result in _checks(serve_flags, load):
+    for result in _checks(serve_flags, load, text):
         results.append(result)
         print(result.line(), file=table, flush=True)
-    failed = [result.name for result in results if result.status == "FAIL"]
+    failed = list(dict.fromkeys(result.name for result in results if result.status == "FAIL"))
     print(f"\nFailed: {', '.join(failed)}." if failed else "\nAll checks passed.", file=table, flush=True)
     if as_json:
         print(json.dumps(_report(results), indent=2), file=report)
@@ -37,7 +44,7 @@ def _report(results: list[Result]) -> dict[str, object]:
     return {"ok": is_ok, "checks": [*map(dataclasses.asdict, results)]}
 
 
-def _checks(serve_flags: list[str], load: Load | None) -> Iterator[Result]:
+def _checks(serve_flags: list[str], load: Load | None, text: Text | None) -> Iterator[Result]:
     stage = "versions"
     try:
         from vllm_gaudi.cli.check.versions import check_versions
@@ -47,22 +54,28 @@ def _checks(serve_flags: list[str], load: Load | None) -> Iterator[Result]:
         if any(result.name == "vllm" and result.status == "FAIL" for result in versions):
             return
 
-        stage = "settings"
-        from vllm_gaudi.config.review import review
-        from vllm_gaudi.config.settings import current_settings
-
-        warnings = review(current_settings())
-        yield Result(stage, "warn" if warnings else "ok", " ".join(warnings) or "all are valid, and none is ignored")
-
         stage = "flags"
-        from vllm_gaudi.cli.arguments import read_serve_flags
+        from vllm_gaudi.cli.arguments import parse_serve_flags, read_serve_flags
+        from vllm_gaudi.plugin.platform.review.whole import review_all
 
+        review = review_all(parse_serve_flags(serve_flags, DEFAULT_MODEL))
+        yield from (Result("settings", "FAIL", obstacle) for obstacle in review.obstacles)
+        yield from (Result("settings", "warn", note) for note in review.notes)
+        if review.obstacles:
+            return
+        if not review.notes:
+            yield Result("settings", "ok", "all are valid, and none is ignored")
         engine_args, adapters = read_serve_flags(serve_flags, DEFAULT_MODEL)
         if engine_args.load_format == "dummy":
             raise StartupError("A check compares with the checkpoint, so it cannot take --load-format dummy.")
 
         stage = "model"
-        model = engine_args.create_model_config()  # an unknown model fails here, before the kernels take their minutes
+        model = engine_args.create_model_config()
+        if text:
+            stage = "perplexity"
+            from vllm_gaudi.cli.check.perplexity import Perplexity
+
+            perplexity = Perplexity(text.content, model)  # a text that is too short fails before the kernels run
         if load:
             stage = "speed"
             from vllm_gaudi.cli.made_up_steps import require_steps_of_a_load
@@ -89,9 +102,18 @@ def _checks(serve_flags: list[str], load: Load | None) -> Iterator[Result]:
             stage = "serving"
             yield from serving.scenarios()
             yield from serving.adapters(adapters)
+            if text:
+                stage = "perplexity"
+                _progress("Scoring the text")
+                yield perplexity.of_reference(serving.config, text.reference)
+                yield perplexity.in_prompts(engine)
             yield from serving.aftermath()
         finally:
             serving.close()
+
+        if text:
+            _progress("Starting again, to score the text one token a step")
+            yield in_own_process(perplexity.in_decodes, read_serve_flags(serve_flags, DEFAULT_MODEL)[0])
 
         if load:
             stage = "speed"

@@ -1,6 +1,8 @@
-"""Finds the fewest cards, and the least FP8, with which a model that does not fit would start."""
+"""Finds, for each kind of change, the smallest with which a model that does not fit would start."""
 
+import bisect
 import copy
+import functools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -13,9 +15,11 @@ from vllm_gaudi.cli.plan.start import Start, plan_start
 from vllm_gaudi.plugin.compat import vllm_version
 from vllm_gaudi.plugin.compat.settled import dtype_of
 from vllm_gaudi.plugin.platform.quantized import FP8_CACHES
+from vllm_gaudi.plugin.platform.review.words import as_flag
 
 _CARDS_IN_A_MACHINE = 8
 _MOST_STAGES = 8
+_SHORTEST = 1024  # context that is suggested
 _CARD_COUNTS = (
     *range(2, _CARDS_IN_A_MACHINE),
     *(machines * _CARDS_IN_A_MACHINE for machines in range(1, _MOST_STAGES + 1)),
@@ -26,8 +30,17 @@ Ways = Iterable[Changes]  # to spend the same cards or precision. Only the first
 
 def alternatives(engine_args: EngineArgs, start: Start, card: CardModel) -> list[Alternative]:
     allowed_bytes = card.total_bytes * vllm_version.memory_utilization(start.config.cache_config)
-    searches = (_more_cards(start, allowed_bytes), _fp8(start, allowed_bytes))
-    return list(filter(None, (_first_that_fits(engine_args, search, card) for search in searches)))
+    searches = [_as_intels(start), _more_cards(start, allowed_bytes), _fp8(start, allowed_bytes)]
+    found = [_first_that_fits(engine_args, search, card) for search in searches]
+    if start.accounts.weights_bytes < allowed_bytes:
+        config = start.config
+        lengths = _powers_below(config.model_config.max_model_len, _SHORTEST)
+        counts = _powers_below(config.scheduler_config.max_num_seqs, 1)
+        found += [
+            _largest_that_fits(engine_args, "max_model_len", lengths, card),
+            _largest_that_fits(engine_args, "max_num_seqs", counts, card),
+        ]
+    return list(filter(None, found))
 
 
 def more_cache(engine_args: EngineArgs, start: Start, card: CardModel) -> list[Alternative]:
@@ -42,10 +55,32 @@ def more_cache(engine_args: EngineArgs, start: Start, card: CardModel) -> list[A
     return [found] if found and found.kv_cache_tokens > start.kv_cache_tokens else []
 
 
+def _as_intels(start: Start) -> Iterator[Ways]:
+    if values := list(filter(None, (worker.utilization_as_intels() for worker in start.workers))):
+        yield [{"gpu_memory_utilization": max(values)}]
+
+
+def _powers_below(size: int, least: int) -> list[int]:
+    return [1 << bits for bits in range((size - 1).bit_length()) if 1 << bits >= least]
+
+
+def _largest_that_fits(engine_args: EngineArgs, name: str, sizes: list[int], card: CardModel) -> Alternative | None:
+    """Each try is a plan, so it bisects."""
+
+    @functools.cache
+    def attempt(size: int) -> Alternative | None:
+        return _first_that_fits(engine_args, [[{name: size}]], card)
+
+    if not (sizes and attempt(sizes[0])):
+        return None
+    first_misfit = bisect.bisect(sizes, False, lo=1, key=lambda size: attempt(size) is None)
+    return attempt(sizes[first_misfit - 1])
+
+
 def _more_cards(start: Start, allowed_bytes: float) -> Iterator[Ways]:
     present = start.config.parallel_config.world_size
     for cards in _CARD_COUNTS:
-        if cards > present and start.weights_bytes * present / cards < allowed_bytes:
+        if cards > present and start.accounts.weights_bytes * present / cards < allowed_bytes:
             yield _layouts(start.config, cards)
 
 
@@ -66,9 +101,9 @@ def _layouts(config: VllmConfig, cards: int) -> Iterator[Changes]:
 def _fp8(start: Start, allowed_bytes: float) -> Iterator[Ways]:
     model = start.config.model_config
     cache = {} if start.config.cache_config.cache_dtype in FP8_CACHES else {"kv_cache_dtype": "fp8"}
-    if cache and start.weights_bytes < allowed_bytes:
+    if cache and start.accounts.weights_bytes < allowed_bytes:
         yield [cache]
-    if not model.quantization and start.weights_bytes / dtype_of(model).itemsize < allowed_bytes:
+    if not model.quantization and start.accounts.weights_bytes / dtype_of(model).itemsize < allowed_bytes:
         yield [{"quantization": "fp8"}]
         if cache:
             yield [{"quantization": "fp8", **cache}]
@@ -79,7 +114,7 @@ def _first_that_fits(engine_args: EngineArgs, search: Iterable[Ways], card: Card
         for changes, start in _served(engine_args, ways, card):
             if start.lack:
                 break
-            flags = " ".join(_flag(name, value) for name, value in changes.items())
+            flags = " ".join(as_flag(name, value) for name, value in changes.items())
             parallel = start.config.parallel_config
             return Alternative(
                 flags, parallel.world_size_across_dp, parallel.data_parallel_size * start.kv_cache_tokens
@@ -96,8 +131,3 @@ def _served(engine_args: EngineArgs, ways: Ways, card: CardModel) -> Iterator[tu
         except Exception:  # a model's own code refuses some layouts with a bare assert
             continue
         yield changes, start
-
-
-def _flag(name: str, value: object) -> str:
-    flag = f"--{name.replace('_', '-')}"
-    return flag if value is True else f"{flag} {value}"

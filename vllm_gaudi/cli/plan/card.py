@@ -28,7 +28,6 @@ class PlannedCard(Card):
     def __init__(self, model: CardModel, settings: Settings) -> None:
         self.total_bytes = model.total_bytes
         self.ledger = Ledger()
-        self.step_bytes = 0  # the last answer of `peak_memory`
         self._choose_kernels(model.generation, SOFTWARE, settings)
 
     def uncompiled(self, function: Callable[..., object]) -> Callable[..., object]:
@@ -56,5 +55,4 @@ class PlannedCard(Card):
     def peak_memory(self, work: Callable[[], None]) -> int:
         self.ledger.peak = self.ledger.used
         work()
-        self.step_bytes = self.ledger.peak - self.ledger.used
-        return self.step_bytes
+        return self.ledger.peak - self.ledger.used

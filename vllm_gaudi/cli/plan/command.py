@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, TextIO
 from vllm_gaudi.cli.load import Load
 from vllm_gaudi.cli.plan.report import Report
 from vllm_gaudi.cli.plan.speed_report import SpeedReport, StepReport
+from vllm_gaudi.config.lazy_mode import typed_lazy_mode
 from vllm_gaudi.errors import NO_VLLM, StartupError
 
 if TYPE_CHECKING:
@@ -23,7 +24,7 @@ def plan(
     os.environ["VLLM_GAUDI_DEVICE"] = "cpu"  # so that this plugin has the platform, and no card is looked for
     report = Report(card, int((memory_gib or CARD_GIB[card]) * 2**30))
     if importlib.util.find_spec("vllm") is None:
-        report.reason = NO_VLLM
+        _refuse(report, [NO_VLLM])
     else:
         _fill(report, serve_flags, load)
     print(report.as_json() if as_json else report.as_text(), file=output)
@@ -34,41 +35,51 @@ def plan(
     return _BAD_REQUEST if report.speed.why_no_estimate else 0
 
 
+def _refuse(report: Report, obstacles: list[str]) -> None:
+    report.obstacles = obstacles
+    report.reason = " ".join(obstacles)
+
+
 def _fill(report: Report, serve_flags: list[str], load: Load | None) -> None:
-    from vllm_gaudi.cli.arguments import read_serve_flags
+    from vllm.engine.arg_utils import AsyncEngineArgs
+
+    from vllm_gaudi.cli.arguments import parse_serve_flags
     from vllm_gaudi.cli.plan.alternatives import alternatives, more_cache
     from vllm_gaudi.cli.plan.card import CardModel
-    from vllm_gaudi.cli.plan.start import leave_this_machines_device, plan_start
+    from vllm_gaudi.cli.plan.start import config_without_weights, leave_this_machines_device, plan_start
     from vllm_gaudi.cli.plan.worker import PlanError
-    from vllm_gaudi.plugin.platform.start_failure import refusal_in
+    from vllm_gaudi.plugin.platform.review.obstacles import obstacles_in
+    from vllm_gaudi.plugin.platform.review.whole import review_all
 
     card = CardModel(report.card, report.card_bytes)
+    leave_this_machines_device()
     try:
-        leave_this_machines_device()
-        engine_args, _ = read_serve_flags(serve_flags)
+        args = parse_serve_flags(serve_flags)
+    except StartupError as error:
+        return _refuse(report, [" ".join(str(error).split())])
+    obstacles, report.notes = review_all(args, config_without_weights)
+    if obstacles:
+        return _refuse(report, obstacles)
+    engine_args = AsyncEngineArgs.from_cli_args(args)
+    try:
         start = plan_start(engine_args, card)
     except PlanError as error:
         report.served = report.fits = None
         report.reason = " ".join(str(error).split())
         return
     except Exception as error:
-        report.reason = " ".join((refusal_in(error) or f"{type(error).__name__}: {error}").split())
-        return
+        return _refuse(report, [obstacle.line for obstacle in obstacles_in(error, engine_args)])
     report.served = True
     report.fits = start.lack is None
     report.reason = start.lack or ""
     if load:
-        report.speed = _speed(start, load, bool(engine_args.enforce_eager))
+        report.speed = _speed(start, load, bool(engine_args.enforce_eager) and not typed_lazy_mode())
     report.replicas = engine_args.data_parallel_size
     report.cards = start.config.parallel_config.world_size
     report.max_model_len = start.config.model_config.max_model_len
-    report.weights_bytes = start.weights_bytes
+    report.accounts = start.accounts
     if report.fits:
-        report.step_bytes = start.step_bytes
-        report.kv_cache_bytes = start.kv_cache_bytes
         report.kv_cache_tokens = start.kv_cache_tokens
-        report.state_bytes = start.state_bytes
-        report.snapshot_bytes = start.snapshot_bytes
         report.snapshots = start.snapshots
         report.shapes = start.shapes
         report.alternatives = more_cache(engine_args, start, card)

@@ -71,6 +71,11 @@ class Ledger(TorchDispatchMode):
         self.used += size
         self.peak = max(self.peak, self.used)
 
+    def forget(self, tensor: Tensor) -> None:
+        storage = tensor.untyped_storage()
+        if self._live.pop(id(storage), None):
+            self.used -= storage.nbytes()
+
 
 @cache
 def is_composite(op: OpOverload) -> bool:

@@ -3,6 +3,7 @@
 import json
 from dataclasses import asdict, dataclass, field
 
+from vllm_gaudi.cli.plan.accounts import Accounts, gib
 from vllm_gaudi.cli.plan.speed_report import SpeedReport
 
 SOFTWARE = "1.24"
@@ -12,7 +13,7 @@ ASSUMPTIONS = (
     "The checkpoint holds what its config says, and quantizes each layer that the config does not exempt.",
     "A drafter's head shares the target's embeddings and output layer, where their shapes agree.",
     "A tower that calls torch's own attention holds all of its scores at once. A card may need less.",
-    "The tokenizer, adapters and parsers that the flags name are sound. They are not opened.",
+    "The tokenizer, adapters and parsers that the flags name are sound, and the host has room. Neither is looked at.",
     "No layer has the large biases for which it would keep its cache out of FP8.",
     "The zero-residual wrapper stays. Where it steps back, each shape compiles the layer twice.",
 )
@@ -34,15 +35,13 @@ class Report:
     served: bool | None = False  # both are None if the plan itself has failed
     fits: bool | None = False
     reason: str = ""  # why not
+    obstacles: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)  # on what is ignored or changed
     replicas: int = 1
     cards: int = 0  # of one replica
     max_model_len: int = 0
-    weights_bytes: int = 0
-    step_bytes: int = 0
-    kv_cache_bytes: int = 0
+    accounts: Accounts = field(default_factory=Accounts)
     kv_cache_tokens: int = 0
-    state_bytes: int = 0  # of the rows, with state layers
-    snapshot_bytes: int = 0
     snapshots: int = 0
     shapes: int = 0
     alternatives: list[Alternative] = field(default_factory=list)
@@ -50,17 +49,18 @@ class Report:
 
     def as_json(self) -> str:
         fields = asdict(self)
-        of_speed = fields.pop("speed")
-        return json.dumps({**fields, **of_speed, "assumptions": self._assumptions()}, indent=2)
+        nested = {**fields.pop("accounts"), **fields.pop("speed")}
+        return json.dumps({**fields, **nested, "assumptions": self._assumptions()}, indent=2)
 
     def _assumptions(self) -> tuple[str, ...]:
         return (*ASSUMPTIONS, *self.speed.assumptions())
 
     def as_text(self) -> str:
+        notes = ["", "Ignored or changed:", *(f"- {note}" for note in self.notes)] if self.notes else []
         if self.served is None:
-            return f"No plan can be made of this model without its weights, so only a start can tell. {self.reason}"
+            return "\n".join((f"No plan can be made of this model. {self.reason}", *notes))
         if not self.served:
-            return f"It would not start. {self.reason}"
+            return "\n".join(("It would not start:", *(f"- {each}" for each in self.obstacles), *notes))
         cards = f"{self.cards} x {self.card} with {self.card_bytes / 2**30:g} GiB"
         lines = self._of_fit(cards) if self.fits else self._of_misfit(cards)
         if self.replicas > 1:
@@ -68,19 +68,14 @@ class Report:
         if self.replicas > 1 and self.kv_cache_tokens:
             lines.append(f"They hold {self.replicas * self.kv_cache_tokens:,} tokens in all.")
         assumed = (f"- {assumption}" for assumption in self._assumptions())
-        return "\n".join((*lines, *self.speed.lines(), "", "Assumed:", *assumed))
+        return "\n".join((*lines, *self.speed.lines(), *notes, "", "Assumed:", *assumed))
 
     def _of_fit(self, cards: str) -> list[str]:
         requests = f"{self.kv_cache_tokens / self.max_model_len:.1f} requests of {self.max_model_len:,}"
-        cache = f"{_size(self.kv_cache_bytes)}: {self.kv_cache_tokens:,} tokens, or {requests}"
         return [
             f"It is served, and fits on {cards}. On the fullest card:",
-            f"  Weights       {_size(self.weights_bytes)}",
-            f"  Largest step  {_size(self.step_bytes)}",
-            f"  KV cache      {cache if self.kv_cache_tokens else 'none is needed'}",
-            *([f"  State         {_size(self.state_bytes)}"] if self.state_bytes else []),
-            *([f"  Snapshots     {_size(self.snapshot_bytes)}: {self.snapshots:,} of them"] if self.snapshots else []),
-            f"  Warm-up       {self.shapes:,} shapes",
+            *self.accounts.lines(f"{self.kv_cache_tokens:,} tokens, or {requests}", self.snapshots),
+            f"Warm-up runs {self.shapes:,} shapes.",
             *(
                 f"With {each.flags}, they would hold {each.kv_cache_tokens:,} tokens in all."
                 for each in self.alternatives
@@ -90,13 +85,9 @@ class Report:
     def _of_misfit(self, cards: str) -> list[str]:
         lines = [
             f"It is served, but does not fit on {cards}. {self.reason}",
-            f"The weights take {_size(self.weights_bytes)} of the fullest card.",
+            f"The weights take {gib(self.accounts.weights_bytes)} of the fullest card.",
         ]
         for option in self.alternatives:
             room = f"{option.kv_cache_tokens:,} tokens of cache"
             lines.append(f"It fits with {option.flags}: {option.cards} x {self.card}, {room}.")
-        return lines if self.alternatives else [*lines, "Neither more cards nor FP8 alone would make it fit."]
-
-
-def _size(size: int) -> str:
-    return f"{size / 2**30:.2f} GiB ({size / 1e9:.2f} GB)"
+        return lines if self.alternatives else [*lines, "No one change that was tried makes it fit."]

@@ -5,31 +5,27 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
-from vllm.config import VllmConfig
+from vllm.config import ModelConfig, VllmConfig
 from vllm.engine.arg_utils import EngineArgs
 from vllm.model_executor.models import registry
+from vllm.multimodal import MULTIMODAL_REGISTRY
 from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.core import EngineCore
 
+from vllm_gaudi.cli.plan.accounts import Accounts
 from vllm_gaudi.cli.plan.card import CardModel, PlannedCard
 from vllm_gaudi.cli.plan.kernels import replace_the_bridges_kernels
-from vllm_gaudi.cli.plan.worker import PlannedExecutor, PlannedWorker
+from vllm_gaudi.cli.plan.worker import PlanError, PlannedExecutor, PlannedWorker
 from vllm_gaudi.plugin.platform.platform import GaudiPlatform
 from vllm_gaudi.plugin.platform.start_failure import lacks_room
 
 
 @dataclass(frozen=True)
 class Start:
-    """Bytes are those of the card that holds most of them."""
-
     config: VllmConfig
     lack: str | None  # why it does not fit
-    weights_bytes: int
-    step_bytes: int
-    kv_cache_bytes: int
+    accounts: Accounts  # of the fullest card
     kv_cache_tokens: int
-    state_bytes: int
-    snapshot_bytes: int
     snapshots: int
     shapes: int
     workers: list[PlannedWorker]
@@ -45,7 +41,8 @@ def leave_this_machines_device() -> None:
 
 def plan_start(engine_args: EngineArgs, card: CardModel) -> Start:
     """Raises whatever else a real start would be refused with."""
-    config = _config_without_weights(engine_args)
+    config = config_without_weights(engine_args)
+    _require_processor(config.model_config)
     executor = PlannedExecutor(config, card)
     engine: Any = SimpleNamespace(model_executor=executor, collective_rpc=executor.collective_rpc)
     lack = None
@@ -58,27 +55,46 @@ def plan_start(engine_args: EngineArgs, card: CardModel) -> Start:
             raise
         lack = str(error)
     workers = executor.workers
+    weights_bytes = max(worker.weights_bytes for worker in workers)
     return Start(
         config=config,
         lack=lack,
-        weights_bytes=max(worker.weights_bytes for worker in workers),
-        step_bytes=max(worker.hardware.step_bytes for worker in workers),
-        kv_cache_bytes=max(worker.cache_bytes for worker in workers),
+        accounts=Accounts(weights_bytes=weights_bytes) if lack else _of_fullest(workers),
         kv_cache_tokens=0 if lack else config.cache_config.kv_cache_size_tokens or 0,
-        state_bytes=0 if lack else max(worker.state_bytes for worker in workers),
-        snapshot_bytes=0 if lack else max(worker.snapshot_bytes for worker in workers),
         snapshots=snapshots,
         shapes=max(worker.shapes for worker in workers),
         workers=workers,
     )
 
 
-def _config_without_weights(engine_args: EngineArgs) -> VllmConfig:
+def _of_fullest(workers: list[PlannedWorker]) -> Accounts:
+    return min((worker.accounts() for worker in workers), key=lambda accounts: accounts.unused_bytes)
+
+
+def _require_processor(model: ModelConfig) -> None:
+    media = model.multimodal_config
+    if media is None or media.language_model_only:
+        return
+    try:
+        MULTIMODAL_REGISTRY.get_processing_info(model).get_hf_processor()
+    except Exception as error:
+        raise PlanError(
+            "Its tower's sizes follow from its processor, which needs the tokenizer's files and "
+            "preprocessor_config.json or processor_config.json. Put them beside config.json, or plan the text model "
+            f"with --language-model-only. Loading them gave {type(error).__name__}: {error}"
+        ) from error
+
+
+def config_without_weights(engine_args: EngineArgs) -> VllmConfig:
     """Gives the config of one replica, wherever its ranks run."""
     engine_args = copy.deepcopy(engine_args)
     if engine_args.distributed_executor_backend == "ray":  # which need not be installed here
         engine_args.distributed_executor_backend = None
+    engine_args.reasoning_parser = ""  # which would open the tokenizer
     config = engine_args.create_engine_config(UsageContext.OPENAI_API_SERVER)
+    media = config.model_config.multimodal_config
+    if media and not media.get_limit_per_prompt("image"):
+        media.language_model_only = True  # so that no processor is opened
     if not config.model_config.is_moe:  # whose replicas share its experts
         config.parallel_config.data_parallel_size = 1
     config.parallel_config.nnodes = 1

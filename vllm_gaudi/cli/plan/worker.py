@@ -10,16 +10,19 @@ from unittest import mock
 from torch import Tensor, nn
 from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.model_executor.layers import rotary_embedding
+from vllm.model_executor.models.utils import StageMissingLayer
 from vllm.v1.executor.abstract import Executor
 from vllm.v1.worker.worker_base import CompilationTimes
 
 from vllm_gaudi.cache.state.layer import state_layers
 from vllm_gaudi.cli.plan import ledger
+from vllm_gaudi.cli.plan.accounts import Accounts
 from vllm_gaudi.cli.plan.card import CardModel, PlannedCard
 from vllm_gaudi.cli.plan.known_values import KnownValues
 from vllm_gaudi.cli.plan.ranks import as_rank
 from vllm_gaudi.config.settings import current_settings
 from vllm_gaudi.errors import NoRoomError
+from vllm_gaudi.plugin.compat import vllm_version
 from vllm_gaudi.plugin.platform.start_failure import refusal_in
 from vllm_gaudi.plugin.towers.whole import WholeTower
 from vllm_gaudi.plugin.worker import assemble, memory
@@ -55,7 +58,7 @@ class PlannedWorker(GaudiWorker):
             except Exception as error:
                 is_built = self.weights_bytes > 0  # until then, a model's own code refuses with any kind of error
                 if refusal_in(error) is None and (is_built or _is_from_an_op(error)):
-                    raise PlanError(f"{type(error).__name__}: {error}") from error
+                    raise PlanError(f"It needs its weights, so only a start can tell. {error!r}") from error
                 raise
 
     def _build_models(self) -> assemble.Models:
@@ -64,9 +67,11 @@ class PlannedWorker(GaudiWorker):
         with mock.patch("vllm.model_executor.model_loader.utils.record_metadata_for_reloading"):
             models = super()._build_models()
         _drop_placeholders(models.target)
-        for module in models.target.modules():  # `torch.tensor` makes a meta tensor without any op
-            for value in (*module.parameters(recurse=False), *module.buffers(recurse=False), *vars(module).values()):
-                self.hardware.ledger.count(value)
+        for tensor in _tensors_of(models.target):  # `torch.tensor` makes a meta tensor without any op
+            self.hardware.ledger.count(tensor)
+        for left_out in (module for module in models.target.modules() if isinstance(module, StageMissingLayer)):
+            for tensor in _tensors_of(vars(left_out)["module"]):  # which a real start, too, keeps as meta tensors
+                self.hardware.ledger.forget(tensor)
         self.weights_bytes = self.hardware.ledger.used
         self._require_room("The weights", 0, memory.WEIGHT_FLAGS)
         return models
@@ -81,14 +86,25 @@ class PlannedWorker(GaudiWorker):
         super().initialize_from_config(kv_cache_config[self.rank])
         self.cache_bytes = self.hardware.ledger.used - before
 
-    @property
-    def state_bytes(self) -> int:
-        """Gives those of the rows' own state."""
-        return sum(tensor.nbytes for layer in state_layers(self.model) for tensor in layer.states + layer.pending)
-
-    @property
-    def snapshot_bytes(self) -> int:
-        return sum(tensor.nbytes for layer in state_layers(self.model) for tensor in layer.snapshots)
+    def accounts(self) -> Accounts:
+        layers = state_layers(self.model)
+        state = sum(tensor.nbytes for layer in layers for tensor in layer.states + layer.pending)
+        snapshots = sum(tensor.nbytes for layer in layers for tensor in layer.snapshots)
+        towers = map(self.model.get_submodule, getattr(self.model, "_tower_model_names", ()))
+        free, total = self.hardware.memory()
+        allowed = int(total * vllm_version.memory_utilization(self.cache_config))
+        return Accounts(
+            allowed_bytes=allowed,
+            weights_bytes=self.weights_bytes,
+            state_bytes=state,
+            snapshot_bytes=snapshots,
+            runner_bytes=total - free - self.weights_bytes - state - snapshots - self.cache_bytes,
+            step_bytes=self.hardware.step_bytes,
+            kv_cache_bytes=self.cache_bytes,
+            unused_bytes=allowed - (total - free) - self.hardware.step_bytes,
+            tower_bytes=sum(tensor.nbytes for tensor in set(_tensors_of(nn.ModuleList(towers)))),
+            host_bytes=self.connector.host_bytes(self.kv_cache_config) if self.connector else 0,
+        )
 
     def compile_or_warm_up_model(self) -> CompilationTimes:
         step_bytes = self.hardware.step_bytes or memory.largest_step_bytes(self.hardware, self.runner)
@@ -102,6 +118,14 @@ class PlannedWorker(GaudiWorker):
         if further_bytes > free:
             needed = (total - free + further_bytes) / memory.GIB
             raise NoRoomError(f"{what} need {needed:.2f} GiB of a card's {total / memory.GIB:.2f}. {advice}.")
+
+
+def _tensors_of(model: nn.Module | None) -> Iterator[Tensor]:
+    """Gives its parameters, buffers, plain attributes and packed weights."""
+    for module in model.modules() if model is not None else ():
+        packed = getattr(vars(module).get("quant_method"), "matrix", None)
+        held = (*module._parameters.values(), *module._buffers.values(), *vars(module).values())
+        yield from (each for each in (*held, *getattr(packed, "__dict__", {}).values()) if isinstance(each, Tensor))
 
 
 def _with_known_values(embed: Callable[..., Tensor]) -> Callable[..., Tensor]:

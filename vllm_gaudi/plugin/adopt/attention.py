@@ -107,8 +107,8 @@ def with_cache_type(layer: Any, spec: AttentionSpec, device: Device) -> tuple[At
         return spec, None
     method = getattr(layer, "quant_method", None)
     given = method.take(layer) if isinstance(method, CacheScales) else None
-    ones = torch.ones(spec.kv_heads, dtype=torch.float32)
-    return replace(spec, fp8=True), Fp8Scales.for_device(*(given or (ones, ones)), device.fp8_limit, device.type)
+    keys, values = (scales.expand(spec.kv_heads) for scales in given or [torch.ones(1, dtype=torch.float32)] * 2)
+    return replace(spec, fp8=True), Fp8Scales.for_device(keys, values, device.fp8_limit, device.type)
 
 
 ATTENTION = Adopter(tuple(map(type_name, (Attention, ChunkedLocalAttention, EncoderOnlyAttention))), _adopt)

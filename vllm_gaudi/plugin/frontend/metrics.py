@@ -5,6 +5,7 @@ executor. Its token counts keep their meaning, and its mode string carries the r
 """
 
 import functools
+from importlib import metadata
 
 import msgspec
 from prometheus_client import Counter, Gauge
@@ -18,6 +19,8 @@ _LABELS = ("model_name", "engine")
 
 class WorkerState(msgspec.Struct):
     device: str
+    card: str
+    software: str
     used_bytes: int
     total_bytes: int
     warmup_seconds: float
@@ -44,6 +47,11 @@ def _counter(name: str, meaning: str, *labels: str) -> Counter:
 @functools.cache
 def _gauge(name: str, meaning: str, *labels: str) -> Gauge:
     return Gauge(f"vllm_gaudi:{name}", meaning, (*_LABELS, *labels), multiprocess_mode="mostrecent")
+
+
+@functools.cache
+def _version() -> str:
+    return metadata.version("vllm-gaudi")
 
 
 class EngineCounters:
@@ -74,7 +82,8 @@ class EngineCounters:
             self._show(rest.state)
 
     def _show(self, state: WorkerState) -> None:
-        _gauge("device_info", "1 for the device in use.", "device").labels(*self._labels, state.device).set(1)
+        info = {"device": state.device, "card": state.card, "software": state.software, "version": _version()}
+        _gauge("device_info", "1 for the device in use.", *info).labels(*self._labels, *info.values()).set(1)
         for name, meaning, value in (
             ("device_memory_used_bytes", "Memory in use on the device, or on the host.", state.used_bytes),
             ("device_memory_total_bytes", "All memory of the device, or of the host.", state.total_bytes),

@@ -26,6 +26,7 @@ _OFFLOADING_VALUES = {"spec_name": "CPUOffloadingSpec", "blocks_per_chunk": 1}
 _NIXL_KEYS = ("enforce_handshake_compat", "kv_lease_duration")
 _NIXL_VALUES = {"backends": ["UCX"], "bidirectional_kv_xfer": False, "transfer_mode": "pull"}
 _LEASE_SECONDS = 30
+EXTERNAL_LAUNCHER = "an external launcher (--distributed-executor-backend)"
 
 
 def connector_of(config: "VllmConfig") -> str | None:
@@ -39,7 +40,7 @@ def connector_of(config: "VllmConfig") -> str | None:
 def lease_seconds(transfer: "KVTransferConfig") -> float:
     seconds = transfer.get_from_extra_config("kv_lease_duration", _LEASE_SECONDS)
     if not _is_positive(seconds):
-        raise StartupError(f"kv_lease_duration must be a positive number of seconds. It is {seconds!r}.")
+        raise StartupError(f"kv_lease_duration in --kv-transfer-config must be a positive number, not {seconds!r}.")
     return seconds
 
 
@@ -54,18 +55,19 @@ def unsupported_connectors(config: "VllmConfig") -> dict[str, object]:
     beside = {
         "state layers": config.model_config.is_hybrid,
         "pooling": config.model_config.runner_type == "pooling",
-        "pipeline parallel": parallel.pipeline_parallel_size > 1,
+        "pipeline parallel (--pipeline-parallel-size)": parallel.pipeline_parallel_size > 1,
         # Each rank's own scheduler would hear of a finished copy in another step.
-        "an external launcher": parallel.distributed_executor_backend == "external_launcher",
+        EXTERNAL_LAUNCHER: parallel.distributed_executor_backend == "external_launcher",
         **(_beside_nixl(config, transfer) if transfer and connector == NIXL else _beside_offloading(config)),
     }
     name = NIXL if connector == NIXL else "offloading the KV cache"
-    return {f"{name} with {feature}": asked for feature, asked in beside.items()}
+    flag = "--kv-transfer-config" if transfer and transfer.kv_connector else "--kv-offloading-size"
+    return {f"{name} ({flag}) with {feature}": asked for feature, asked in beside.items()}
 
 
 def _beside_nixl(config: "VllmConfig", transfer: "KVTransferConfig") -> dict[str, object]:
     if importlib.util.find_spec("nixl") is None:
-        raise StartupError(f"The {NIXL} needs the NIXL library. Install this package's extra, as vllm-gaudi[nixl].")
+        raise StartupError(f"The {NIXL} in --kv-transfer-config needs NIXL. Install the extra vllm-gaudi[nixl].")
     lease_seconds(transfer)
     device = transfer.kv_buffer_device  # whose default is the platform's; the host's buffers are used in any case
     return {

@@ -2,14 +2,15 @@
 
 import os
 from functools import partial
+from importlib import metadata
 from typing import TYPE_CHECKING
 
 import vllm.envs
 
 from vllm_gaudi.config.ignored import IGNORED
-from vllm_gaudi.config.review import review
+from vllm_gaudi.config.lazy_mode import leave_lazy_mode
 from vllm_gaudi.config.settings import Settings, current_settings
-from vllm_gaudi.device.bridge import bridge_installed, old_software_warning
+from vllm_gaudi.device.bridge import bridge_installed, bridge_version, card_types, old_software_warning
 from vllm_gaudi.device.host import make_fork_safe
 from vllm_gaudi.errors import StartupError
 from vllm_gaudi.log import logger
@@ -51,16 +52,14 @@ def prepare_imports() -> None:
 
 def prepare_bridge() -> None:
     """It must be called before the bridge is imported."""
+    leave_lazy_mode()
     if bridge_installed():
         for name, value in BRIDGE_DEFAULTS.items():
             os.environ.setdefault(name, value)
 
 
 def prepare_vllm(device: str) -> None:
-    """It must be called before vLLM's config is built.
-
-    A bad bucket file fails here, in the process the user watches.
-    """
+    """It must be called before vLLM's config is built."""
     from vllm_gaudi.plugin.compat import vllm_version
 
     os.environ.update(vllm_version.required_environment)
@@ -73,8 +72,12 @@ def prepare_vllm(device: str) -> None:
         if name.startswith("VLLM_"):
             vllm.envs.environment_variables.setdefault(name, partial(os.getenv, name))
 
-    for warning in review(current_settings()):
-        logger.warning(warning)
+
+def say_what_runs(device: str) -> None:
+    software = f"Gaudi software {bridge_version()}" if bridge_installed() else "no Gaudi software"
+    cards = ", ".join(card_types()) or "none found"
+    versions = (metadata.version("vllm-gaudi"), metadata.version("vllm"))
+    logger.info("This is vllm_gaudi %s on vLLM %s, with %s. Cards: %s.", *versions, software, cards)
     if device == "hpu" and (too_old := old_software_warning()):
         logger.warning(too_old)
     if device == "cpu" and current_settings().device == "cpu":

@@ -12,7 +12,7 @@ _UNSUPPORTED_FLAGS = (
     *("enable_mm_embeds", "mm_encoder_only", "mm_encoder_attn_backend", "mm_encoder_attn_dtype"),
     *("skip_mm_profiling", "video_pruning_rate"),
 )
-TEXT_ALONE = "(--language-model-only serves the text model)"
+TEXT_ALONE = "(pass --language-model-only to serve the text model)"
 COMPLEX_TOWER = f"a tower that computes with complex numbers, on a card {TEXT_ALONE}"
 
 
@@ -41,13 +41,15 @@ def runs_in_transformers_code(model_config: ModelConfig) -> bool:
 def unsupported_media(config: VllmConfig) -> dict[str, object]:
     model = config.model_config
     media = model.get_multimodal_config()
-    asked = {f"{name} input (--limit-mm-per-prompt)": media.get_limit_per_prompt(name) for name in _OTHER_MEDIA}
+    asked = {
+        f"{name} input (--limit-mm-per-prompt) (set its count to 0)": media.get_limit_per_prompt(name)
+        for name in _OTHER_MEDIA
+    }
     if not media.get_limit_per_prompt("image"):
         return {**asked, "--enable-mm-embeds": media.enable_mm_embeds}
     return {
         **asked,
         **{f"--{name.replace('_', '-')}": getattr(media, name) for name in _UNSUPPORTED_FLAGS},
-        "a whole tower on each rank (--mm-encoder-tp-mode)": media.mm_encoder_tp_mode != "weights",
         "images in shared memory (--mm-processor-cache-type, --mm-tensor-ipc)": media.mm_processor_cache_type != "lru"
         or media.mm_tensor_ipc != "direct_rpc",
         f"images in transformers' own code {TEXT_ALONE}": runs_in_transformers_code(model),

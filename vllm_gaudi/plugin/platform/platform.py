@@ -19,6 +19,7 @@ from vllm_gaudi.plugin.platform import environment
 from vllm_gaudi.plugin.platform.model_defaults import undo_defaults_for_gpus
 from vllm_gaudi.plugin.platform.quantized import settle_quantization
 from vllm_gaudi.plugin.platform.recipe_cache import RECIPE_CACHE, enable_recipe_cache
+from vllm_gaudi.plugin.platform.review.parsing import add_retired_flags, keep_bad_flags
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -57,6 +58,9 @@ class GaudiPlatform(Platform):
         """It is called with a parser while flags are declared, and without one just before the config is built."""
         if parser is not None:
             add_device_flag(parser)
+            add_retired_flags(parser)
+            if parser.prog.endswith(" serve"):  # a program of the user's may want what is left over
+                keep_bad_flags(parser)
             parser.set_defaults(shutdown_timeout=SHUTDOWN_SECONDS)
             return
         from vllm_gaudi.plugin import compat
@@ -155,10 +159,8 @@ class _DeviceFlag(argparse.Action):
         self, parser: argparse.ArgumentParser, namespace: argparse.Namespace, value: Any, option: str | None = None
     ) -> None:
         os.environ["VLLM_GAUDI_DEVICE"] = value
-        try:
+        with contextlib.suppress(StartupError):  # the review lists it among any others
             GaudiPlatform.choose()
-        except StartupError as error:
-            parser.exit(2, f"{parser.prog}: error: {error}\n")
 
 
 def add_device_flag(parser: argparse.ArgumentParser) -> None:

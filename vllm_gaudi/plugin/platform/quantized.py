@@ -26,7 +26,7 @@ def settle_quantization(config: "VllmConfig") -> None:
         )
     if not is_fp8 and cache.cache_dtype not in ("auto", own_dtype):
         raise StartupError(
-            f"vllm_gaudi does not support a KV cache in {cache.cache_dtype}. Pass --kv-cache-dtype fp8 or auto."
+            f"vllm_gaudi does not support a KV cache in {cache.cache_dtype} (--kv-cache-dtype). Pass fp8 or auto."
         )
 
     load_format = config.load_config.load_format
@@ -34,7 +34,7 @@ def settle_quantization(config: "VllmConfig") -> None:
         "cache scales from the first step (--calculate-kv-scales)": is_fp8
         and getattr(cache, "calculate_kv_scales", False),
         "an FP8 cache for some layers only (--kv-cache-dtype-skip-layers)": is_fp8 and cache.kv_cache_dtype_skip_layers,
-        "--quantization-config (--quantization fp8 quantizes at load)": model.quantization_config,
+        "--quantization-config (pass --quantization fp8 to quantize at load)": model.quantization_config,
         f"quantized weights with --load-format {load_format}": model.quantization and load_format in _SAVED_MODELS,
     }
     refuse_any(asked)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import torch
 import vllm.envs
 
-from vllm_gaudi.device.bridge import bridge_version
+from vllm_gaudi.device.bridge import bridge_version, card_types
 from vllm_gaudi.log import logger
 
 if TYPE_CHECKING:
@@ -26,11 +26,10 @@ def enable_recipe_cache(config: "VllmConfig") -> None:
         return
     model = config.model_config
     parallel = config.parallel_config
-    cards = sorted({path.read_text() for path in Path("/sys/class/accel").glob("*/device/device_type")})
     factors = (
         bridge_version(),
         torch.__version__,
-        cards,
+        card_types(),
         sorted(item for item in os.environ.items() if item[0].startswith("PT_HPU_") and item[0] != RECIPE_CACHE),
         model.dtype,
         model.quantization,

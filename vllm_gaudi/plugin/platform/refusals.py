@@ -8,7 +8,7 @@ import vllm.envs
 from vllm_gaudi.config.settings import current_settings
 from vllm_gaudi.errors import refuse_any
 from vllm_gaudi.plugin.compat.settled import present
-from vllm_gaudi.plugin.platform.connectors import unsupported_connectors
+from vllm_gaudi.plugin.platform.connectors import EXTERNAL_LAUNCHER, unsupported_connectors
 from vllm_gaudi.plugin.platform.images import TEXT_ALONE, runs_in_transformers_code, unsupported_media
 from vllm_gaudi.plugin.platform.refused_fields import refused_fields
 from vllm_gaudi.plugin.platform.speculation import unsupported_speculation
@@ -25,11 +25,12 @@ def refuse_unsupported(config: "VllmConfig") -> None:
     chooses_state_kernel = config.mamba_config.backend.name != "TRITON" or further.get("gdn_prefill_backend")
     asked = {
         **(_of_lora(config) if config.lora_config else {}),
-        **(unsupported_speculation(config) if config.speculative_config else {}),
+        **(_of_speculation(config) if config.speculative_config else {}),
         **(unsupported_media(config) if model.multimodal_config else {}),
         **(_of_pooling(config) if model.runner_type == "pooling" else {}),
-        "serving a drafter by itself (--runner draft)": model.runner_type == "draft",
-        "multi-axis rotary positions in transformers' own code": model.uses_mrope and in_transformers_code,
+        "serving a drafter by itself (--runner)": model.runner_type == "draft",
+        "multi-axis rotary positions in transformers' own code (--model-impl)": model.uses_mrope
+        and in_transformers_code,
         "choosing how to sleep (--sleep-mode-backend)": model.sleep_mode_backend != "cumem",
         "encoder-decoder models": model.is_encoder_decoder,
         "diffusion models": model.is_diffusion,
@@ -46,11 +47,15 @@ def refuse_unsupported(config: "VllmConfig") -> None:
     refuse_any(asked)
 
 
+def _of_speculation(config: "VllmConfig") -> dict[str, object]:
+    return {f"{feature} (--speculative-config)": asked for feature, asked in unsupported_speculation(config).items()}
+
+
 def _of_pooling(config: "VllmConfig") -> dict[str, object]:
     return {
         "late-interaction scoring": config.model_config.score_type == "late-interaction",
-        "LoRA for pooling models": config.lora_config,
-        "speculative decoding for pooling models": config.speculative_config,
+        "LoRA for pooling models (--enable-lora)": config.lora_config,
+        "speculative decoding for pooling models (--speculative-config)": config.speculative_config,
     }
 
 
@@ -60,15 +65,16 @@ def _of_pipelines(config: "VllmConfig") -> dict[str, object]:
     executor = parallel.distributed_executor_backend
     takes_images = model.multimodal_config and model.multimodal_config.get_limit_per_prompt("image")
     beside = {
-        "speculative decoding": config.speculative_config,
+        "speculative decoding (--speculative-config)": config.speculative_config,
         "pooling": model.runner_type == "pooling",
         f"attention both ways within an image {TEXT_ALONE}": takes_images and model.is_mm_prefix_lm,
         "layers that share a cache": getattr(model.hf_text_config, "num_kv_shared_layers", 0),
-        "data parallel": parallel.data_parallel_size > 1,
-        "an external launcher": executor == "external_launcher",
-        "Ray's compiled graphs": executor == "ray" and not getattr(vllm.envs, "VLLM_USE_RAY_V2_EXECUTOR_BACKEND", True),
+        "data parallel (--data-parallel-size)": parallel.data_parallel_size > 1,
+        EXTERNAL_LAUNCHER: executor == "external_launcher",
+        "Ray's compiled graphs (VLLM_USE_RAY_V2_EXECUTOR_BACKEND)": executor == "ray"
+        and not getattr(vllm.envs, "VLLM_USE_RAY_V2_EXECUTOR_BACKEND", True),
     }
-    return {f"pipeline parallel with {feature}": asked for feature, asked in beside.items()}
+    return {f"pipeline parallel (--pipeline-parallel-size) with {feature}": asked for feature, asked in beside.items()}
 
 
 def _of_shared_experts(config: "VllmConfig") -> dict[str, object]:
@@ -77,10 +83,13 @@ def _of_shared_experts(config: "VllmConfig") -> dict[str, object]:
     beside = {
         f"the --all2all-backend {parallel.all2all_backend}": parallel.all2all_backend != "allgather_reducescatter",
         "VLLM_GAUDI_EXPERT_ADAPTERS": config.lora_config and settings.expert_adapters,
-        "an external launcher": parallel.distributed_executor_backend == "external_launcher",
+        EXTERNAL_LAUNCHER: parallel.distributed_executor_backend == "external_launcher",
         "--enable-elastic-ep": parallel.enable_elastic_ep,
     }
-    return {f"data parallel for MoE models with {feature}": asked for feature, asked in beside.items()}
+    return {
+        f"data parallel for MoE models (--data-parallel-size) with {feature}": asked
+        for feature, asked in beside.items()
+    }
 
 
 def _of_lora(config: "VllmConfig") -> dict[str, object]:

@@ -37,7 +37,7 @@ FIELDS: dict[str, dict[str, Refusal]] = {
     "": {
         "diffusion_config": Refusal("diffusion (--diffusion-config)"),
         "ec_transfer_config": Refusal("encoder cache connectors (--ec-transfer-config)"),
-        "engram_config": Refusal("engram layers (--engram-config, or a model that has them)"),
+        "engram_config": Refusal("engram layers (--engram-config)"),
         "model_share_config": Refusal("sharing weights with other engines (--model-share-config)"),
         "watermark_config": Refusal("watermarking (--watermark-config)"),
         "weight_transfer_config": Refusal("weight transfer (--weight-transfer-config)"),
@@ -52,9 +52,8 @@ FIELDS: dict[str, dict[str, Refusal]] = {
         "enable_return_routed_experts": _ROUTED_EXPERTS,
     },
     "cache_config": {
-        "kv_sharing_fast_prefill": Refusal("skipping layers that share a cache (--kv-sharing-fast-prefill)"),
         "mamba_ssm_cache_dtype": Refusal(
-            "a quantized state (--mamba-ssm-cache-dtype int8 or fp8)",
+            "a quantized state (--mamba-ssm-cache-dtype)",
             served=("auto", "float32", "float16", "bfloat16"),
         ),
         "sliding_window_cache_dtype": Refusal(
@@ -79,7 +78,7 @@ FIELDS: dict[str, dict[str, Refusal]] = {
     "load_config": {
         # These take tensors as another process has laid them out, past our loading and its checks.
         "load_format": Refusal(
-            "weights from another process (--load-format ipc_cache or model_share)",
+            "weights from another process (--load-format)",
             unserved=("ipc_cache", "model_share"),
         ),
         "release_weight_page_cache": Refusal("dropping a checkpoint's cached pages (--release-weight-page-cache)"),

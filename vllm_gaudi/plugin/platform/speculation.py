@@ -38,7 +38,8 @@ def unsupported_speculation(config: VllmConfig) -> dict[str, object]:
         "a quantized EAGLE drafter": method in ("eagle", "eagle3") and drafter.quantization,
         "MTP from a checkpoint without MTP layers (vLLM takes any DeepSeek-V3 drafter for MTP)": is_built_as_mtp
         and not getattr(drafter.hf_config, "n_predict", True),
-        'a draft_model that vLLM builds as MTP (name the method "mtp")': is_built_as_mtp and method == "draft_model",
+        'a draft_model that vLLM builds as MTP, unless the method is "mtp"': is_built_as_mtp
+        and method == "draft_model",
         "MTP of another form than DeepSeek-V3's": drafter.hf_config.model_type in _OTHER_MTP,
     }
 

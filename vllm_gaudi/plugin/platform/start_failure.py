@@ -24,7 +24,7 @@ def refusal_in(error: BaseException) -> str | None:
     """Gives its message, if that is all that an operator needs: ours, or vLLM's for bad flags or too small a cache."""
     error = getattr(error, "cause", None) or error  # Ray's wrapper has the worker's traceback in its text
     if isinstance(error, ValidationError):  # its text would quote the whole of vLLM's config
-        return "; ".join(_describe(problem) for problem in error.errors())
+        return "; ".join(describe(problem) for problem in error.errors())
     if isinstance(error, StartupError):
         return str(error)
     return f"{error} {_PLANNER_ADVICE}" if lacks_room(error) else None
@@ -48,7 +48,7 @@ def lacks_room(error: BaseException) -> bool:
     return isinstance(error, NoRoomError) or from_planner
 
 
-def _describe(problem: ErrorDetails) -> str:
+def describe(problem: ErrorDetails) -> str:
     message = problem["msg"].removeprefix("Value error, ")
     return f"{'.'.join(map(str, problem['loc']))}: {message}" if problem["loc"] else message
 

@@ -8,6 +8,7 @@ from vllm.distributed import get_tensor_model_parallel_rank, get_tensor_model_pa
 from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
 from vllm.model_executor.layers.quantization.kv_cache import BaseKVCacheMethod
+from vllm.model_executor.models.utils import extract_layer_index
 
 from vllm_gaudi.errors import UNQUANTIZED_CACHE, StartupError
 from vllm_gaudi.plugin.quantization.load_targets import add_load_target, remove_load_targets
@@ -35,10 +36,15 @@ class CacheScales(BaseKVCacheMethod):
         remove_load_targets(layer, _NAMES)
 
     def take(self, layer: Attention) -> tuple[Tensor, Tensor] | None:
-        """Gives the scales of keys and of values, each [this rank's key heads].
+        """Gives the scales of keys and of values, for each of this rank's key heads or for all. Measured ones win."""
+        measured = getattr(self.quant_config, "measured", None)
+        if measured and (scales := measured.scales.get(extract_layer_index(layer.layer_name))):
+            keys, values = (torch.tensor([scale], dtype=torch.float32) for scale in scales)
+            return keys, values
+        return self._of_checkpoint(layer)
 
-        Older checkpoints have one scale for both.
-        """
+    def _of_checkpoint(self, layer: Attention) -> tuple[Tensor, Tensor] | None:
+        """Older ones have one scale for both."""
         if not (self.promised or self.received.keys() & {"k_scale", "v_scale"}):
             return None
         has_own_for_values = self.promised or "v_scale" in self.received
@@ -66,7 +72,7 @@ class CacheScales(BaseKVCacheMethod):
 class LatentScales(CacheScales):
     """A latent is both key and value, and has the scale of the keys, as in vLLM. All heads share it."""
 
-    def take(self, layer: Attention) -> tuple[Tensor, Tensor] | None:
+    def _of_checkpoint(self, layer: Attention) -> tuple[Tensor, Tensor] | None:
         if not (self.promised or "k_scale" in self.received):
             return None
         scale = self._checked(layer, "k_scale").amax(0, keepdim=True)

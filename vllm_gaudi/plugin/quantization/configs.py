@@ -52,7 +52,15 @@ class Fp8AtLoad(Served, Fp8Config):
 
     def format_of(self, layer: nn.Module, name: str) -> Format | None:
         """Replicated layers are small. Most are routers, where rounding would send tokens to other experts."""
-        return None if isinstance(layer, ReplicatedLinear) else formats.FP8_AT_LOAD
+        is_selected = self.inc is None or self.inc.selects(*_as_inc_sees(layer, name))
+        return formats.FP8_AT_LOAD if is_selected and not isinstance(layer, ReplicatedLinear) else None
+
+
+def _as_inc_sees(layer: nn.Module, name: str) -> tuple[str, tuple[str, ...]]:
+    """Gives the name and the types that the layer has in Intel's plugin."""
+    if isinstance(layer, RoutedExperts):
+        return f"{name}.moe_op", ("VllmMixtureOfExpertsOp", "MoeMatmul")
+    return name, (type(layer).__name__,)
 
 
 class Fbgemm(Served, FBGEMMFp8Config):

@@ -11,10 +11,12 @@ from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
 from vllm.model_executor.layers.quantization.base_config import QuantizationConfig, QuantizeMethodBase
 
+from vllm_gaudi.config.inc import IncConfig
+from vllm_gaudi.config.inc_measurements import Measured
 from vllm_gaudi.plugin.quantization.cache_scales import CacheScales
 from vllm_gaudi.plugin.quantization.experts import QuantizedExperts, projection_names
 from vllm_gaudi.plugin.quantization.linear import QuantizedLinear
-from vllm_gaudi.plugin.quantization.names import unserved
+from vllm_gaudi.plugin.quantization.names import IS_LEFT_OUT, unserved
 from vllm_gaudi.weights.formats import Format
 from vllm_gaudi.weights.packing import Packing
 
@@ -32,6 +34,8 @@ class Served(QuantizationConfig):
     """Goes before one of vLLM's config classes."""
 
     loading: Loading  # set by the worker, before it builds the model
+    inc: IncConfig | None = None  # that of QUANT_CONFIG
+    measured: Measured | None = None  # if it has scales for an FP8 cache
 
     @classmethod
     def get_supported_act_dtypes(cls) -> list[torch.dtype]:
@@ -77,7 +81,7 @@ class Served(QuantizationConfig):
         if isinstance(layer, Attention):
             return CacheScales(self, promised=bool(getattr(self, "kv_cache_scheme", None)) and not loading.dummy)
         if isinstance(layer, LinearBase):
-            layout = self.format_of(layer, prefix)
+            layout = None if IS_LEFT_OUT.get() else self.format_of(layer, prefix)
             return QuantizedLinear(layout, loading.linear, loading.dummy) if layout else UnquantizedLinearMethod()
         if isinstance(layer, RoutedExperts):
             layout = self.format_of(layer, prefix)

@@ -2,10 +2,10 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from math import prod
+from math import ceil, prod
 from typing import NamedTuple
 
-from vllm.config import VllmConfig
+from vllm.config import CacheConfig, VllmConfig
 
 from vllm_gaudi.cache.layer import LayerAttention
 from vllm_gaudi.cache.pool import CacheGroup
@@ -29,6 +29,7 @@ _DECODE_SHARE = 16  # and hold this fraction of what is free, if the weights tak
 CPU_CACHE_BYTES = 4 * GIB  # unless one request of full length needs more
 WEIGHT_FLAGS = "Raise --tensor-parallel-size, or use --quantization fp8, a smaller model or a smaller --dtype"
 CACHE_FLAGS = "Lower --gpu-memory-utilization, or --kv-cache-memory-bytes or --num-gpu-blocks-override if set"
+_MOST_UTILIZATION = 0.98
 _STATE_COPIES = 6  # in float32
 
 
@@ -74,8 +75,7 @@ def _bytes_to_divide(runner: Runner, config: VllmConfig, settings: Settings, sna
     if config.cache_config.kv_cache_memory_bytes:
         return config.cache_config.kv_cache_memory_bytes
     if isinstance(runner.device, Card):
-        utilization = vllm_version.memory_utilization(config.cache_config)
-        return _on_card(runner.device, runner, utilization, settings.reserved_memory)
+        return _on_card(runner.device, runner, config, settings.reserved_memory)
     modest = _modest_bytes(runner.buckets.limits, runner.cache.groups) / (1 - snapshot_share)
     return min(free_host_share(runner.device, config) // 2, int(modest))
 
@@ -98,7 +98,29 @@ def require_room_for_state(
             f"Each sequence has {state / 2**20:.1f} MiB of state, so {rows} fit in the {room / GIB:.2f} GiB that are "
             f"left, and not {config.scheduler_config.max_num_seqs}. Set --max-num-seqs to {rows} at most, and lower to "
             "leave more for the KV cache, or raise --tensor-parallel-size."
+            f"{advice_on_intels(utilization_as_intels(device, config))}"
         )
+
+
+def utilization_as_intels(device: Device, config: VllmConfig) -> float | None:
+    """Intel's plugin gives the cache that share of what the weights leave. This gives the value that does so here."""
+    cache = config.cache_config
+    typed = vllm_version.memory_utilization(cache)
+    is_default = typed == vllm_version.memory_utilization(CacheConfig())
+    if is_default or cache.kv_cache_memory_bytes or not isinstance(device, Card):
+        return None
+    free, total = device.memory()
+    equal = min(_MOST_UTILIZATION, ceil(100 * (total - free + device.step_bytes + typed * free) / total) / 100)
+    return equal if equal > typed else None
+
+
+def advice_on_intels(utilization: float | None) -> str:
+    if utilization is None:
+        return ""
+    return (
+        " --gpu-memory-utilization is a share of the whole card here, and in Intel's plugin of what the weights leave. "
+        f"For the cache that your value gives there, pass --gpu-memory-utilization {utilization}."
+    )
 
 
 def local_workers(config: VllmConfig) -> int:
@@ -127,11 +149,13 @@ def largest_step_bytes(card: Card, runner: Runner) -> int:
 
     with out_of_memory(card, "running the largest step", STEP_FLAGS):
         upload_index_ranges(runner)
-        return card.peak_memory(run_largest)
+        card.step_bytes = card.peak_memory(run_largest)
+    return card.step_bytes
 
 
-def _on_card(card: Card, runner: Runner, utilization: float, reserved: float) -> int:
+def _on_card(card: Card, runner: Runner, config: VllmConfig, reserved: float) -> int:
     """Gives the allowed share, less the weights, the state, the largest step or image, and the reserve."""
+    utilization = vllm_version.memory_utilization(config.cache_config)
     step = largest_step_bytes(card, runner)
     free, total = card.memory()
     size = int((total * utilization - (total - free) - step) * (1 - reserved))
@@ -140,6 +164,7 @@ def _on_card(card: Card, runner: Runner, utilization: float, reserved: float) ->
         raise NoRoomError(
             f"No device memory is left for the KV cache: of {total * utilization / GIB:.2f} GiB allowed, {sizes}. "
             f"{STEP_FLAGS}, or raise --gpu-memory-utilization or --tensor-parallel-size."
+            f"{advice_on_intels(utilization_as_intels(card, config))}"
         )
     logger.info("Device memory: %s, %.2f GiB for the KV cache.", sizes, size / GIB)
     return size

@@ -17,6 +17,7 @@ from vllm.v1.outputs import DraftTokenIds, KVConnectorOutput, ModelRunnerOutput
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
 from vllm_gaudi.config.settings import current_settings
+from vllm_gaudi.device.bridge import bridge_version
 from vllm_gaudi.device.choose import open_device
 from vllm_gaudi.device.cpu import Cpu
 from vllm_gaudi.log import logger
@@ -54,6 +55,7 @@ class GaudiWorker(WorkerMethods, WorkerBase):
     attention_layers: Mapping[str, CachedLayer]
     profiler: TorchProfilerWrapper | None = None
     quick_warmup: QuickWarmup | None = None
+    software = ""  # Gaudi's version, on a card
     warmup_seconds = 0.0
     next_state_report = 0.0
     scheduler_has_drafts = False  # those of the step that is sampled next
@@ -65,6 +67,9 @@ class GaudiWorker(WorkerMethods, WorkerBase):
             environment.assign_card(self.vllm_config, self.local_rank)
         self.hardware = open_device(self.settings)
         self.device = torch.device(self.hardware.type)
+        if self.hardware.generation:
+            self.software = bridge_version() or ""
+            logger.info("The card is a %s, with Gaudi software %s.", self.hardware.generation, self.software)
         parallel = self.parallel_config
         environment.keep_ranks_on_loopback(parallel)
         timeout = parallel.distributed_timeout_seconds and timedelta(seconds=parallel.distributed_timeout_seconds)
@@ -116,6 +121,9 @@ class GaudiWorker(WorkerMethods, WorkerBase):
             ):
                 state.allocate_snapshots(state.snapshot_count + division.snapshots)
         return division.cache_bytes
+
+    def utilization_as_intels(self) -> float | None:
+        return memory.utilization_as_intels(self.hardware, self.vllm_config)
 
     def update_max_model_len(self, max_model_len: int) -> None:
         """`--max-model-len auto` has found how much fits, so longer contexts need no warm-up."""
@@ -244,7 +252,9 @@ class GaudiWorker(WorkerMethods, WorkerBase):
             return None
         self.next_state_report = time.monotonic() + _SECONDS_BETWEEN_STATES
         free, total = self.hardware.memory()
-        return WorkerState(self.hardware.type, total - free, total, self.warmup_seconds)
+        return WorkerState(
+            self.hardware.type, self.hardware.generation, self.software, total - free, total, self.warmup_seconds
+        )
 
     def profile(self, is_start: bool = True, profile_prefix: str | None = None) -> None:
         config = self.vllm_config.profiler_config

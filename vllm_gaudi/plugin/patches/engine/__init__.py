@@ -8,5 +8,6 @@ MODULES = (
     "nixl_connector",
     "scheduler_rules",
     "sleep",
+    "small_cache",
     "snapshot_count",
 )

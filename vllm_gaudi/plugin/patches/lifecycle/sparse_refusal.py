@@ -25,7 +25,7 @@ def inspect_model_cls(
         refuse_any(
             {
                 "sparse attention of another form than DeepSeek-V3.2's": _SERVED.isdisjoint(architectures),
-                "sparse attention in transformers' own code": model_config.model_impl == "transformers",
+                "sparse attention in transformers' own code (--model-impl)": model_config.model_impl == "transformers",
                 "sparse attention with VLLM_MLA_DISABLE": vllm.envs.VLLM_MLA_DISABLE,
             }
         )

@@ -12,27 +12,11 @@ import threading
 from argparse import Namespace
 from collections.abc import Iterator
 
-from vllm import envs
-
-from vllm_gaudi.errors import unsupported
 from vllm_gaudi.log import logger
 from vllm_gaudi.plugin.patches.patch import Original, patch
 from vllm_gaudi.plugin.platform.start_failure import expect_failure, mistake_in, refusal_in, report, reported
 
 _STOPPED = "Stopped during start-up."
-
-
-@patch("vllm.entrypoints.cli.serve:ServeSubcommand.validate", if_imported=True)
-def validate_flags(original: Original, command: object, args: Namespace) -> None:
-    try:
-        original(command, args)
-        if envs.VLLM_USE_RUST_FRONTEND:  # vLLM would look for its binary before any config is built
-            raise ValueError(unsupported("the Rust front end (VLLM_USE_RUST_FRONTEND)"))
-        if getattr(args, "grpc", False) and (args.api_key or envs.VLLM_API_KEY):
-            raise ValueError("--grpc asks for no key, so it cannot be used with --api-key or VLLM_API_KEY.")
-    except (TypeError, ValueError) as error:
-        logger.error("%s", error)
-        raise SystemExit(1) from None
 
 
 @patch("vllm.entrypoints.cli.serve:ServeSubcommand.cmd", if_imported=True)

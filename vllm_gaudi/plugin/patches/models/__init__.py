@@ -7,6 +7,7 @@ MODULES = (
     "fp8_at_load",
     "head_bias",
     "host_rotary",
+    "left_out_towers",
     "no_mtp_layers",
     "other_stages",
     "saved_embedders",

@@ -1,0 +1,52 @@
+"""Reviews what `vllm serve` takes beside the engine's arguments."""
+
+import argparse
+import copy
+import importlib
+from collections.abc import Iterator
+
+import vllm.envs
+from vllm.exceptions import VLLMValidationError
+
+from vllm_gaudi.errors import unsupported
+
+
+def obstacles_of_command(args: argparse.Namespace) -> list[str]:
+    obstacles = [*getattr(args, "bad_flags", ()), *_of_vllms_checks(args), *_of_parsers(args)]
+    if vllm.envs.VLLM_USE_RUST_FRONTEND:  # vLLM would look for its binary before any config is built
+        obstacles.append(f"VLLM_USE_RUST_FRONTEND: {unsupported('the Rust front end')} Unset it.")
+    if getattr(args, "grpc", False) and (args.api_key or vllm.envs.VLLM_API_KEY):
+        obstacles.append("--grpc asks for no key, so it cannot be used with --api-key or VLLM_API_KEY.")
+    return obstacles
+
+
+def _of_vllms_checks(args: argparse.Namespace) -> Iterator[str]:
+    from vllm_gaudi.plugin.compat import vllm_version
+
+    mistakes = (OSError, TypeError, ValueError, VLLMValidationError)
+    checks = importlib.import_module(vllm_version.serve_flags_module)
+    try:
+        checks.validate_chat_template(args.chat_template)
+    except mistakes as error:
+        yield f"--chat-template: {error.args[-1].rstrip('.')}. Mend the path, or leave it out."
+    others = copy.copy(args)
+    others.chat_template = None
+    try:
+        checks.validate_parsed_serve_args(others)
+    except mistakes as error:
+        yield str(error).removeprefix("Error: ")
+
+
+def _of_parsers(args: argparse.Namespace) -> Iterator[str]:
+    """A parser that a plugin's file brings is found only by a start."""
+    from vllm.reasoning import ReasoningParserManager
+    from vllm.tool_parsers import ToolParserManager
+
+    tools = args.enable_auto_tool_choice and not args.tool_parser_plugin and args.tool_call_parser
+    reasoning = not args.reasoning_parser_plugin and args.reasoning_parser
+    for flag, name, known in (
+        ("--tool-call-parser", tools, ToolParserManager.list_registered()),
+        ("--reasoning-parser", reasoning, ReasoningParserManager.list_registered()),
+    ):
+        if name and name not in known:
+            yield f"{flag} {name}: vLLM has no such parser. Choose one of {', '.join(sorted(known))}."
