@@ -49,6 +49,17 @@ def test_only_the_figure_for_decodes_shows_how_they_multiply_an_fp8_cache(tmp_pa
 
 
 @pytest.mark.slow
+def test_intels_variable_reaches_both_engines_when_they_are_spawned(tmp_path):
+    (tmp_path / "text").write_text(TEXT)
+    (tmp_path / "inc.json").write_text('{"mode": "QUANTIZE"}')
+    env = {"QUANT_CONFIG": str(tmp_path / "inc.json"), "VLLM_WORKER_MULTIPROC_METHOD": "spawn"}
+    flags = ("--json", "--enforce-eager", "--perplexity", str(tmp_path / "text"))
+    found, _ = perplexities(check(DEVICES[0], *flags, env=env, run=run_check_of_the_model)[1])
+    assert found["decodes"] == pytest.approx(found["prompts"], rel=1e-5)
+    assert found["decodes"] != pytest.approx(found["reference"], rel=1e-4)
+
+
+@pytest.mark.slow
 def test_a_quantized_checkpoint_is_compared_with_its_original(tmp_path):
     (tmp_path / "text").write_text(TEXT)
     folder, twin = quantized("llama", "awq")

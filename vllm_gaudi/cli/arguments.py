@@ -13,6 +13,7 @@ from vllm_gaudi.errors import StartupError
 from vllm_gaudi.plugin.compat import vllm_version
 from vllm_gaudi.plugin.platform.review.command import obstacles_of_command
 from vllm_gaudi.plugin.platform.review.obstacles import Refused
+from vllm_gaudi.plugin.platform.review.parsing import USAGE
 
 
 class _Parser(FlexibleArgumentParser):
@@ -28,7 +29,7 @@ class _Parser(FlexibleArgumentParser):
 def parse_serve_flags(flags: list[str], default_model: str | None = None) -> Namespace:
     """It refuses only what cannot be parsed. The rest is for the review."""
     serve_flags = importlib.import_module(vllm_version.serve_flags_module)
-    args = serve_flags.make_arg_parser(_Parser(prog="vllm serve")).parse_args(flags)
+    args = serve_flags.make_arg_parser(_Parser(prog="vllm-gaudi", usage=USAGE)).parse_args(flags)
     named = any(flag.partition("=")[0] in ("--model", "--config") for flag in flags)
     args.model = args.model_tag or (args.model if named else default_model)
     if args.model is None:

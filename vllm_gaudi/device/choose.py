@@ -39,7 +39,7 @@ def choose_device(settings: Settings) -> str:
     if lazy:
         raise StartupError(
             "This process imported habana_frameworks in lazy mode before vLLM, and we need compile mode. "
-            "Import vLLM first, or set PT_HPU_LAZY_MODE=0."
+            "Set PT_HPU_LAZY_MODE=0."
         )
     if not available:
         raise StartupError(

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -36,13 +37,14 @@ OBSTACLES = [
     ("VLLM_BATCH_INVARIANT=1:", "Leave it out"),
     ("--kv-cache-dtype fp8_e5m2:", "Pass fp8 or auto"),
 ]
-NOTES = ["VLLM_DEFRAG=1: No effect", "--weights-load-device cpu: No effect", "--kv-sharing-fast-prefill: No effect"]
+NOTES = ["VLLM_DEFRAG=1: No effect", "--kv-sharing-fast-prefill: No effect", "--weights-load-device cpu: No effect"]
 
 
 def of_a_start():
     log = refusal(FLAGS, VARIABLES)[1]
     notes, obstacles = log.partition("Ignored or changed:")[2].split("things stand in the way of a start:")
-    return [[line.partition("- ")[2] for line in part.splitlines() if "] - " in line] for part in (obstacles, notes)]
+    obstacles, notes = (re.findall(r"] - (.*)", part) for part in (obstacles, notes))
+    return obstacles, notes + re.findall(r"] (--weights-load-device.*)", log)
 
 
 def of_a_plan():
@@ -84,6 +86,14 @@ def test_a_review_leaves_a_programs_variables_and_arguments_as_they_were():
 def test_a_plan_refuses_too_few_visible_cards():
     report = planned(tiny("llama")[0], "--card", "gaudi3", "-tp", "2", env={"HABANA_VISIBLE_MODULES": "4"})
     assert "2 workers need a card each" in report["reason"]
+    flags = "--card gaudi3 -tp 2 --distributed-executor-backend ray"
+    assert planned(tiny("llama")[0], *flags.split(), env={"HABANA_VISIBLE_MODULES": "4"})["fits"]
+
+
+def test_what_is_set_aside_makes_no_obstacle_of_its_own():
+    flags = "--card gaudi3 -tp 6 --nnodes 2"
+    (obstacle,) = planned(tiny("llama")[0], *flags.split())["obstacles"]
+    assert obstacle.startswith("--tensor-parallel-size 6:")
 
 
 @needs_standin

@@ -83,8 +83,10 @@ class Perplexity:
 
     def _logprobs(self, engine: LLMEngine) -> list[float]:
         params = SamplingParams(max_tokens=1, prompt_logprobs=0, detokenize=False)
+        engine.sleep(0)  # until all are there: vLLM 0.36.0 does not cut a prompt that is alone
         for number, window in enumerate(self.windows):
             engine.add_request(f"window {number}", TokensPrompt(prompt_token_ids=window), params)
+        engine.wake_up(["scheduling"])
         logprobs = []
         while engine.has_unfinished_requests():
             for output in (of_type(each, RequestOutput) for each in engine.step() if each.finished):

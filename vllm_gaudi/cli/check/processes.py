@@ -12,8 +12,16 @@ Answer = TypeVar("Answer")
 
 def in_own_process(function: Callable[..., Answer], *args: object) -> Answer:
     method = os.environ.get("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
-    with ProcessPoolExecutor(1, multiprocessing.get_context(method), _end_with_the_check) as pool:
+    with ProcessPoolExecutor(1, multiprocessing.get_context(method), _begin) as pool:
         return pool.submit(function, *args).result()
+
+
+def _begin() -> None:
+    """Arguments that arrive pickled would not load our patches."""
+    _end_with_the_check()
+    from vllm.plugins import load_general_plugins
+
+    load_general_plugins()
 
 
 def _end_with_the_check() -> None:

@@ -1,6 +1,9 @@
 """Goes through a start as far as warm-up, and says how it ended."""
 
+import contextlib
 import copy
+import os
+from collections.abc import Iterator
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
@@ -41,7 +44,8 @@ def leave_this_machines_device() -> None:
 
 def plan_start(engine_args: EngineArgs, card: CardModel) -> Start:
     """Raises whatever else a real start would be refused with."""
-    config = config_without_weights(engine_args)
+    with _any_cards():  # an alternative may need more than are visible
+        config = config_without_weights(engine_args)
     _require_processor(config.model_config)
     executor = PlannedExecutor(config, card)
     engine: Any = SimpleNamespace(model_executor=executor, collective_rpc=executor.collective_rpc)
@@ -67,6 +71,15 @@ def plan_start(engine_args: EngineArgs, card: CardModel) -> Start:
     )
 
 
+@contextlib.contextmanager
+def _any_cards() -> Iterator[None]:
+    visible = os.environ.pop("HABANA_VISIBLE_MODULES", "")
+    try:
+        yield
+    finally:
+        os.environ["HABANA_VISIBLE_MODULES"] = visible  # empty means unset
+
+
 def _of_fullest(workers: list[PlannedWorker]) -> Accounts:
     return min((worker.accounts() for worker in workers), key=lambda accounts: accounts.unused_bytes)
 
@@ -88,10 +101,12 @@ def _require_processor(model: ModelConfig) -> None:
 def config_without_weights(engine_args: EngineArgs) -> VllmConfig:
     """Gives the config of one replica, wherever its ranks run."""
     engine_args = copy.deepcopy(engine_args)
-    if engine_args.distributed_executor_backend == "ray":  # which need not be installed here
+    has_ray = engine_args.distributed_executor_backend == "ray"
+    if has_ray:  # which need not be installed here
         engine_args.distributed_executor_backend = None
     engine_args.reasoning_parser = ""  # which would open the tokenizer
-    config = engine_args.create_engine_config(UsageContext.OPENAI_API_SERVER)
+    with _any_cards() if has_ray else contextlib.nullcontext():
+        config = engine_args.create_engine_config(UsageContext.OPENAI_API_SERVER)
     media = config.model_config.multimodal_config
     if media and not media.get_limit_per_prompt("image"):
         media.language_model_only = True  # so that no processor is opened

@@ -19,7 +19,7 @@ from vllm_gaudi.plugin.platform import environment
 from vllm_gaudi.plugin.platform.model_defaults import undo_defaults_for_gpus
 from vllm_gaudi.plugin.platform.quantized import settle_quantization
 from vllm_gaudi.plugin.platform.recipe_cache import RECIPE_CACHE, enable_recipe_cache
-from vllm_gaudi.plugin.platform.review.parsing import add_retired_flags, keep_bad_flags
+from vllm_gaudi.plugin.platform.review.parsing import USAGE, add_retired_flags, keep_bad_flags
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -59,7 +59,7 @@ class GaudiPlatform(Platform):
         if parser is not None:
             add_device_flag(parser)
             add_retired_flags(parser)
-            if parser.prog.endswith(" serve"):  # a program of the user's may want what is left over
+            if (parser.usage or "").startswith(USAGE):
                 keep_bad_flags(parser)
             parser.set_defaults(shutdown_timeout=SHUTDOWN_SECONDS)
             return

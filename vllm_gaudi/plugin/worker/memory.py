@@ -10,7 +10,7 @@ from vllm.config import CacheConfig, VllmConfig
 from vllm_gaudi.cache.layer import LayerAttention
 from vllm_gaudi.cache.pool import CacheGroup
 from vllm_gaudi.cache.state.layer import LayerState
-from vllm_gaudi.config.settings import Settings
+from vllm_gaudi.config.settings import Settings, current_settings
 from vllm_gaudi.device.base import Device
 from vllm_gaudi.device.card import Card
 from vllm_gaudi.errors import NoRoomError, StartupError, is_out_of_memory
@@ -30,6 +30,7 @@ CPU_CACHE_BYTES = 4 * GIB  # unless one request of full length needs more
 WEIGHT_FLAGS = "Raise --tensor-parallel-size, or use --quantization fp8, a smaller model or a smaller --dtype"
 CACHE_FLAGS = "Lower --gpu-memory-utilization, or --kv-cache-memory-bytes or --num-gpu-blocks-override if set"
 _MOST_UTILIZATION = 0.98
+_INTELS_RESERVE = 0.1  # its default for VLLM_GRAPH_RESERVED_MEM
 _STATE_COPIES = 6  # in float32
 
 
@@ -110,7 +111,8 @@ def utilization_as_intels(device: Device, config: VllmConfig) -> float | None:
     if is_default or cache.kv_cache_memory_bytes or not isinstance(device, Card):
         return None
     free, total = device.memory()
-    equal = min(_MOST_UTILIZATION, ceil(100 * (total - free + device.step_bytes + typed * free) / total) / 100)
+    share = typed if current_settings().reserved_memory else typed * (1 - _INTELS_RESERVE)
+    equal = min(_MOST_UTILIZATION, ceil(100 * (total - free + device.step_bytes + share * free) / total) / 100)
     return equal if equal > typed else None
 
 
@@ -119,7 +121,7 @@ def advice_on_intels(utilization: float | None) -> str:
         return ""
     return (
         " --gpu-memory-utilization is a share of the whole card here, and in Intel's plugin of what the weights leave. "
-        f"For the cache that your value gives there, pass --gpu-memory-utilization {utilization}."
+        f"To come nearest to the cache that your value gives there, pass --gpu-memory-utilization {utilization}."
     )
 
 

@@ -30,13 +30,6 @@ def validate_flags(original: Original, command: object, args: Namespace) -> None
         raise SystemExit(1) from None
 
 
-@patch("vllm.engine.arg_utils:EngineArgs.from_cli_args")
-def from_cli_args(original: Original, kind: type, args: Namespace) -> EngineArgs:
-    flags: EngineArgs = original(kind, args)
-    vars(flags)["retired_flags"] = getattr(args, "retired_flags", [])
-    return flags
-
-
 @patch("vllm.engine.arg_utils:EngineArgs.create_engine_config")
 def create_engine_config(original: Original, flags: EngineArgs, *args: object, **kwargs: object) -> VllmConfig:
     as_typed = copy.copy(flags)

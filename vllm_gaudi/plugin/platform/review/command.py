@@ -17,6 +17,14 @@ def obstacles_of_command(args: argparse.Namespace) -> list[str]:
         obstacles.append(f"VLLM_USE_RUST_FRONTEND: {unsupported('the Rust front end')} Unset it.")
     if getattr(args, "grpc", False) and (args.api_key or vllm.envs.VLLM_API_KEY):
         obstacles.append("--grpc asks for no key, so it cannot be used with --api-key or VLLM_API_KEY.")
+    front_ends = args.api_server_count
+    if args.headless and front_ends:
+        obstacles.append(f"--headless --api-server-count {front_ends}: A headless server has none. Leave one out.")
+    balances_itself = not (args.headless or args.data_parallel_rank is not None or args.data_parallel_external_lb)
+    if front_ends is None and balances_itself and not args.data_parallel_hybrid_lb:
+        front_ends = args.data_parallel_size
+    if vllm.envs.VLLM_ALLOW_RUNTIME_LORA_UPDATING and (front_ends or 0) > 1:
+        obstacles.append("VLLM_ALLOW_RUNTIME_LORA_UPDATING: It needs a single front end. Pass --api-server-count 1.")
     return obstacles
 
 

@@ -13,7 +13,7 @@ from vllm_gaudi.errors import StartupError
 from vllm_gaudi.plugin.platform.review.inc import attach_inc
 from vllm_gaudi.plugin.platform.review.notes import changes_to
 from vllm_gaudi.plugin.platform.review.obstacles import Refused, is_refusal, messages_of, obstacles_in
-from vllm_gaudi.plugin.platform.review.words import Named, default_of, meant_by_vllm, typed_fields
+from vllm_gaudi.plugin.platform.review.words import Named, default_of, mentions, typed_fields
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -24,7 +24,7 @@ _DEVICE = "VLLM_GAUDI_DEVICE"
 
 
 def reviewed_config(flags: "EngineArgs", build: Build) -> "VllmConfig":
-    as_typed = copy.copy(flags)  # vLLM fills in its defaults
+    as_typed = _copy_of(flags)
     try:
         return _attempt(flags, build)
     except Exception as error:
@@ -48,20 +48,36 @@ def _attempt(flags: "EngineArgs", build: Build) -> "VllmConfig":
 
 
 def _all_obstacles(error: Exception | None, flags: "EngineArgs", build: Build) -> list[str]:
-    lines: dict[str, None] = {}
-    while error:
+    seen: set[str] = set()
+    set_aside: list[str] = []
+    lines = []
+    while error and str(error) not in seen:
+        seen.add(str(error))
         obstacles = obstacles_in(error, flags)
         if not isinstance(error, StartupError) and not any(any(obstacle.named) for obstacle in obstacles):
             obstacles = obstacles_in(error, flags, _culprit(error, flags, build))
-        lines.update(dict.fromkeys(obstacle.line for obstacle in obstacles))
-        before = (dict(os.environ), dict(vars(flags)))
+        if not _follows_from(error, set_aside):
+            lines += [obstacle.line for obstacle in obstacles]
         for obstacle in obstacles:
             _set_aside(obstacle.named, flags)
+            set_aside += obstacle.named.fields
         if _DEVICE in str(error):  # the rest can be reviewed without a card
             os.environ[_DEVICE] = "cpu"
-        has_changed = before != (dict(os.environ), vars(flags))
-        error = _error_of(flags, build) if has_changed else None
-    return list(lines)
+        error = _error_of(flags, build)
+    return list(dict.fromkeys(lines))
+
+
+def _follows_from(error: Exception, set_aside: list[str]) -> bool:
+    """Says whether vLLM objects to a default that the review itself has put in."""
+    names = set_aside + ["world_size" for name in set_aside if name.endswith("_parallel_size")]
+    return not isinstance(error, StartupError) and any(mentions(" ".join(messages_of(error)), name) for name in names)
+
+
+def _copy_of(flags: "EngineArgs") -> "EngineArgs":
+    """vLLM fills in its defaults, also within a dict."""
+    own = copy.copy(flags)
+    vars(own).update((name, dict(value)) for name, value in vars(flags).items() if isinstance(value, dict))
+    return own
 
 
 def _set_aside(named: Named, flags: "EngineArgs") -> None:
@@ -72,7 +88,7 @@ def _set_aside(named: Named, flags: "EngineArgs") -> None:
 
 def _error_of(flags: "EngineArgs", build: Build) -> Exception | None:
     try:
-        _attempt(copy.copy(flags), build)
+        _attempt(_copy_of(flags), build)
     except Exception as error:
         return error
     return None
@@ -86,7 +102,7 @@ def _culprit(error: Exception, flags: "EngineArgs", build: Build) -> str | None:
         other = _error_of(without, build)
         if other is None:
             return name
-        is_missed = name in meant_by_vllm(" ".join(messages_of(other)), flags).fields
+        is_missed = mentions(" ".join(messages_of(other)), name)
         if is_refusal(other) and messages_of(other) != messages_of(error) and not is_missed:
             return name
     return None

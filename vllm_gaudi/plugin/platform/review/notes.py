@@ -40,6 +40,5 @@ def changes_to(flags: "EngineArgs") -> list[Change]:
 
 def notes_on(flags: "EngineArgs", config: "VllmConfig | None") -> list[str]:
     """The flags are as they were typed. There is no config if they were refused."""
-    retired = [f"{flag}: No effect; vLLM no longer has it." for flag in getattr(flags, "retired_flags", ())]
     of_flags = [change.note for change in changes_to(flags)]
-    return [*notes_on_variables(), *retired, *of_flags, *(notes_on_inc(flags, config) if config else ())]
+    return [*notes_on_variables(), *of_flags, *(notes_on_inc(flags, config) if config else ())]

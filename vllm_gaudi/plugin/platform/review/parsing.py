@@ -9,6 +9,10 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+from vllm_gaudi.log import logger
+
+USAGE = "vllm serve"  # that of a parser whose bad flags the review reads
+
 # Intel's scripts still pass these. They affected only speed or the log. With each, whether it takes a value.
 _RETIRED = {
     "--disable-log-requests": False,
@@ -32,7 +36,9 @@ def add_retired_flags(parser: argparse.ArgumentParser) -> None:
 
 class _Retired(argparse.Action):
     def __call__(self, parser: object, namespace: argparse.Namespace, values: Any, option: str | None = None) -> None:
-        vars(namespace).setdefault("retired_flags", []).append(" ".join((self.option_strings[0], *values)))
+        note = f"{' '.join((self.option_strings[0], *values))}: No effect; vLLM no longer has it."
+        vars(namespace).setdefault("notes_on_flags", []).append(note)
+        logger.warning("%s", note)
 
 
 def keep_bad_flags(parser: argparse.ArgumentParser) -> None:

@@ -28,10 +28,11 @@ def review_all(args: argparse.Namespace, build: Callable[[EngineArgs], VllmConfi
     """`build` leaves the flags as they are."""
     obstacles = obstacles_of_command(args)
     flags = AsyncEngineArgs.from_cli_args(args)
+    config = None
     try:
-        return Review(obstacles, notes_on(flags, build(flags)))
+        config = build(flags)
     except Refused as refused:
         obstacles += refused.args
     except Exception as error:
         obstacles.append(mistake_in(error, args) or " ".join(f"{type(error).__name__}: {error}".split()))
-    return Review(obstacles, notes_on(flags, None))
+    return Review(obstacles, [*notes_on(flags, config), *getattr(args, "notes_on_flags", ())])

@@ -27,9 +27,12 @@ def named_in(text: str, flags: "EngineArgs") -> Named:
 
 
 def meant_by_vllm(text: str, flags: "EngineArgs") -> Named:
+    return Named([name for name in typed_fields(flags) if mentions(text, name)], variables_in(text))
+
+
+def mentions(text: str, field: str) -> bool:
     """vLLM writes a field's name with dashes, underscores or spaces."""
-    plain = f" {re.sub('[^a-z0-9]+', ' ', text.lower())} "
-    return Named([name for name in typed_fields(flags) if f" {name.replace('_', ' ')} " in plain], variables_in(text))
+    return f" {field.replace('_', ' ')} " in f" {re.sub('[^a-z0-9]+', ' ', text.lower())} "
 
 
 def typed_fields(flags: "EngineArgs") -> list[str]:
