@@ -90,7 +90,6 @@
     --tensor-parallel-size 2 --max-model-len 131072 --max-num-seqs 8 --gpu-memory-utilization 0.55
     --max-num-batched-tokens 1024 --max-cudagraph-capture-size 128 --enable-chunked-prefill --no-enable-prefix-caching
     --enable-auto-tool-choice --tool-call-parser hermes --limit-mm-per-prompt '{"image":16,"video":2}'
-  stops: video input
 
 - source: thediymaker/gaudi-cookbook recipes/Qwen/Qwen3.5-122B-A10B-FP8/recipe.yaml
   model: Qwen3.5-122B-A10B-FP8

@@ -6,7 +6,7 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
-from tests.cli.test_check import check, report_in, run_check, run_check_of_the_model
+from tests.cli.test_check import check, report_in, run_check
 from tests.support.devices import DEVICES
 from tests.support.models import tiny
 from tests.support.processes import Child
@@ -30,7 +30,7 @@ def expected(folder, judge):
 def test_a_sound_server_has_the_references_in_prompts_and_in_decodes(tmp_path):
     (tmp_path / "text").write_text(TEXT, "utf-8-sig", newline="\r\n")
     flags = ("--json", "--enforce-eager", "--perplexity", str(tmp_path / "text"))
-    code, log = check(DEVICES[-1], *flags, run=run_check_of_the_model)
+    code, log = check(DEVICES[-1], *flags)
     assert code == 0, log[-3000:]
     wanted = pytest.approx(expected(*tiny("llama")), rel=1e-4)
     assert perplexities(log)[0] == dict.fromkeys(("reference", "prompts", "decodes"), wanted)
@@ -40,10 +40,7 @@ def test_a_sound_server_has_the_references_in_prompts_and_in_decodes(tmp_path):
 def test_only_the_figure_for_decodes_shows_how_they_multiply_an_fp8_cache(tmp_path):
     (tmp_path / "text").write_text(TEXT)
     flags = ("--json", "--enforce-eager", "--kv-cache-dtype=fp8", "--perplexity", str(tmp_path / "text"))
-    narrow, wide = (
-        perplexities(check(DEVICES[-1], *flags, env={"VLLM_GAUDI_FP8_ATTENTION": on}, run=run_check_of_the_model)[1])[0]
-        for on in "10"
-    )
+    narrow, wide = (perplexities(check(DEVICES[-1], *flags, env={"VLLM_GAUDI_FP8_ATTENTION": on})[1])[0] for on in "10")
     assert narrow["prompts"] == wide["prompts"] != wide["reference"]
     assert narrow["decodes"] != wide["decodes"]
 
@@ -54,7 +51,7 @@ def test_intels_variable_reaches_both_engines_when_they_are_spawned(tmp_path):
     (tmp_path / "inc.json").write_text('{"mode": "QUANTIZE"}')
     env = {"QUANT_CONFIG": str(tmp_path / "inc.json"), "VLLM_WORKER_MULTIPROC_METHOD": "spawn"}
     flags = ("--json", "--enforce-eager", "--perplexity", str(tmp_path / "text"))
-    found, _ = perplexities(check(DEVICES[0], *flags, env=env, run=run_check_of_the_model)[1])
+    found, _ = perplexities(check(DEVICES[0], *flags, env=env)[1])
     assert found["decodes"] == pytest.approx(found["prompts"], rel=1e-5)
     assert found["decodes"] != pytest.approx(found["reference"], rel=1e-4)
 
@@ -64,7 +61,7 @@ def test_a_quantized_checkpoint_is_compared_with_its_original(tmp_path):
     (tmp_path / "text").write_text(TEXT)
     folder, twin = quantized("llama", "awq")
     flags = (folder, "--dtype=float32", "--json", "--enforce-eager", "--perplexity", str(tmp_path / "text"))
-    with Child(DEVICES[0], run_check_of_the_model, *flags, "--reference", tiny("llama")[0]) as child:
+    with Child(DEVICES[0], run_check, *flags, "--reference", tiny("llama")[0]) as child:
         child.result()
         found, _ = perplexities(child.log)
     assert found["reference"] == pytest.approx(expected(*tiny("llama")), rel=1e-4)

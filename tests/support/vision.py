@@ -12,7 +12,7 @@ import torch
 from PIL import Image
 
 from tests.support.families import FAMILIES
-from tests.support.models import BASE, DENSE, EOS, Judge, byte_tokenizer, name_as_published, scratch, vary_weights
+from tests.support.models import BASE, DENSE, EOS, MOE, Judge, byte_tokenizer, name_as_published, scratch, vary_weights
 from tests.support.offline import COUNT
 
 _SIGLIP = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
@@ -48,7 +48,8 @@ def _tokenizer(named, placeholder, others=()):
     tokenizer.pad_token = tokenizer.eos_token
     tokenizer.chat_template = (
         "{% for message in messages %}{% for part in message['content'] %}"
-        f"{{{{ '{placeholder}' if part['type'] == 'image' else part['text'] }}}}"
+        f"{{{{ '{placeholder}' if part['type'] == 'image' else "
+        f"'{placeholder.replace('image', 'video')}' if part['type'] == 'video' else part['text'] }}}}"
         "{% endfor %}{% endfor %}:"
     )
     ids = {f"{name}_id": tokenizer.convert_tokens_to_ids(token) for name, token in named.items()}
@@ -62,7 +63,9 @@ def _qwen(kind, vision):
     size = {"shortest_edge": 4 * 64, "longest_edge": 150 * 64}
     images = transformers.Qwen2VLImageProcessor(patch_size=4, size=size)
     is_older = kind == "qwen2_5_vl"
-    videos = (transformers.Qwen2VLVideoProcessor if is_older else transformers.Qwen3VLVideoProcessor)(patch_size=4)
+    videos = (transformers.Qwen2VLVideoProcessor if is_older else transformers.Qwen3VLVideoProcessor)(
+        patch_size=4, size=size, image_mean=images.image_mean, image_std=images.image_std
+    )
     processor = (transformers.Qwen2_5_VLProcessor if is_older else transformers.Qwen3VLProcessor)(
         images, tokenizer, videos
     )
@@ -121,12 +124,25 @@ def _llava():
     return "llava", {"model_type": "llama"}, vision, ids, transformers.LlavaProcessor(images, tokenizer, **options)
 
 
+def _llama4():
+    import transformers
+
+    others = ["<|image_start|>", "<|image_end|>", "<|tile_x_separator|>", "<|tile_y_separator|>", "<|image|>"]
+    tokenizer, ids = _tokenizer({"image_token": "<|patch|>"}, "<|image|>", others)
+    images = transformers.Llama4ImageProcessor(size={"height": 32, "width": 32}, max_patches=2)
+    processor = transformers.Llama4Processor(images, tokenizer, patch_size=4)
+    widths = {"intermediate_size": 128, "vision_output_dim": 32, "projector_input_dim": 32, "projector_output_dim": 32}
+    vision = {**_SIGLIP, "image_size": 32, "patch_size": 4, **widths}
+    return "llama4", MOE["llama4"][1], vision, {"image_token_index": ids["image_token_id"]}, processor
+
+
 _AUDIO = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "output_proj_dims": 32}
 _LEVELS = {"num_position_embeddings": 16}
 VISION = {
     "smolvlm": _smolvlm,
     "llava": _llava,
     "gemma3": _gemma3,
+    "llama4": _llama4,
     "gemma4": lambda: _gemma4({**FAMILIES["gemma4"][1], "use_bidirectional_attention": "vision"}),
     "gemma4_e4b": lambda: _gemma4(FAMILIES["gemma4_e4b"][1], audio_config=_AUDIO),
     "qwen2_5_vl": lambda: _qwen("qwen2_5_vl", {"fullatt_block_indexes": [1], "window_size": 32}),
@@ -225,10 +241,15 @@ class VisionJudge:
             assert logprobs == pytest.approx(judge.logprobs(tokens, output)[len(tokens) - 1 :], abs=tolerance)
 
 
+def _widened(value):
+    """Llama 4's processor gives 16-bit pixels."""
+    return value.float() if getattr(value, "dtype", None) == torch.bfloat16 else value
+
+
 class _Seeing(Judge):
     def __init__(self, model, inputs):
         super().__init__(model)
-        self.inputs = inputs
+        self.inputs = {name: _widened(each) for name, each in inputs.items()}
 
     def in_dtype(self, dtype):
         return _Seeing(super().in_dtype(dtype).model, self.inputs)

@@ -29,6 +29,8 @@ def main(argv: list[str] | None = None) -> int:
         parser.error("--input, --output and --concurrency need --speed")
     if own.command == "check" and own.reference and own.perplexity is None:
         parser.error("--reference needs --perplexity")
+    if own.command == "check" and own.speed and own.perplexity is not None:
+        parser.error("--perplexity and --speed each need a run of their own")
     for name, value in _QUIET.items():
         os.environ.setdefault(name, value)
     leave_lazy_mode()
@@ -67,13 +69,13 @@ def _parser() -> argparse.ArgumentParser:
 
     checking = commands.add_parser(
         "check",
-        usage="vllm-gaudi check [MODEL] [--perplexity FILE] [--speed [LOAD]] [--json] [flags of vllm serve]",
+        usage="vllm-gaudi check [MODEL] [--perplexity FILE | --speed [LOAD]] [--json] [flags of vllm serve]",
         help="test this machine's device against the CPU",
         description=f"Checks versions, fused kernels and MODEL (default {DEFAULT_MODEL}) against a CPU reference.",
         allow_abbrev=False,
     )
     checking.add_argument("--json", action="store_true", help="print one JSON document, for bug reports")
-    checking.add_argument("--perplexity", type=_text, metavar="FILE", help="also compare perplexities on this text")
+    checking.add_argument("--perplexity", type=_text, metavar="FILE", help="only compare perplexities, on this text")
     checking.add_argument("--reference", metavar="MODEL", help="the 16-bit original of a quantized MODEL, for that")
     checking.add_argument("--speed", action="store_true", help="also time a load's steps, on each path")
     _add_load(checking, "These say which steps --speed times.")

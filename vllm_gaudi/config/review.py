@@ -23,5 +23,7 @@ def _on_buckets(settings: Settings) -> list[str]:
         names = [name for name, value in strategies.items() if value is not None] + ranges
         return [f"{' '.join(names)}: No effect; VLLM_BUCKETING_FROM_FILE sets the buckets."] if names else []
     if settings.bucket_strategy == "exp" and ranges:
-        return [f"{' '.join(ranges)}: No effect; the exp strategy takes no ranges."]
+        return [
+            f"{' '.join(ranges)}: No effect; the exp strategy, or VLLM_EXPONENTIAL_BUCKETING=true, takes no ranges."
+        ]
     return []

@@ -1,6 +1,7 @@
 import logging
 
 import pytest
+import torch
 
 from tests.support.devices import DEVICES
 from tests.support.models import tiny
@@ -19,6 +20,15 @@ def test_the_log_does_not_blame_the_user():
         child.result()
         assert "Asynchronous scheduling" in child.log or "Chunked prefill" in child.log
         assert "Inductor" not in child.log
+
+
+@pytest.mark.parametrize(("dtype", "is_kept"), [(torch.uint8, False), (torch.float16, True)])
+def test_a_load_targets_type_is_no_cause_for_a_warning(dtype, is_kept):
+    drop_untrue_lines()
+    name = "vllm.model_executor.models.utils"
+    message = "Attempted to load weight %s with dtype %s into parameter with dtype %s"
+    record = logging.makeLogRecord({"name": name, "msg": message, "args": ("weight", torch.bfloat16, dtype)})
+    assert bool(logging.getLogger(name).filter(record)) == is_kept
 
 
 @pytest.mark.parametrize(

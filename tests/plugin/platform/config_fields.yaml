@@ -27,6 +27,7 @@
 
 model_config:
   served: >
+    enable_prompt_embeds
     model model_weights runner convert tokenizer tokenizer_mode trust_remote_code dtype seed hf_config hf_text_config
     hf_config_path allowed_local_media_path allowed_media_domains revision code_revision tokenizer_revision
     max_model_len spec_target_max_model_len allow_deprecated_quantization enforce_eager max_logprobs logprobs_mode
@@ -37,7 +38,6 @@ model_config:
   refused:
     +checkpoint_prepare_on_startup: true
     enable_cumem_allocator: true
-    enable_prompt_embeds: true
     -enable_return_routed_experts: true
     +sleep_preserve_parameter_names: [name]
     +enable_trace_replay: true
@@ -72,13 +72,13 @@ model_config.multimodal_config:
       mm_encoder_fp8_scale_path mm_encoder_fp8_scale_save_path mm_encoder_fp8_scale_save_margin
       +mm_encoder_fp8_scale_save_every_wrap
     it only affects speed, and the review sets it back with a note: mm_encoder_tp_mode
-    it needs video: +video_pruning_method
+    it needs --video-pruning-rate: +video_pruning_method
     it needs an encoder cache connector: +allow_missing_mm_embeddings
 
 model_config.multimodal_config.limit_per_prompt:
   served: count width height
   harmless:
-    it needs video or audio: num_frames length
+    it only sizes made-up inputs: num_frames length
     it needs embeddings as input: +allow_embeds
 
 cache_config:

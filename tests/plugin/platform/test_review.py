@@ -71,7 +71,7 @@ def test_one_pass_tells_all(review):
 def refusal_and_what_is_left(folder):
     from vllm import EngineArgs
 
-    flags = EngineArgs(model=folder, tensor_parallel_size=3, enable_prompt_embeds=False, enable_dbo=True)
+    flags = EngineArgs(model=folder, tensor_parallel_size=3, enable_dbo=True)
     with pytest.raises(ValueError, match="3 things") as refused:
         flags.create_engine_config()
     return str(refused.value), os.environ["VLLM_SKIP_WARMUP"], flags.tensor_parallel_size

@@ -32,7 +32,7 @@ def refusal(flags, env=None, device_type=DEVICES[0], command="serve", folder=Non
         ("--quantization bitsandbytes", ["checkpoint in FP8", "--quantization fp8"]),
         ("--runner pooling --enable-lora", ["LoRA for pooling"]),
         ("--mamba-block-size 16 --gdn-prefill-backend triton", ["--mamba-block-size", "--gdn-prefill-backend"]),
-        ("--logits-processors mine:Mine --enable-prompt-embeds", ["logits processors", "prompt embeddings"]),
+        ("--logits-processors mine:Mine --use-fp64-gumbel", ["logits processors", "float64 sampling noise"]),
         (
             "--speculative-config.method=ngram --speculative-config.num_speculative_tokens=2 "
             "--speculative-config.rejection_sample_method=block",

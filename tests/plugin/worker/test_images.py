@@ -3,6 +3,7 @@
 import itertools
 import json
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -20,6 +21,7 @@ from tests.support.quantized import rewritten
 from tests.support.speculation import NGRAMS, by_model
 from tests.support.vision import LIMITS, VISION, VisionJudge, ask, picture, tiny_vision
 from vllm_gaudi.features.images.placing import ImagePlacer
+from vllm_gaudi.plugin.towers.pooled import PooledTower
 
 SQUARE, OTHER_SQUARE, WIDE, TALL = picture(64, 64), picture(64, 64, seed=1), picture(120, 40), picture(70, 130)
 PROMPTS = [
@@ -69,11 +71,10 @@ def assert_served(device_type, name, changes=(), **options):
 
 @pytest.mark.parametrize("name", [name if name == "qwen3_vl" else pytest.param(name, marks=slow) for name in VISION])
 def test_compiled(device_type, name):
-    unpadded = name.startswith("gemma4") and device_type == "hpu"
-    assert assert_served(device_type, name) == unpadded
+    assert not assert_served(device_type, name)
 
 
-@pytest.mark.parametrize("name", ["smolvlm", "gemma3", "gemma4", "gemma4_e4b", "qwen2_5_vl", "qwen3_5"])
+@pytest.mark.parametrize("name", ["smolvlm", "gemma3", "gemma4", "gemma4_e4b", "llama4", "qwen2_5_vl", "qwen3_5"])
 @pytest.mark.cpu_too("gemma3", "qwen2_5_vl")
 def test_eagerly(device_type, name):
     assert_served(device_type, name, **EAGER)
@@ -220,10 +221,9 @@ def test_larger_images_leave_less_memory_for_the_cache():
     ("name", "options", "message"),
     [
         ("gemma3", {"max_num_batched_tokens": 32}, "Raise --max-num-batched-tokens from 32 to 36"),
-        ("qwen3_vl", {"limit_mm_per_prompt": {"video": 1}}, "video input"),
+        ("gemma4", {"limit_mm_per_prompt": {"video": 1}}, "video input"),
         pytest.param("qwen3_vl", MEAN, "the mean is pooled", marks=slow),
         pytest.param("gemma3", {"long_prefill_token_threshold": 20}, "threshold from 20 to 36", marks=slow),
-        pytest.param("gemma4", {"env": {"VLLM_FULL_WARMUP": "1"}}, "cannot be padded", marks=[slow, needs_standin]),
     ],
 )
 def test_refused_at_start_up(name, options, message):
@@ -232,8 +232,21 @@ def test_refused_at_start_up(name, options, message):
         child.assert_refused(message)
 
 
+def open_without_padding(folder, **options):
+    with mock.patch.object(PooledTower, "fits", return_value=False):
+        open_llm(folder, **options)
+
+
+@slow
+@needs_standin
+def test_a_tower_that_cannot_be_padded_says_so():
+    folder = tiny_vision("gemma4")[0]
+    with Child("hpu", open_without_padding, folder, **LIMITS, env={"VLLM_FULL_WARMUP": "1"}) as child:
+        child.assert_refused("cannot be padded")
+
+
 def open_with_a_complex_table(folder, when, **options):
-    """The tower makes its table as it is built, as Llama 4's does, or as it first runs, as Pixtral's does."""
+    """The tower is of a kind that we do not know, and makes its table as it is built, or as it first runs."""
     from vllm.model_executor.models.pixtral import precompute_freqs_cis_2d
     from vllm.model_executor.models.siglip import SiglipVisionModel
 

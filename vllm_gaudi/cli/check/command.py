@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import NamedTuple, TextIO
 
 from vllm_gaudi.cli.check.processes import in_own_process
-from vllm_gaudi.cli.check.results import HEADER, Result, failure
+from vllm_gaudi.cli.check.results import HEADER, Result, failure, progress
 from vllm_gaudi.cli.load import Load
 from vllm_gaudi.errors import NO_VLLM, StartupError
 
@@ -75,7 +75,8 @@ def _checks(serve_flags: list[str], load: Load | None, text: Text | None) -> Ite
             stage = "perplexity"
             from vllm_gaudi.cli.check.perplexity import Perplexity
 
-            perplexity = Perplexity(text.content, model)  # a text that is too short fails before the kernels run
+            yield from Perplexity(text.content, model).measure(engine_args, text.reference)
+            return
         if load:
             stage = "speed"
             from vllm_gaudi.cli.made_up_steps import require_steps_of_a_load
@@ -83,7 +84,7 @@ def _checks(serve_flags: list[str], load: Load | None, text: Text | None) -> Ite
             require_steps_of_a_load(model, bool(engine_args.speculative_config), load)
 
         stage = "device"
-        _progress("Running the kernels")
+        progress("Running the kernels")
         yield from in_own_process(_device_checks)
 
         stage = "model"
@@ -91,35 +92,26 @@ def _checks(serve_flags: list[str], load: Load | None, text: Text | None) -> Ite
         from vllm_gaudi.cli.check.pooling import PoolingCheck
         from vllm_gaudi.cli.check.serving import ServingCheck
 
-        _progress(f"Loading and warming up {engine_args.model}")
+        progress(f"Loading and warming up {engine_args.model}")
         engine = start_engine(engine_args)
         serving = (PoolingCheck if engine.model_config.runner_type == "pooling" else ServingCheck)(engine)
         try:
             yield Result("model", "ok", f"{engine_args.model} in {serving.config.model_config.dtype}")
             stage = "reference"
-            _progress("Loading the reference on the CPU")
+            progress("Loading the reference on the CPU")
             serving.load_reference()
             stage = "serving"
             yield from serving.scenarios()
             yield from serving.adapters(adapters)
-            if text:
-                stage = "perplexity"
-                _progress("Scoring the text")
-                yield perplexity.of_reference(serving.config, text.reference)
-                yield perplexity.in_prompts(engine)
             yield from serving.aftermath()
         finally:
             serving.close()
-
-        if text:
-            _progress("Starting again, to score the text one token a step")
-            yield in_own_process(perplexity.in_decodes, read_serve_flags(serve_flags, DEFAULT_MODEL)[0])
 
         if load:
             stage = "speed"
             from vllm_gaudi.cli.check.speed import check_speed
 
-            _progress(f"Timing the steps of {load}")
+            progress(f"Timing the steps of {load}")
             yield from check_speed(read_serve_flags(serve_flags, DEFAULT_MODEL)[0], load)
     except Exception as error:
         yield failure(stage, error)
@@ -144,7 +136,3 @@ def _device_checks() -> list[Result]:
         *check_packed_kernels(device),
         *check_paths(device),
     ]
-
-
-def _progress(message: str) -> None:
-    print(f"... {message}", file=sys.stderr, flush=True)

@@ -2,6 +2,7 @@
 
 import copy
 import math
+from collections.abc import Iterator
 
 import torch
 from vllm import LLMEngine, SamplingParams
@@ -12,8 +13,9 @@ from vllm.outputs import RequestOutput
 from vllm.tokenizers import cached_tokenizer_from_config
 
 from vllm_gaudi.cli.check.engine import start_engine
+from vllm_gaudi.cli.check.processes import in_own_process
 from vllm_gaudi.cli.check.reference_model import load_reference_model
-from vllm_gaudi.cli.check.results import Result, Status
+from vllm_gaudi.cli.check.results import Result, Status, progress
 from vllm_gaudi.errors import StartupError
 from vllm_gaudi.plugin.compat.settled import of_type, present
 
@@ -38,8 +40,21 @@ class Perplexity:
             raise StartupError(f"The text has {len(tokens)} tokens, and --perplexity needs {WINDOWS * _FEWEST_TOKENS}.")
         self.windows = [start + tokens[number * length :][:length] for number in range(WINDOWS)]
 
+    def measure(self, engine_args: EngineArgs, original: str | None) -> Iterator[Result]:
+        for_decodes = copy.deepcopy(engine_args)
+        progress(f"Loading and warming up {engine_args.model}")
+        engine = start_engine(engine_args)
+        try:
+            progress("Scoring the text")
+            yield self._of_reference(engine.vllm_config, original)
+            yield self._compared("perplexity, prompts", engine)
+        finally:
+            engine.engine_core.shutdown()
+        progress("Starting again, to score the text one token a step")
+        yield in_own_process(self._in_decodes, for_decodes)
+
     @torch.no_grad()
-    def of_reference(self, config: VllmConfig, original: str | None) -> Result:
+    def _of_reference(self, config: VllmConfig, original: str | None) -> Result:
         if original:
             trusts = config.model_config.trust_remote_code
             config = copy.copy(config)
@@ -53,12 +68,11 @@ class Perplexity:
         is_rounded = config.model_config.model_arch_config.quantization_config
         advice = "It has the checkpoint's rounded weights. Name the 16-bit original in --reference." * bool(is_rounded)
         scope = f"{WINDOWS} windows of {len(self.windows[0])} tokens"
-        return Result("perplexity, reference", "ok", f"{self.expected:.3f} in transformers, on {scope}", advice)
+        if len(self.windows[0]) < WINDOW_TOKENS // 2:
+            advice += " So few tokens give a rough figure. A text of 4,096 tokens and a context of 512 are enough."
+        return Result("perplexity, reference", "ok", f"{self.expected:.3f} in transformers, on {scope}", advice.strip())
 
-    def in_prompts(self, engine: LLMEngine) -> Result:
-        return self._compared("perplexity, prompts", engine)
-
-    def in_decodes(self, engine_args: EngineArgs) -> Result:
+    def _in_decodes(self, engine_args: EngineArgs) -> Result:
         """Steps that take one token of each prompt run as decodes do. That is a setting of the whole engine."""
         engine_args.long_prefill_token_threshold = 1
         engine_args.enable_chunked_prefill = True

@@ -1,5 +1,6 @@
 """Defines one line of the report, and the table that such lines make."""
 
+import sys
 from dataclasses import dataclass
 from typing import Literal
 
@@ -23,6 +24,10 @@ class Result:
 
 
 HEADER = f"{'CHECK':<24}{'STATE':<6}DETAIL"
+
+
+def progress(message: str) -> None:
+    print(f"... {message}", file=sys.stderr, flush=True)
 
 
 def compared(name: str, error: float, tolerance: float, advice: str) -> Result:

@@ -28,7 +28,7 @@ class Accounts:
             ("Largest step", self.step_bytes, ""),
             ("KV cache", self.kv_cache_bytes, on_cache),
             ("Unused", self.unused_bytes, "VLLM_GRAPH_RESERVED_MEM, or what the cache's size leaves"),
-            ("Allowed", self.allowed_bytes, "by --gpu-memory-utilization"),
+            ("Allowed", self.allowed_bytes, "by --gpu-memory-utilization, which is a share of the whole card"),
             ("On the host", self.host_bytes, "for the KV connector, for each card"),
         )
         return [f"  {name:<14}{gib(size):>11}  {remark}".rstrip() for name, size, remark in entries if size]

@@ -9,13 +9,13 @@ from vllm_gaudi.cli.plan.speed_report import SpeedReport
 SOFTWARE = "1.24"
 ASSUMPTIONS = (
     f"Gaudi software {SOFTWARE} or later, with each fused kernel that no variable turns off.",
-    "All of the card's memory is free, and recipes and the kernels' workspace fit in the reserve.",
+    "All of the card's memory is free, and compiled graphs and their workspace fit in what is not allowed.",
     "The checkpoint holds what its config says, and quantizes each layer that the config does not exempt.",
-    "A drafter's head shares the target's embeddings and output layer, where their shapes agree.",
-    "A tower that calls torch's own attention holds all of its scores at once. A card may need less.",
+    "If there is a drafter, it shares the target's embeddings and output layer, where their shapes agree.",
+    "If an image tower calls torch's own attention, that holds all its scores at once. A card may need less.",
     "The tokenizer, adapters and parsers that the flags name are sound, and the host has room. Neither is looked at.",
     "No layer has the large biases for which it would keep its cache out of FP8.",
-    "The zero-residual wrapper stays. Where it steps back, each shape compiles the layer twice.",
+    "The first layer shares the others' graphs. If a start finds that it cannot, warm-up compiles twice as much.",
 )
 
 
@@ -73,7 +73,7 @@ class Report:
     def _of_fit(self, cards: str) -> list[str]:
         requests = f"{self.kv_cache_tokens / self.max_model_len:.1f} requests of {self.max_model_len:,}"
         return [
-            f"It is served, and fits on {cards}. On the fullest card:",
+            f"It would start, and fits on {cards}. On the fullest card:",
             *self.accounts.lines(f"{self.kv_cache_tokens:,} tokens, or {requests}", self.snapshots),
             f"Warm-up runs {self.shapes:,} shapes.",
             *(
@@ -84,7 +84,7 @@ class Report:
 
     def _of_misfit(self, cards: str) -> list[str]:
         lines = [
-            f"It is served, but does not fit on {cards}. {self.reason}",
+            f"Its settings are supported, but it does not fit on {cards}. {self.reason}",
             f"The weights take {gib(self.accounts.weights_bytes)} of the fullest card.",
         ]
         for option in self.alternatives:

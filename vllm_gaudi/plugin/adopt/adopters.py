@@ -16,6 +16,7 @@ from vllm_gaudi.model.layer_inputs import has_other_layer_inputs
 from vllm_gaudi.ops.bounds import BOUND
 from vllm_gaudi.plugin.adopt.adopter import type_name
 from vllm_gaudi.plugin.adopt.attention import ATTENTION
+from vllm_gaudi.plugin.adopt.complex_rotary import COMPLEX_ROTARIES
 from vllm_gaudi.plugin.adopt.latent import LATENT
 from vllm_gaudi.plugin.adopt.moe import EXPERTS
 from vllm_gaudi.plugin.adopt.norm_and_rotary import (
@@ -46,6 +47,7 @@ ADOPTERS = (
     LATENT,
     TOWER_ATTENTION,
     TOWER_ROTARY,
+    *COMPLEX_ROTARIES,
     PADDING_POSITIONS,
     MAMBA2,
     DELTA_NET,

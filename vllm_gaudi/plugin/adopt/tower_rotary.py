@@ -1,6 +1,6 @@
 """Works a tower's rotary angles in transformers' own code out on the host, in float32.
 
-From transformers 5.19 on, that code has cost Gemma 4 accuracy on a card. Its tower makes the host wait in any case.
+From transformers 5.19 on, that code has cost Gemma 4 accuracy on a card.
 """
 
 import copy

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, ClassVar, cast
 
 from vllm_gaudi.plugin.compat.settled import present
-from vllm_gaudi.plugin.compat.version import Arrival, ArrivalReader, Version
+from vllm_gaudi.plugin.compat.version import Arrival, ArrivalReader, Embeddings, Version
 
 if TYPE_CHECKING:
     import torch
@@ -42,8 +42,9 @@ class _Arrivals:
             self.unfinished.pop(request_id, None)
         for new in output.scheduled_new_reqs:
             params = present(new.sampling_params or new.pooling_params)
-            prompt = present(new.prompt_token_ids)
-            arrival = Arrival(new.req_id, prompt, len(prompt), params, new.lora_request, new.mm_features)
+            given = None if new.prompt_embeds is None else Embeddings(0, new.prompt_embeds, new.prompt_is_token_ids)
+            prompt = new.prompt_token_ids or [0] * len(present(given).values)
+            arrival = Arrival(new.req_id, prompt, len(prompt), params, new.lora_request, new.mm_features, given)
             self.unfinished[new.req_id] = arrival._replace(token_ids=())
             yield arrival
         cached = output.scheduled_cached_reqs
@@ -57,6 +58,7 @@ class ThisVersion(Version):
     required_environment: ClassVar[Mapping[str, str]] = {"VLLM_USE_V2_MODEL_RUNNER": "0"}
     serve_flags_module = "vllm.entrypoints.openai.cli_args"
     image_cache_chooser = "vllm.multimodal.registry:MultiModalRegistry._get_cache_type"
+    chat_parser = "vllm.entrypoints.chat_utils"
     key_middleware = "vllm.entrypoints.serve.utils.server_utils"
     admission_limit = "max_num_running_reqs"
     host_page_count = "num_blocks"

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from vllm_gaudi.plugin.compat.settled import present
-from vllm_gaudi.plugin.compat.version import Arrival, ArrivalReader, Version
+from vllm_gaudi.plugin.compat.version import Arrival, ArrivalReader, Embeddings, Version
 
 if TYPE_CHECKING:
     import torch
@@ -40,8 +40,11 @@ def _arrivals(output: SchedulerOutput) -> Iterator[Arrival]:
     """A request that resumes arrives as a new one."""
     for new in output.scheduled_new_reqs:
         params = present(new.sampling_params or new.pooling_params)
-        prompt_length = len(present(new.prompt_token_ids))
-        yield Arrival(new.req_id, new.prefill_token_ids, prompt_length, params, new.lora_request, new.mm_features)
+        given = None
+        if new.prompt_embeds is not None:
+            given = Embeddings(new.prompt_embeds_offset, new.prompt_embeds, new.prompt_is_token_ids)
+        length = given.first + len(given.values) if given else len(present(new.prompt_token_ids))
+        yield Arrival(new.req_id, new.prefill_token_ids, length, params, new.lora_request, new.mm_features, given)
 
 
 class ThisVersion(Version):
@@ -49,6 +52,7 @@ class ThisVersion(Version):
     serve_flags_module = "vllm.entrypoints.common.cli_args"
     grouped_norm_types = ("vllm.model_executor.models.k2_horizon.K2HorizonRMSNorm",)
     image_cache_chooser = "vllm.multimodal.cache.factories:_get_cache_type"
+    chat_parser = "vllm.renderers.chat_utils.content_parser"
     key_middleware = "vllm.entrypoints.serve.middleware.authenticate"
     admission_limit = "max_num_active_reqs"
     host_page_count = "num_chunks"

@@ -20,6 +20,14 @@ if TYPE_CHECKING:
     from vllm.v1.outputs import ModelRunnerOutput
 
 
+class Embeddings(NamedTuple):
+    """They stand for a prompt's tokens from the `first` on, but for those that are marked as tokens."""
+
+    first: int
+    values: torch.Tensor
+    is_token: Sequence[bool] | None
+
+
 class Arrival(NamedTuple):
     """It is a request that starts or resumes."""
 
@@ -29,6 +37,7 @@ class Arrival(NamedTuple):
     params: SamplingParams | PoolingParams  # for sampling or for pooling
     lora_request: LoRARequest | None
     mm_features: Sequence[MultiModalFeatureSpec]
+    embeddings: Embeddings | None = None
 
 
 ArrivalReader = Callable[["SchedulerOutput"], Iterator[Arrival]]
@@ -48,6 +57,7 @@ class Version(ABC):
 
     # Where the targets of patches and rules are.
     image_cache_chooser: ClassVar[str]
+    chat_parser: ClassVar[str]  # the module that loads a chat's prompt embeddings
     key_middleware: ClassVar[str]  # the module of `AuthenticationMiddleware`
     admission_limit: ClassVar[str]  # the scheduler's bound on running requests
     host_page_count: ClassVar[str]  # that attribute of `CPUOffloadingSpec`

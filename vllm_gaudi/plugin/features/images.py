@@ -25,7 +25,7 @@ from vllm_gaudi.features.images.axes import AxisPositions, RequestShifts
 from vllm_gaudi.features.images.model import IMAGE_EMBEDDINGS, IS_IMAGE, ModelWithImages
 from vllm_gaudi.features.images.placing import IMAGE_FLAGS, ImagePlacer, RequestImages
 from vllm_gaudi.features.images.pool import ImagePool
-from vllm_gaudi.features.images.tower import Image
+from vllm_gaudi.features.images.tower import Image, Tower
 from vllm_gaudi.log import logger
 from vllm_gaudi.model.layer_inputs import Deepstack, owner_of_deepstack
 from vllm_gaudi.model.regions import CompiledModel, decoder_layers
@@ -38,6 +38,7 @@ from vllm_gaudi.plugin.features.feature import Assembly, Feature, Setup
 from vllm_gaudi.plugin.platform.images import COMPLEX_TOWER, TEXT_ALONE, takes_media
 from vllm_gaudi.plugin.towers.choose import choose_tower
 from vllm_gaudi.plugin.towers.complex_numbers import RefusingComplexNumbers
+from vllm_gaudi.plugin.towers.framed import FramedTower
 from vllm_gaudi.step.types import Request
 
 _UNPADDED = "This model's image tower cannot be padded to sizes that are known beforehand"
@@ -109,7 +110,8 @@ def _build_pool(
         for layer in decoder_layers(model, holds_tower_attention):
             layer.forward = compiler.compile(layer.forward)
 
-    pool = ImagePool(tower, budget.encoder_cache_size, sample.shape[1], dtype_of(config.model_config), device)
+    with_video: Tower = FramedTower(tower) if "video" in budget.mm_max_toks_per_item else tower
+    pool = ImagePool(with_video, budget.encoder_cache_size, sample.shape[1], dtype_of(config.model_config), device)
     return pool, sample
 
 
@@ -122,7 +124,7 @@ def _refuse_other_designs(model: nn.Module, config: VllmConfig, budget: MultiMod
     knows_axes = rotaries and all(hasattr(layer, "column_axes") for layer in rotaries)
     refuse_any(
         {
-            **{f"{name} input {TEXT_ALONE}": name != "image" for name in budget.mm_max_toks_per_item},
+            **{f"{name} input {TEXT_ALONE}": name not in ("image", "video") for name in budget.mm_max_toks_per_item},
             f"images in an encoder {TEXT_ALONE}": encoder_layers(model),
             COMPLEX_TOWER: any(table.is_complex() and not table.is_cpu for table in model.buffers()),
             f"images with this model's multi-axis positions {TEXT_ALONE}": config.model_config.uses_mrope

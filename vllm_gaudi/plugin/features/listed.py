@@ -8,6 +8,7 @@ from vllm_gaudi.plugin.features.nixl import Nixl
 from vllm_gaudi.plugin.features.offload import Offload
 from vllm_gaudi.plugin.features.pipeline import Pipeline
 from vllm_gaudi.plugin.features.pooling import Pooling
+from vllm_gaudi.plugin.features.prompt_embeddings import PromptEmbeddings
 from vllm_gaudi.plugin.features.replicas import Replicas
 from vllm_gaudi.plugin.features.sampling import Sampling
 from vllm_gaudi.plugin.features.speculation import Speculation
@@ -16,6 +17,7 @@ from vllm_gaudi.plugin.features.speculation import Speculation
 FEATURES: tuple[type[Feature], ...] = (
     Pooling,
     Images,
+    PromptEmbeddings,
     LongRope,
     Lora,
     Pipeline,

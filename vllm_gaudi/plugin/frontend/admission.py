@@ -18,6 +18,7 @@ from vllm_gaudi.plugin.frontend import limits
 from vllm_gaudi.plugin.frontend.grammar_trial import trials_of
 from vllm_gaudi.plugin.frontend.pooling_options import validate_pooling
 from vllm_gaudi.plugin.frontend.prompt import separate_images, validate_prompt
+from vllm_gaudi.plugin.frontend.prompt_embeddings import settle_embeddings
 from vllm_gaudi.plugin.frontend.refusal import refusal
 from vllm_gaudi.plugin.frontend.request_options import validate, validate_text
 from vllm_gaudi.plugin.frontend.transfer_params import checked_extra_args
@@ -41,10 +42,15 @@ def admit(
     request = _processed(processor, plain, process)
 
     final = present(request.sampling_params)
-    prompt_length = len(present(request.prompt_token_ids))
+    if request.prompt_embeds is not None:
+        settle_embeddings(request, processor.model_config)
+    prompt_length = len(request.prompt_token_ids or present(request.prompt_embeds))
     final.structured_outputs = grammar
     if final.n > 1 and final.n * prompt_length > limits.MAX_COPIED_TOKENS:
         raise refusal("n", f"times the prompt's tokens may be at most {limits.MAX_COPIED_TOKENS}")
+    embedded_bytes = 0 if request.prompt_embeds is None else request.prompt_embeds.nbytes
+    if final.n > 1 and final.n * embedded_bytes > limits.MAX_COPIED_BYTES:
+        raise refusal("n", f"times the bytes of prompt_embeds may be at most {limits.MAX_COPIED_BYTES}")
     model = processor.model_config
     validate(final, model.get_vocab_size())
     # vLLM 0.26.0 never ends a request that is short of its min_tokens, even when the context is full.
@@ -85,10 +91,11 @@ def check_sendable(name: str, value: object) -> None:
 
 def _check_wire_form(request: EngineCoreRequest) -> None:
     """A request that the engine cannot decode kills the thread that reads all requests."""
-    for kind in set(map(type, present(request.prompt_token_ids))):
+    for kind in set(map(type, request.prompt_token_ids or ())):
         if kind is bool or not issubclass(kind, Integral):
             raise refusal("prompt", f"holds a token id of type {kind.__name__}")
-    request = msgspec.structs.replace(request, prompt_token_ids=None, mm_features=None)  # these travel in other ways
+    # These travel in other ways.
+    request = msgspec.structs.replace(request, prompt_token_ids=None, prompt_embeds=None, mm_features=None)
     try:
         _DECODER.decode(MsgpackEncoder().encode(request))
     except _UNSENDABLE as error:

@@ -21,4 +21,7 @@ class MediaBudget:
         with self._lock:
             self._pixels += count
             if self._pixels > limits.MAX_PIXELS_OF_CHAT:
-                raise refusal("messages", f"may have at most {limits.MAX_PIXELS_OF_CHAT} pixels in all their images")
+                raise refusal(
+                    "messages",
+                    f"may have at most {limits.MAX_PIXELS_OF_CHAT} pixels in all their images and kept frames",
+                )

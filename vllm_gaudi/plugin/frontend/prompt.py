@@ -1,6 +1,6 @@
 """Checks a processed prompt and its images."""
 
-from itertools import pairwise
+from itertools import compress, pairwise
 
 from vllm.exceptions import VLLMValidationError
 from vllm.multimodal.inputs import PlaceholderRange
@@ -12,10 +12,12 @@ from vllm_gaudi.plugin.frontend.refusal import refusal
 def validate_prompt(request: EngineCoreRequest, vocabulary: int) -> None:
     if request.resumable:
         raise VLLMValidationError("Streaming input is not supported by vllm_gaudi.")
-    if request.prompt_token_ids is None:
-        raise refusal("prompt_embeds", "is not supported by vllm_gaudi")
-    ids = request.prompt_token_ids
+    ids = request.prompt_token_ids or []
+    if request.prompt_is_token_ids:
+        ids = list(compress(ids, request.prompt_is_token_ids))
     if request.mm_features:
+        if any(feature.modality == "prompt_embeds" for feature in request.mm_features):
+            raise refusal("prompt_embeds", "cannot be a part of a chat with a model that takes images")
         ids = list(ids)
         for feature in request.mm_features:
             for first, last in feature.mm_position.extract_embeds_range():

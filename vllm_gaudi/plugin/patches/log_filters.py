@@ -13,8 +13,14 @@ def _misses_torchcodec(record: logging.LogRecord) -> bool:
     return any(isinstance(each, ModuleNotFoundError) and each.name == "torchcodec" for each in record.args or ())
 
 
+def _takes_a_load_target_for_a_weight(record: logging.LogRecord) -> bool:
+    """A quantized layer's load target is of bytes and holds nothing, so a weight need not have its type."""
+    return "into parameter with dtype" in str(record.msg) and record.getMessage().endswith("torch.uint8")
+
+
 _UNTRUE = {
     "vllm.config.vllm": _blames_the_user_for_inductor,
+    "vllm.model_executor.models.utils": _takes_a_load_target_for_a_weight,
     "vllm.utils.import_utils": _misses_torchcodec,
 }
 

@@ -75,9 +75,11 @@ def prepare_vllm(device: str) -> None:
 
 def say_what_runs(device: str) -> None:
     software = f"Gaudi software {bridge_version()}" if bridge_installed() else "no Gaudi software"
-    cards = ", ".join(card_types()) or "none found"
+    cards = ", ".join(card_types()) or "none"
     versions = (metadata.version("vllm-gaudi"), metadata.version("vllm"))
-    logger.info("This is vllm_gaudi %s on vLLM %s, with %s. Cards: %s.", *versions, software, cards)
+    logger.info(
+        "This is vllm_gaudi %s on vLLM %s, with %s. Cards that the driver lists: %s.", *versions, software, cards
+    )
     if device == "hpu" and (too_old := old_software_warning()):
         logger.warning(too_old)
     if device == "cpu" and current_settings().device == "cpu":

@@ -1,4 +1,4 @@
-"""Defines what a multimodal model may be asked for. Of all media, only images are served."""
+"""Defines what a multimodal model may be asked for. Images are served, and video where it is a row of images."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from vllm.config import ModelConfig, VllmConfig
 
-_OTHER_MEDIA = ("video", "audio")
+VIDEO_GRID = "video_grid_thw"  # among a video's inputs: its frames, and the patches of each
 _UNSUPPORTED_FLAGS = (
     *("enable_mm_embeds", "mm_encoder_only", "mm_encoder_attn_backend", "mm_encoder_attn_dtype"),
     *("skip_mm_profiling", "video_pruning_rate"),
@@ -21,8 +21,18 @@ def turn_off_other_media(model_config: ModelConfig) -> None:
     from vllm.config.multimodal import AudioDummyOptions, VideoDummyOptions
 
     if media := model_config.multimodal_config:
-        media.limit_per_prompt.setdefault("video", VideoDummyOptions(count=0, num_frames=None, width=None, height=None))
+        if not takes_frames_as_images(model_config):
+            no_video = VideoDummyOptions(count=0, num_frames=None, width=None, height=None)
+            media.limit_per_prompt.setdefault("video", no_video)
         media.limit_per_prompt.setdefault("audio", AudioDummyOptions(count=0, length=None))
+
+
+def takes_frames_as_images(model_config: ModelConfig) -> bool:
+    """These are the signs of the Qwen-VL line. Other towers mix a video's frames, or give it positions of their own."""
+    config = model_config.hf_config
+    has_tokens = hasattr(config, "video_token_id") and hasattr(config, "vision_start_token_id")
+    has_frames = hasattr(getattr(config, "vision_config", None), "temporal_patch_size")
+    return has_tokens and has_frames and model_config.get_multimodal_config().get_limit_per_prompt("image") > 0
 
 
 def takes_media(model_config: ModelConfig) -> bool:
@@ -41,9 +51,11 @@ def runs_in_transformers_code(model_config: ModelConfig) -> bool:
 def unsupported_media(config: VllmConfig) -> dict[str, object]:
     model = config.model_config
     media = model.get_multimodal_config()
+    to_zero = "(--limit-mm-per-prompt) (set its count to 0)"
+    has_other_video = media.get_limit_per_prompt("video") and not takes_frames_as_images(model)
     asked = {
-        f"{name} input (--limit-mm-per-prompt) (set its count to 0)": media.get_limit_per_prompt(name)
-        for name in _OTHER_MEDIA
+        f"video input, other than beside images in the Qwen-VL line {to_zero}": has_other_video,
+        f"audio input {to_zero}": media.get_limit_per_prompt("audio"),
     }
     if not media.get_limit_per_prompt("image"):
         return {**asked, "--enable-mm-embeds": media.enable_mm_embeds}

@@ -54,6 +54,7 @@ def _of_speculation(config: "VllmConfig") -> dict[str, object]:
 def _of_pooling(config: "VllmConfig") -> dict[str, object]:
     return {
         "late-interaction scoring": config.model_config.score_type == "late-interaction",
+        "prompt embeddings for pooling models (--enable-prompt-embeds)": config.model_config.enable_prompt_embeds,
         "LoRA for pooling models (--enable-lora)": config.lora_config,
         "speculative decoding for pooling models (--speculative-config)": config.speculative_config,
     }

@@ -99,7 +99,6 @@ FIELDS: dict[str, dict[str, Refusal]] = {
         "checkpoint_prepare_on_startup": Refusal("checkpoints of the process (--checkpoint-prepare-on-startup)"),
         "sleep_preserve_parameter_names": Refusal("keeping some weights in sleep (--sleep-preserve-parameter-names)"),
         "enable_cumem_allocator": Refusal("CUDA's allocator (--enable-cumem-allocator)"),
-        "enable_prompt_embeds": Refusal("prompt embeddings (--enable-prompt-embeds)"),
         "enable_return_routed_experts": _ROUTED_EXPERTS,
         "enable_trace_replay": Refusal("trace replay (--enable-trace-replay)"),
         "masked_token_ids": Refusal("masking tokens for all requests (--masked-token-ids)"),

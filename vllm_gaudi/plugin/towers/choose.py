@@ -12,6 +12,7 @@ from vllm_gaudi.device.base import Device
 from vllm_gaudi.plugin.compat import vllm_version
 from vllm_gaudi.plugin.compat.settled import present
 from vllm_gaudi.plugin.towers.padded import PaddedTower
+from vllm_gaudi.plugin.towers.pooled import PooledTower
 from vllm_gaudi.plugin.towers.tiled import TiledTower
 from vllm_gaudi.plugin.towers.whole import Sample, WholeTower
 
@@ -26,6 +27,8 @@ def choose_tower(
     samples = _samples(processor)
     if TiledTower.fits(samples):
         return TiledTower(model, samples, device)
+    if device.compiles_per_shape and PooledTower.fits(model, samples[0]):
+        return PooledTower(model, samples, device, most_tokens)
     if device.compiles_per_shape and PaddedTower.fits(model, samples[0]):
         return PaddedTower(model, samples, device, most_tokens)
     return WholeTower(model, samples, device)

@@ -26,6 +26,8 @@ class Sample(NamedTuple):
 
 
 class WholeTower:
+    pads = False  # whether padding may follow an image's embeddings
+
     def __init__(self, model: SupportsMultiModal, samples: Sequence[Sample], device: Device) -> None:
         """`samples` are of different forms, and the last is the largest."""
         self._model = model
@@ -48,7 +50,8 @@ class WholeTower:
         """Gives the embeddings of the smallest sample."""
         launch = self.samples()[0]
         embeddings = launch.run()
-        refuse_any({f"a tower whose embeddings are not one a token {TEXT_ALONE}": len(embeddings) != launch.tokens})
+        is_whole = len(embeddings) == launch.tokens or (self.pads and len(embeddings) > launch.tokens)
+        refuse_any({f"a tower whose embeddings are not one a token {TEXT_ALONE}": not is_whole})
         return embeddings
 
     def _embed(self, data: MultiModalKwargsItem) -> Tensor:

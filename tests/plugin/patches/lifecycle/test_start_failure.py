@@ -30,7 +30,7 @@ def assert_short(log, cause):
 @pytest.mark.parametrize(
     ("flags", "env", "cause"),
     [
-        pytest.param("--enable-prompt-embeds", {}, "does not support prompt embeddings", id="ours, in the front end"),
+        pytest.param("--use-fp64-gumbel", {}, "does not support float64 sampling", id="ours, in the front end"),
         pytest.param("--max-num-seqs 1000", {}, "max_num_seqs (1000)", id="vLLM's, in the front end"),
         pytest.param("--enable-auto-tool-choice", {}, "--tool-call-parser", id="vLLM's, in the parser"),
         pytest.param("--kv-cache-memory-bytes 20000", {}, "raise that flag", id="vLLM's, in the engine"),

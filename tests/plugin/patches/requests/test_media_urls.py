@@ -98,12 +98,13 @@ def fetch_other_kinds():
     from vllm.multimodal.media import MediaConnector
 
     connector = MediaConnector()
-    for kind, fetch in (("audio", connector.fetch_audio), ("video", connector.fetch_video)):
-        with pytest.raises(VLLMValidationError, match=f"{kind} is not supported"):
-            fetch(f"data:{kind}/mp4;base64,AAAA")
+    with pytest.raises(VLLMValidationError, match="audio is not supported"):
+        connector.fetch_audio("data:audio/mp4;base64,AAAA")
+    with pytest.raises(VLLMValidationError, match="public"):
+        connector.fetch_video("http://127.0.0.1:1/video.mp4")
 
 
-def test_audio_and_video_are_refused_unread(in_patched_vllm):
+def test_audio_is_refused_unread_and_a_videos_url_must_be_public(in_patched_vllm):
     in_patched_vllm(fetch_other_kinds)
 
 

@@ -10,6 +10,7 @@ MODULES = (
     "left_out_towers",
     "no_mtp_layers",
     "other_stages",
+    "real_rotary",
     "saved_embedders",
     "state_blocks",
     "ungated_experts",

@@ -9,9 +9,7 @@ from collections.abc import Callable
 import torch
 from torch import nn
 
-from vllm_gaudi.errors import unsupported
 from vllm_gaudi.plugin.patches.patch import patch
-from vllm_gaudi.plugin.platform.images import TEXT_ALONE
 
 _ROTARY = "vllm.model_executor.layers.rotary_embedding"
 
@@ -23,8 +21,6 @@ def _build_on_host(original: Callable[..., None], layer: nn.Module, *args: objec
         return
     with torch.device("cpu"):
         original(layer, *args, **kwargs)
-    if any(table.is_complex() for table in layer.buffers()):
-        raise unsupported(f"a tower that computes with complex numbers, on a card {TEXT_ALONE}")
     layer.to(device)
 
 

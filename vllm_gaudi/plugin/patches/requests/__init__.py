@@ -12,6 +12,7 @@ MODULES = (
     "image_errors",
     "image_keys",
     "image_resending",
+    "saved_embeddings",
     "bad_words",
     "admission_turns",
     "adapter_loading",

@@ -1,4 +1,4 @@
-"""Gives a 400 for an image that cannot be read or processed, and for a request's own options for the processor.
+"""Gives a 400 for an image or video that cannot be read or processed, and checks a request's options for that.
 
 PIL and the processors raise errors of many types, and both versions answer most with a 500. A request's options can
 give images a size that was not warmed up, or that the tower does not take, which would end the engine. And its options
@@ -6,31 +6,53 @@ for reading a file are not in the image's hash, so the next request would get th
 """
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
+from vllm.config import VllmConfig
 from vllm.exceptions import VLLMValidationError
+from vllm.multimodal import MULTIMODAL_REGISTRY
 from vllm.multimodal.media import ImageMediaIO, MediaWithBytes
 
 from vllm_gaudi.errors import is_out_of_memory
-from vllm_gaudi.plugin.frontend.refusal import refusal
+from vllm_gaudi.plugin.frontend.companion import companion
+from vllm_gaudi.plugin.frontend.processor_options import check_options, require_warm_sizes
 from vllm_gaudi.plugin.patches.patch import Original, patch
 
 
 @patch("vllm.renderers.base:BaseRenderer._process_multimodal")
 def process(
     original: Original,
-    renderer: object,
+    renderer: Any,
     prompt: object,
-    mm_data: object,
+    mm_data: Mapping[str, object],
     mm_uuids: object,
     mm_processor_kwargs: object,
     *args: object,
     **kwargs: object,
 ) -> object:
     if mm_processor_kwargs:
-        raise refusal("mm_processor_kwargs", "cannot be set by a request. The server takes --mm-processor-kwargs")
+        check_options(mm_processor_kwargs)
     with _as_the_clients_error("The prompt and its images cannot be processed"):
-        return original(renderer, prompt, mm_data, mm_uuids, mm_processor_kwargs, *args, **kwargs)
+        inputs = original(renderer, prompt, mm_data, mm_uuids, mm_processor_kwargs, *args, **kwargs)
+    if mm_processor_kwargs or "video" in mm_data:
+        require_warm_sizes(inputs, companion(renderer, "most_tokens", lambda: _most_image_tokens(renderer.config)))
+    return inputs
+
+
+def _most_image_tokens(config: VllmConfig) -> int:
+    from vllm.multimodal.encoder_budget import MultiModalBudget
+
+    return MultiModalBudget(config, MULTIMODAL_REGISTRY).mm_max_toks_per_item.get("image", 0)
+
+
+def _load_video(original: Original, *args: object) -> object:
+    with _as_the_clients_error("A video cannot be read"):
+        return original(*args)
+
+
+video_file = patch("vllm.multimodal.media:VideoMediaIO.load_bytes")(_load_video)
+video_frames = patch("vllm.multimodal.media:VideoMediaIO.load_base64")(_load_video)
 
 
 @patch("vllm.multimodal.media:ImageMediaIO.load_bytes")

@@ -12,12 +12,13 @@ from collections.abc import Iterator
 import aiohttp
 from PIL import Image
 from vllm.exceptions import VLLMUnprocessableEntityError, VLLMValidationError
-from vllm.multimodal.media import MediaConnector, MediaIO
+from vllm.multimodal.media import MediaConnector, MediaIO, VideoMediaIO
 
 from vllm_gaudi.plugin.frontend.companion import companion
 from vllm_gaudi.plugin.frontend.fetching import PublicConnection
 from vllm_gaudi.plugin.frontend.media_budget import MediaBudget
 from vllm_gaudi.plugin.frontend.refusal import refusal
+from vllm_gaudi.plugin.frontend.videos import decoded_pixels
 from vllm_gaudi.plugin.patches.patch import Original, patch
 
 _CONNECTOR = "vllm.multimodal.media.connector:MediaConnector"
@@ -54,6 +55,13 @@ def count_pixels(original: Original, media_io: MediaIO, data: bytes) -> object:
     return original(media_io, data)
 
 
+@patch("vllm.multimodal.media:VideoMediaIO.load_bytes")
+def count_frames(original: Original, media_io: VideoMediaIO, data: bytes) -> object:
+    budget = getattr(media_io, "gaudi_budget", None) or MediaBudget()
+    budget.spend_pixels(decoded_pixels(data, media_io.num_frames, media_io.kwargs))
+    return original(media_io, data)
+
+
 @patch(f"{_CONNECTOR}._load_file_url", versions=["0.26.0"])
 def load_file(original: Original, connector: MediaConnector, *args: object) -> object:
     if connector.allowed_local_media_path is None:
@@ -67,18 +75,15 @@ def refuse_audio(original: Original, *args: object, **kwargs: object) -> None:
     raise refusal("audio", "is not supported by vllm_gaudi")
 
 
-@patch(f"{_CONNECTOR}.fetch_video")
-def refuse_video(original: Original, *args: object, **kwargs: object) -> None:
-    raise refusal("video", "is not supported by vllm_gaudi")
-
-
 def _budget_of(connector: MediaConnector) -> MediaBudget:
     """vLLM makes a connector for each chat."""
     return companion(connector, "budget", MediaBudget)
 
 
 def _share_budget(connector: MediaConnector, media_io: MediaIO) -> None:
-    vars(media_io)["gaudi_budget"] = _budget_of(connector)
+    """A video may be a list of images."""
+    for reader in (media_io, getattr(media_io, "image_io", media_io)):
+        vars(reader)["gaudi_budget"] = _budget_of(connector)
 
 
 @contextlib.contextmanager

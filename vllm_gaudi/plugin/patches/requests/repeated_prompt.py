@@ -21,7 +21,9 @@ def create(
 ) -> None:
     original(detokenizer, tokenizer, request)
     skips_special_tokens = present(request.sampling_params).skip_special_tokens
-    prompt = present(request.prompt_token_ids)
+    prompt = request.prompt_token_ids
+    if prompt is None:  # it came as embeddings
+        return
     for tokens in (prompt[-_LAST_TOKENS:], prompt):
         text = detokenizer.tokenizer.decode(tokens, skips_special_tokens)
         if text and not text.endswith("\ufffd"):
