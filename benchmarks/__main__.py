@@ -82,6 +82,7 @@ BENCHMARKS = {
     "drafts-135M": ("drafting.race('135M')", ON_CPU),
     "embedding": ("embedding.race()", ON_CPU),
     "large-requests": ("limits.generating()", ON_CPU),
+    "speech": ("speech.race()", ON_CPU),
     "large-embeddings": ("limits.pooling()", ON_CPU),
     "cold-start": ("clock.cold_start()", ON_CPU),
     **{f"plan-{cards}": (f"commands.plan({cards})", ON_CPU) for cards in (1, 4)},

@@ -12,7 +12,7 @@ ARCHITECTURES = (
     *("Mixtral", "Qwen3Moe", "Llama4", "PhiMoE", "DeepseekV2", "DeepseekV3"),
     *("GptOss", "Gemma4", "Qwen3Next", "GraniteMoeHybrid", "NemotronH", "FalconH1", "Lfm2"),
 )
-WITH_TOWERS = ("Qwen2_5_VL", "Qwen3VL", "Qwen3_5", "Qwen3_5Moe", "Gemma3", "Gemma4", "Idefics3", "Llama4")
+WITH_TOWERS = ("Qwen2_5_VL", "Qwen3VL", "Qwen3_5", "Qwen3_5Moe", "Gemma3", "Gemma4", "Idefics3", "Llama4", "Whisper")
 ENCODERS = (
     *("BertModel", "BertForSequenceClassification", "BertForTokenClassification"),
     *("RobertaModel", "XLMRobertaForSequenceClassification", "ModernBertModel"),

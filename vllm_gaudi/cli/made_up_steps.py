@@ -20,6 +20,8 @@ from vllm_gaudi.step.types import Request, StepPlan
 def require_steps_of_a_load(model: ModelConfig, speculates: bool, load: Load) -> None:
     if model.runner_type == "pooling":
         raise StartupError("A load is of generated tokens, and this model pools.")
+    if model.is_encoder_decoder:
+        raise StartupError("A load is of text, and this model transcribes speech.")
     if speculates:
         raise StartupError("Speed under speculation depends on the drafts that are kept. Leave its config out.")
     if load.input + load.output > model.max_model_len:

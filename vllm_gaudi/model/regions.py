@@ -59,7 +59,7 @@ class CompiledModel:
 
 
 class CompiledEncoder(CompiledModel):
-    """An encoder embeds its ids itself, with their positions and token types."""
+    """An encoder embeds its ids itself, with their positions and token types. So does a decoder of speech."""
 
     def embed(self, ids: Tensor, inputs: Mapping[str, Tensor]) -> Embedded:
         if TOKEN_TYPES_INPUT in inputs:

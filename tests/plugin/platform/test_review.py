@@ -44,7 +44,7 @@ def of_a_start():
     log = refusal(FLAGS, VARIABLES)[1]
     notes, obstacles = log.partition("Ignored or changed:")[2].split("things stand in the way of a start:")
     obstacles, notes = (re.findall(r"] - (.*)", part) for part in (obstacles, notes))
-    return obstacles, notes + re.findall(r"] (--weights-load-device.*)", log)
+    return obstacles, notes + re.findall(r"(--weights-load-device cpu:.*)", log)
 
 
 def of_a_plan():

@@ -52,7 +52,6 @@ def test_unsupported_features_are_refused_by_name(flags, named):
     [
         pytest.param("mamba", "MambaForCausalLM", "Mamba", marks=needs_0_26),
         ("bert", "HF_ColBERT", "late-interaction"),
-        ("whisper", "WhisperForConditionalGeneration", "encoder-decoder"),
         ("bloom", "BloomForCausalLM", "ALiBi"),
     ],
 )

@@ -91,10 +91,12 @@ def _checks(serve_flags: list[str], load: Load | None, text: Text | None) -> Ite
         from vllm_gaudi.cli.check.engine import start_engine
         from vllm_gaudi.cli.check.pooling import PoolingCheck
         from vllm_gaudi.cli.check.serving import ServingCheck
+        from vllm_gaudi.cli.check.speech import SpeechCheck
 
         progress(f"Loading and warming up {engine_args.model}")
         engine = start_engine(engine_args)
-        serving = (PoolingCheck if engine.model_config.runner_type == "pooling" else ServingCheck)(engine)
+        generating = SpeechCheck if model.is_encoder_decoder else ServingCheck
+        serving = (PoolingCheck if model.runner_type == "pooling" else generating)(engine)
         try:
             yield Result("model", "ok", f"{engine_args.model} in {serving.config.model_config.dtype}")
             stage = "reference"

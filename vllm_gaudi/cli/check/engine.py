@@ -25,9 +25,8 @@ def start_engine(engine_args: EngineArgs) -> LLMEngine:
     fewest_tokens = 512 if sees else 256
     if model.runner_type == "pooling" and not model.is_chunked_prefill_supported:
         fewest_tokens = model.max_model_len if engine_args.max_model_len < 0 else engine_args.max_model_len
-    engine_args.max_num_batched_tokens = engine_args.max_num_batched_tokens or max(
-        fewest_tokens, engine_args.max_num_seqs
-    )
+    if not model.is_encoder_decoder and not engine_args.max_num_batched_tokens:  # whose step must hold a clip
+        engine_args.max_num_batched_tokens = max(fewest_tokens, engine_args.max_num_seqs)
     engine_args.worker_extension_cls = "vllm_gaudi.cli.check.watch.WatchedWorker"
     engine_args.disable_log_stats = False
     engine = LLMEngine.from_engine_args(engine_args)

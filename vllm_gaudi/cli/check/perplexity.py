@@ -30,8 +30,8 @@ class Perplexity:
     """The text's first tokens are cut into windows of one length, and each is scored from its own start."""
 
     def __init__(self, text: str, model: ModelConfig) -> None:
-        if model.runner_type != "generate" or model.skip_tokenizer_init:
-            raise StartupError("--perplexity needs a model that generates, and its tokenizer.")
+        if model.runner_type != "generate" or model.is_encoder_decoder or model.skip_tokenizer_init:
+            raise StartupError("--perplexity needs a model that goes on with a text, and its tokenizer.")
         tokenizer = present(cached_tokenizer_from_config(model))
         start = [token for token in tokenizer.encode("a")[:1] if token == tokenizer.bos_token_id]
         tokens = tokenizer.encode(text, add_special_tokens=False)

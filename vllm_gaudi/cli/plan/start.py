@@ -108,7 +108,7 @@ def config_without_weights(engine_args: EngineArgs) -> VllmConfig:
     with _any_cards() if has_ray else contextlib.nullcontext():
         config = engine_args.create_engine_config(UsageContext.OPENAI_API_SERVER)
     media = config.model_config.multimodal_config
-    if media and not media.get_limit_per_prompt("image"):
+    if media and not media.get_limit_per_prompt("image") and not config.model_config.is_encoder_decoder:
         media.language_model_only = True  # so that no processor is opened
     if not config.model_config.is_moe:  # whose replicas share its experts
         config.parallel_config.data_parallel_size = 1

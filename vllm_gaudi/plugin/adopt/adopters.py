@@ -17,6 +17,7 @@ from vllm_gaudi.ops.bounds import BOUND
 from vllm_gaudi.plugin.adopt.adopter import type_name
 from vllm_gaudi.plugin.adopt.attention import ATTENTION
 from vllm_gaudi.plugin.adopt.complex_rotary import COMPLEX_ROTARIES
+from vllm_gaudi.plugin.adopt.cross_attention import CROSS_ATTENTION
 from vllm_gaudi.plugin.adopt.latent import LATENT
 from vllm_gaudi.plugin.adopt.moe import EXPERTS
 from vllm_gaudi.plugin.adopt.norm_and_rotary import (
@@ -44,6 +45,7 @@ ADOPTERS = (
     MULTI_AXIS_ROTARY,
     EXPERTS,
     ATTENTION,
+    *CROSS_ATTENTION,
     LATENT,
     TOWER_ATTENTION,
     TOWER_ROTARY,

@@ -11,7 +11,7 @@ from vllm.v1.attention.backend import (
 
 from vllm_gaudi.errors import refuse_any, unsupported
 
-_SERVED = (AttentionType.DECODER, AttentionType.ENCODER_ONLY)
+_SERVED = (AttentionType.DECODER, AttentionType.ENCODER_ONLY, AttentionType.ENCODER_DECODER)
 
 
 class GaudiAttentionBackend(AttentionBackend):
@@ -55,7 +55,7 @@ class AttentionArguments(AttentionImpl):
     ) -> None:
         asked = {
             "ALiBi attention": alibi_slopes is not None,
-            "attention between an encoder and a decoder": attn_type not in _SERVED,
+            "this kind of attention in an encoder that has a decoder": attn_type not in _SERVED,
             **{f"attention with {name}": value is not None for name, value in others.items()},
         }
         refuse_any(asked)

@@ -12,7 +12,10 @@ from vllm_gaudi.ops import AttentionRule
 from vllm_gaudi.ops.two_way_attention import attend_in_segments, attend_segment_by_segment, attend_where
 from vllm_gaudi.plugin.adopt.adopter import Adopter, type_name
 
-_TYPE = "vllm.model_executor.layers.attention.mm_encoder_attention.MMEncoderAttention"
+_TYPES = (
+    "vllm.model_executor.layers.attention.mm_encoder_attention.MMEncoderAttention",
+    "vllm.model_executor.models.whisper.WhisperEncoderAttention",
+)
 
 if TYPE_CHECKING:  # this declares what we add to vLLM's layer
     from vllm.model_executor.layers.attention.mm_encoder_attention import MMEncoderAttention
@@ -48,8 +51,8 @@ def _attend(
     return attend_in_segments(query, key, value, cu_seqlens, longest, layer.rule, layer.fused).reshape(shape)
 
 
-TOWER_ATTENTION = Adopter((_TYPE,), _adopt)
+TOWER_ATTENTION = Adopter(_TYPES, _adopt)
 
 
 def holds_tower_attention(module: nn.Module) -> bool:
-    return any(type_name(type(layer)) == _TYPE for layer in module.modules())
+    return any(type_name(type(layer)) in _TYPES for layer in module.modules())

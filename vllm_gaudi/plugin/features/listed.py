@@ -12,11 +12,13 @@ from vllm_gaudi.plugin.features.prompt_embeddings import PromptEmbeddings
 from vllm_gaudi.plugin.features.replicas import Replicas
 from vllm_gaudi.plugin.features.sampling import Sampling
 from vllm_gaudi.plugin.features.speculation import Speculation
+from vllm_gaudi.plugin.features.speech import Speech
 
 # Each method is called on them in this order. `Sampling` is last, since it gives the head that no other has given.
 FEATURES: tuple[type[Feature], ...] = (
     Pooling,
     Images,
+    Speech,
     PromptEmbeddings,
     LongRope,
     Lora,

@@ -21,6 +21,7 @@ from vllm_gaudi.plugin.frontend.prompt import separate_images, validate_prompt
 from vllm_gaudi.plugin.frontend.prompt_embeddings import settle_embeddings
 from vllm_gaudi.plugin.frontend.refusal import refusal
 from vllm_gaudi.plugin.frontend.request_options import validate, validate_text
+from vllm_gaudi.plugin.frontend.speech import settle_speech
 from vllm_gaudi.plugin.frontend.transfer_params import checked_extra_args
 
 # What Python raises for a value of the wrong form. vLLM answers most of these with a 500.
@@ -44,6 +45,8 @@ def admit(
     final = present(request.sampling_params)
     if request.prompt_embeds is not None:
         settle_embeddings(request, processor.model_config)
+    if processor.model_config.is_encoder_decoder:
+        settle_speech(request, processor.model_config)
     prompt_length = len(request.prompt_token_ids or present(request.prompt_embeds))
     final.structured_outputs = grammar
     if final.n > 1 and final.n * prompt_length > limits.MAX_COPIED_TOKENS:
@@ -77,7 +80,7 @@ def _processed(
         raise
     except _MALFORMED as error:
         raise VLLMValidationError(str(error)) from error
-    validate_prompt(request, processor.model_config.get_vocab_size())
+    validate_prompt(request, processor.model_config)
     separate_images(request)
     return request
 

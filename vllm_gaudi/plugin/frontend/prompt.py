@@ -2,6 +2,7 @@
 
 from itertools import compress, pairwise
 
+from vllm.config import ModelConfig
 from vllm.exceptions import VLLMValidationError
 from vllm.multimodal.inputs import PlaceholderRange
 from vllm.v1.engine import EngineCoreRequest
@@ -9,13 +10,14 @@ from vllm.v1.engine import EngineCoreRequest
 from vllm_gaudi.plugin.frontend.refusal import refusal
 
 
-def validate_prompt(request: EngineCoreRequest, vocabulary: int) -> None:
+def validate_prompt(request: EngineCoreRequest, model: ModelConfig) -> None:
+    vocabulary = model.get_vocab_size()
     if request.resumable:
         raise VLLMValidationError("Streaming input is not supported by vllm_gaudi.")
     ids = request.prompt_token_ids or []
     if request.prompt_is_token_ids:
         ids = list(compress(ids, request.prompt_is_token_ids))
-    if request.mm_features:
+    if request.mm_features and not model.is_encoder_decoder:  # whose places are in the encoder's prompt
         if any(feature.modality == "prompt_embeds" for feature in request.mm_features):
             raise refusal("prompt_embeds", "cannot be a part of a chat with a model that takes images")
         ids = list(ids)

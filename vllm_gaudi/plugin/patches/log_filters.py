@@ -18,9 +18,15 @@ def _takes_a_load_target_for_a_weight(record: logging.LogRecord) -> bool:
     return "into parameter with dtype" in str(record.msg) and record.getMessage().endswith("torch.uint8")
 
 
+def _falls_back_from_torchcodec(record: logging.LogRecord) -> bool:
+    """0.36.0 warns of this for each file, though its own audio extra does not have that package."""
+    return str(record.msg).startswith("torchcodec unavailable")
+
+
 _UNTRUE = {
     "vllm.config.vllm": _blames_the_user_for_inductor,
     "vllm.model_executor.models.utils": _takes_a_load_target_for_a_weight,
+    "vllm.multimodal.media.audio": _falls_back_from_torchcodec,
     "vllm.utils.import_utils": _misses_torchcodec,
 }
 

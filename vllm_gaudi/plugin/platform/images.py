@@ -40,6 +40,8 @@ def takes_media(model_config: ModelConfig) -> bool:
 
     if model_config.multimodal_config is None or model_config.multimodal_config.language_model_only:
         return False
+    if model_config.is_encoder_decoder:  # whose media take no token's place
+        return False
     return any(MULTIMODAL_REGISTRY.get_processing_info(model_config).allowed_mm_limits.values())
 
 

@@ -16,7 +16,8 @@ def undo_defaults_for_gpus(config: "VllmConfig") -> None:
     if attention.backend and attention.backend.name == "TRITON_ATTN" and len(vllm_version.head_sizes(model)) > 1:
         attention.backend = None
 
-    turn_off_other_media(model)
+    if not model.is_encoder_decoder:
+        turn_off_other_media(model)
 
     _describe_indexers(model.hf_text_config)
     speculation = config.speculative_config

@@ -12,6 +12,7 @@ from vllm_gaudi.plugin.platform.connectors import EXTERNAL_LAUNCHER, unsupported
 from vllm_gaudi.plugin.platform.images import TEXT_ALONE, runs_in_transformers_code, unsupported_media
 from vllm_gaudi.plugin.platform.refused_fields import refused_fields
 from vllm_gaudi.plugin.platform.speculation import unsupported_speculation
+from vllm_gaudi.plugin.platform.speech import transcribes, unsupported_with_speech
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -26,13 +27,14 @@ def refuse_unsupported(config: "VllmConfig") -> None:
     asked = {
         **(_of_lora(config) if config.lora_config else {}),
         **(_of_speculation(config) if config.speculative_config else {}),
-        **(unsupported_media(config) if model.multimodal_config else {}),
+        **(unsupported_media(config) if model.multimodal_config and not model.is_encoder_decoder else {}),
+        **(unsupported_with_speech(config) if transcribes(model) else {}),
         **(_of_pooling(config) if model.runner_type == "pooling" else {}),
         "serving a drafter by itself (--runner)": model.runner_type == "draft",
         "multi-axis rotary positions in transformers' own code (--model-impl)": model.uses_mrope
         and in_transformers_code,
         "choosing how to sleep (--sleep-mode-backend)": model.sleep_mode_backend != "cumem",
-        "encoder-decoder models": model.is_encoder_decoder,
+        "encoder-decoder models other than Whisper's kind": model.is_encoder_decoder and not transcribes(model),
         "diffusion models": model.is_diffusion,
         "Mamba and other models without any attention": model.is_attention_free,
         "blocks of state (--mamba-block-size)": config.cache_config.mamba_block_size,

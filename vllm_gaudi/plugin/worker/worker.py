@@ -30,6 +30,7 @@ from vllm_gaudi.plugin.features.lora import Lora
 from vllm_gaudi.plugin.features.pooling import Pooling
 from vllm_gaudi.plugin.features.replicas import Replicas
 from vllm_gaudi.plugin.features.speculation import Speculation
+from vllm_gaudi.plugin.features.speech import Speech
 from vllm_gaudi.plugin.frontend.metrics import WorkerState, to_stats
 from vllm_gaudi.plugin.platform import environment
 from vllm_gaudi.plugin.platform.speculation import say_how_to_keep_the_delay
@@ -181,6 +182,8 @@ class GaudiWorker(WorkerMethods, WorkerBase):
         return self.connector.handshakes() if self.connector else None
 
     def get_supported_tasks(self) -> tuple[str, ...]:
+        if Speech in self.features:
+            return ("transcription",)
         return self.feature(Pooling).on_host.tasks if Pooling in self.features else ("generate",)
 
     def may_take_long_steps(self) -> bool:

@@ -298,6 +298,7 @@ TORCH_LIBRARY_IMPL(aten, HPU, m) {
   m.impl("view", at::native::view);
   m.impl("_reshape_alias", at::native::_reshape_alias);
   m.impl("unfold", at::native::unfold);
+  m.impl("convolution", torch::CppFunction::makeFromBoxedFunction<&standin::fallback>());
 }
 
 TORCH_LIBRARY(standin, m) {

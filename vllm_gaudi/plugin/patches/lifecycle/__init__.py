@@ -3,6 +3,7 @@
 MODULES = (
     "device_flag",
     "pooling_defaults",
+    "speech_defaults",
     "review",
     "sparse_refusal",
     "start_failure",

@@ -13,6 +13,8 @@ MODULES = (
     "image_keys",
     "image_resending",
     "saved_embeddings",
+    "audio_files",
+    "open_segments",
     "bad_words",
     "admission_turns",
     "adapter_loading",
