@@ -57,6 +57,10 @@ def test_a_compiled_server_with_a_small_cache():
             assert_greedy(judge, embeddings, output, logprobs)
         assert server.metric("vllm:num_preemptions_total") > 0
 
+        penalized = {"repetition_penalty": 0.1}  # which would favour a made-up token of the prompt
+        expected = judge.model.generate(inputs_embeds=prompts[3][None], max_new_tokens=4, do_sample=False, **penalized)
+        assert server.tokens(None, 4, prompt_embeds=saved(prompts[3]), **penalized) == expected[0].tolist()
+
         width = prompts[0].shape[1]
         for options in (
             {"prompt_embeds": "no base64"},
@@ -71,7 +75,6 @@ def test_a_compiled_server_with_a_small_cache():
             {"prompt_embeds": saved(torch.zeros(1, dtype=torch.float16).expand(10**10, width))},
             {"prompt_embeds": saved(torch.sparse_coo_tensor([[0], [0]], [1.0], (10**10, width)))},
             {"prompt_embeds": saved(prompts[0]), "prompt_logprobs": 1},
-            {"prompt_embeds": saved(prompts[0]), "repetition_penalty": 1.2},
         ):
             response = server.post(None, 2, **options)
             assert response.status_code == 400, (options, response.text)

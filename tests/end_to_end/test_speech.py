@@ -1,10 +1,13 @@
 """The published whisper-tiny, against transformers."""
 
+import io
 import itertools
 import json
 import re
+import shutil
 import socket
 
+import av
 import numpy as np
 import pytest
 import soxr
@@ -43,6 +46,11 @@ def answer(server, file, **fields):
     return response.json()
 
 
+def streamed(server, file, **fields):
+    lines = post(server, file, language="en", stream=True, **fields).text.splitlines()
+    return [json.loads(line[6:])["choices"][0]["delta"]["content"] for line in lines if line.startswith("data: {")]
+
+
 def words(text):
     return re.findall(r"\w+", text.lower())
 
@@ -58,8 +66,7 @@ def test_languages_are_detected_and_translated_in_one_batch(server):
 
 def test_a_stream_of_a_long_file(server):
     file = as_file(np.concatenate([clip("river"), silence(27), clip("call")]), "FLAC")
-    lines = post(server, file, language="en", stream=True).text.splitlines()
-    deltas = [json.loads(line[6:])["choices"][0]["delta"]["content"] for line in lines if line.startswith("data: {")]
+    deltas = streamed(server, file)
     assert len(deltas) > 10
     assert words("".join(deltas)) == words(server.judge.text(clip("river")) + server.judge.text(clip("call")))
 
@@ -78,9 +85,10 @@ def test_timestamps(server):
 
 
 def test_noises_are_not_written_down(server):
+    """Without a stream, 0.36.0 would try so unlikely a text again at random."""
     noise = np.random.default_rng(0).normal(0, 0.1, 5 * RATE).astype(np.float32)
     for samples in (silence(3), noise):
-        text = answer(server, as_file(samples, subtype="FLOAT"), language="en", max_completion_tokens=8)["text"]
+        text = "".join(streamed(server, as_file(samples, subtype="FLOAT"), max_completion_tokens=8))
         assert text == server.judge.text(samples, language="en", max_new_tokens=8)
 
 
@@ -95,6 +103,33 @@ def test_any_format_rate_and_channels_give_the_same_words(server, kind, rate, ch
     samples = soxr.resample(clip("call"), RATE, rate)[:, None].repeat(channels, 1)
     text = answer(server, as_file(samples, kind, rate), language="en")["text"]
     assert words(text) == words(server.judge.text(clip("call")))
+
+
+def test_lossless_audio_at_the_models_rate_in_a_container_for_video(server):
+    file = io.BytesIO()
+    with av.open(file, "w", "matroska") as container:
+        stream = container.add_stream("pcm_s16le", RATE, layout="stereo")
+        frame = av.AudioFrame.from_ndarray((clip("call").repeat(2)[None] * 2**15).astype(np.int16), "s16", "stereo")
+        frame.sample_rate = RATE
+        container.mux([*stream.encode(frame), *stream.encode(None)])
+    assert words(answer(server, file.getvalue(), language="en")["text"]) == words(server.judge.text(clip("call")))
+
+
+def test_a_prompt_is_given_as_transformers_gives_it(server):
+    text = "Kall. Tomorow."
+    fields = {"language": "en", "prompt": text, "stream": True, "stream_include_usage": True}
+    usage = json.loads(post(server, as_file(silence(1)), **fields).text.split("data: ")[-2])["usage"]
+    frames = 100  # of that second
+    assert usage["prompt_tokens"] - frames == len(server.judge.processor.get_prompt_ids(text)) + 4
+
+
+def test_a_later_clips_times_start_where_it_was_cut(server):
+    noise = np.random.default_rng(0).normal(0, 1e-3, 31 * RATE).astype(np.float32)
+    noise[int(29.1 * RATE) : int(29.3 * RATE)] = 0  # the quietest place
+    file = as_file(np.concatenate([noise[: int(29.3 * RATE)], clip("call")]), subtype="FLOAT")
+    fields = {"language": "en", "response_format": "verbose_json", "max_completion_tokens": 20}
+    spoken = next(each for each in answer(server, file, **fields)["segments"] if "call" in words(each["text"]))
+    assert spoken["start"] == pytest.approx(29.2, abs=0.15)
 
 
 def test_bad_files_get_a_400(server):
@@ -114,6 +149,7 @@ def test_bad_files_get_a_400(server):
             (as_file(np.zeros((2**23 + RATE, 8), np.int16), "FLAC", 96000), {}, "in all its channels"),
             (as_file(silence(1)), {"prompt": "word " * 500}, "length|longer"),
             (as_file(silence(1)), {"language": "xx"}, "language"),
+            (as_file(silence(1)), {"use_beam_search": True}, "use_beam_search"),
         ):
             response = post(server, file, **{"language": "en", **fields})
             assert response.status_code == 400, (message, response.text)
@@ -128,6 +164,7 @@ def transcribe_under_pressure(folder, jobs, **options):
     from vllm import SamplingParams
 
     llm = open_llm(folder, **{**LIMITS, **options})
+    at_ready = llm.collective_rpc("compiled")
     engine = llm.llm_engine
     step = engine.step
     steps = itertools.count()
@@ -153,6 +190,7 @@ def transcribe_under_pressure(folder, jobs, **options):
         output = result.outputs[0]
         values = [report[token].logprob for token, report in zip(output.token_ids, output.logprobs, strict=True)]
         answers.append((result.prompt_token_ids, list(output.token_ids), values))
+    assert options.get("enforce_eager") or llm.collective_rpc("compiled") == at_ready
     engine.engine_core.shutdown()
     return answers
 
@@ -197,8 +235,11 @@ def test_bfloat16_rounds_like_transformers():
 
 
 @slow
-def test_pairs_that_are_not_served_are_refused():
-    log = refusal("--enable-lora --kv-cache-dtype fp8 --enable-sleep-mode", folder=whisper()[0])[1]
+def test_pairs_that_are_not_served_are_refused(tmp_path):
+    shutil.copytree(whisper()[0], tmp_path, dirs_exist_ok=True)
+    (tmp_path / "generation_config.json").write_text('{"is_multilingual": false}')
+    log = refusal("--enable-lora --kv-cache-dtype fp8 --enable-sleep-mode", folder=str(tmp_path))[1]
+    assert "English alone" in log
     assert all(f"a speech model with {name}" in log for name in ("LoRA", "an FP8 cache", "sleep"))
 
 

@@ -8,10 +8,10 @@ import pytest
 
 from tests.plugin.worker.test_images import ask_under_pressure
 from tests.support.devices import DEVICES
-from tests.support.offline import COUNT, EAGER
+from tests.support.offline import COUNT, EAGER, open_llm
 from tests.support.processes import isolated, patched
 from tests.support.server import Server
-from tests.support.vision import VisionJudge, _Seeing, openai_message, picture, tiny_vision
+from tests.support.vision import LIMITS, VisionJudge, _Seeing, openai_message, picture, tiny_vision
 
 slow = pytest.mark.slow
 VIDEO = "<|vision_start|><|video_pad|><|vision_end|>"
@@ -23,7 +23,8 @@ def frames(count, width, height, seed=0):
 
 
 def described(video):
-    return {"fps": 2.0, "total_num_frames": len(video), "frames_indices": list(range(len(video)))}
+    """At this rate a video has no more times than columns. Otherwise transformers puts the text after it too early."""
+    return {"fps": 8.0, "total_num_frames": len(video), "frames_indices": list(range(len(video)))}
 
 
 def seeing(judge, text, videos, images):
@@ -37,6 +38,8 @@ def seeing(judge, text, videos, images):
     [("qwen3_vl", EAGER), *(pytest.param(name, {}, marks=slow) for name in ("qwen2_5_vl", "qwen3_vl", "qwen3_5"))],
 )
 def test_videos_beside_images_in_chunks_and_under_preemption(name, options):
+    if name == "qwen2_5_vl" and version("vllm") < "0.36":
+        pytest.skip("it has no video there")
     folder, judge = tiny_vision(name)
     asked = [
         (f"what happens{VIDEO}:", [frames(4, 48, 32)], []),
@@ -55,6 +58,18 @@ def test_videos_beside_images_in_chunks_and_under_preemption(name, options):
         assert logprobs == pytest.approx(reference.logprobs(tokens, output)[len(tokens) - 1 :], abs=2e-3)
     assert answers[0][2] != pytest.approx(answers[1][2], abs=0.02)
     assert options or not compiled
+
+
+def ask_about_a_slow_video(folder, **options):
+    llm = open_llm(folder, **LIMITS, **options)
+    video = frames(8, 32, 32)
+    media = {"video": [(video, {**described(video), "fps": 1e-4, "do_sample_frames": False})]}
+    with pytest.raises(Exception, match=r"may last at most|At most 0 video"):
+        llm.generate({"prompt": VIDEO, "multi_modal_data": media})
+
+
+def test_a_videos_times_cannot_pass_the_rotary_table():
+    isolated(DEVICES[0], ask_about_a_slow_video, tiny_vision("qwen2_5_vl")[0], **EAGER)
 
 
 def as_file(path, video):

@@ -83,7 +83,7 @@ class Constraints(Part):
             marks[list(options.allowed_token_ids)] = 0
         marks[[word[0] for word in options.bad_words if len(word) == 1 and word[0] < vocabulary]] = _NOT_ALLOWED
         marks[[token for token in options.stop_token_ids if 0 <= token < vocabulary]] += _STOPS
-        marks[request.token_ids[: request.prompt_length]] += _IN_PROMPT  # numpy adds once to an index that repeats
+        marks[request.prompt_tokens] += _IN_PROMPT  # numpy adds once to an index that repeats
         marks[output] += IN_OUTPUT
         for tracker, own in zip(self._trackers, encoded, strict=True):
             tracker.encode(request, own)

@@ -24,12 +24,18 @@ class Request:
     prompt_length: int
     options: Options = field(default_factory=Options)
     attachments: Mapping[type, Any] = field(default_factory=dict)  # what features need of it, by its type
+    without_token: np.ndarray | None = None  # the positions of its prompt that came as embeddings
 
     def attached(self, kind: type[Attachment]) -> Attachment | None:
         return self.attachments.get(kind)
 
     def with_attached(self, attachment: object) -> "Request":
         return replace(self, attachments={**self.attachments, type(attachment): attachment})
+
+    @property
+    def prompt_tokens(self) -> np.ndarray:
+        prompt = self.token_ids[: self.prompt_length]
+        return prompt if self.without_token is None else np.delete(prompt, self.without_token)
 
     @property
     def wants_prompt_logprobs(self) -> bool:

@@ -57,6 +57,7 @@ class ThisVersion(Version):
     admission_limit = "max_num_active_reqs"
     host_page_count = "num_chunks"
     gives_masks_for_all_drafts = True
+    gives_videos_their_rate = True
     front_end_fields = ("stream_interval",)
     refused_fields = ("watermarking", "prompt_logprob_token_ids", "prompt_logprob_start", "trace_decode_token_ids")
 

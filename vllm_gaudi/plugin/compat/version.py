@@ -53,6 +53,7 @@ class Version(ABC):
     grouped_norm_types: ClassVar[tuple[str, ...]] = ()  # the same
     types_with_attention_apart: ClassVar[tuple[str, ...]] = ()  # see `adopt.transformers_backend`
 
+    gives_videos_their_rate: ClassVar[bool] = False  # where positions follow time, or takes each for 24 frames a second
     gives_masks_for_all_drafts: ClassVar[bool] = False  # in a grammar's bitmask, or only for those that are scheduled
 
     # Where the targets of patches and rules are.

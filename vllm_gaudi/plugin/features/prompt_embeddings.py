@@ -18,9 +18,11 @@ from vllm_gaudi.step.types import Request
 class PromptEmbeddings(Feature):
     @staticmethod
     def is_on(config: VllmConfig) -> bool:
-        return config.model_config.enable_prompt_embeds and get_pp_group().is_first_rank
+        return config.model_config.enable_prompt_embeds
 
     def build(self, assembly: Assembly) -> None:
+        if not get_pp_group().is_first_rank:  # the last one's sampler still needs what `attach` does
+            return
         plain = assembly.model
         by_token = isinstance(plain.layer_inputs, TableInputs)
         refuse_any({"prompt embeddings where each layer looks the token up too (--enable-prompt-embeds)": by_token})
@@ -38,5 +40,6 @@ class PromptEmbeddings(Feature):
         given = np.arange(len(embeddings)) if is_token is None else np.flatnonzero(~np.array(is_token, bool))
         token_ids = request.token_ids.copy()
         token_ids[first + given] = 0  # a placeholder may have no embedding
-        request = replace(request, token_ids=token_ids)
+        zeros = np.flatnonzero(token_ids[: request.prompt_length] == 0)  # of a cached part, nothing else is known
+        request = replace(request, token_ids=token_ids, without_token=zeros)
         return request.with_attached(RequestEmbeddings(first + given, embeddings[given]))

@@ -15,7 +15,6 @@ NAME = "mm_processor_kwargs"
 class _Options(BaseModel, extra="forbid", strict=True):
     max_pixels: Annotated[int, Field(gt=0, lt=2**31)] | None = None
     min_pixels: Annotated[int, Field(gt=0, le=limits.MAX_ENLARGED_PIXELS)] | None = None
-    fps: Annotated[float, Field(gt=0, le=1000)] | None = None
     do_image_splitting: StrictBool | None = None
     do_pan_and_scan: StrictBool | None = None
 

@@ -42,8 +42,5 @@ def settle_embeddings(request: EngineCoreRequest, model: ModelConfig) -> None:
     ids, is_token = request.prompt_token_ids, request.prompt_is_token_ids
     if (ids is not None or is_token is not None) and not len(ids or ()) == len(is_token or ()) == len(embeddings):
         raise refusal(NAME, "can come with token ids only if prompt_is_token_ids says which is which, for each")
-    params = present(request.sampling_params)
-    if params.prompt_logprobs is not None:
+    if present(request.sampling_params).prompt_logprobs is not None:
         raise refusal("prompt_logprobs", "cannot be given for prompt_embeds, which have no tokens to score")
-    if params.repetition_penalty != 1:
-        raise refusal("repetition_penalty", "counts the prompt's tokens, which prompt_embeds lack")

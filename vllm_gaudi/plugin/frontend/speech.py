@@ -33,6 +33,23 @@ def check_header(data: bytes) -> None:
         raise ValueError(f"The file may hold at most {limits.MAX_AUDIO_SAMPLES} samples in all its channels.")
 
 
+def decode(file: io.BytesIO, rate: int, most_seconds: float) -> np.ndarray:
+    """Gives one channel from -1 to 1, by FFmpeg. A header may have understated the length."""
+    import av
+
+    resampler = av.AudioResampler("fltp", "mono", rate)
+    pieces = [np.zeros(0, np.float32)]
+    seconds = 0.0
+    with av.open(file, "r") as container:
+        for frame in container.decode(audio=0):
+            seconds += frame.samples / frame.sample_rate
+            if seconds > most_seconds:
+                raise ValueError(f"The file's duration may be at most {most_seconds} seconds.")
+            pieces += [piece.to_ndarray()[0] for piece in resampler.resample(frame)]
+    pieces += [piece.to_ndarray()[0] for piece in resampler.resample(None)]
+    return np.concatenate(pieces)
+
+
 def check_samples(samples: np.ndarray) -> None:
     if not samples.size:
         raise ValueError("The file holds no audio.")

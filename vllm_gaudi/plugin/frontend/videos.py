@@ -1,13 +1,18 @@
-"""Looks at a video's header, before any of it is decoded."""
+"""Looks at a video's header before any of it is decoded, and at its times once it is processed."""
 
 import io
+from collections.abc import Mapping
 from typing import Any
+
+from vllm.config import ModelConfig
 
 from vllm_gaudi.plugin.frontend import limits
 from vllm_gaudi.plugin.frontend.refusal import refusal
+from vllm_gaudi.plugin.platform.images import VIDEO_GRID
 
 # FFmpeg also reads playlists, which would have it open other files and addresses.
 _SIGNS = ((4, b"ftyp"), (0, b"\x1a\x45\xdf\xa3"), (8, b"AVI "))
+_SECONDS = "second_per_grid_ts"  # among a video's inputs: the time from one frame to the next
 _FRAMES_A_SECOND = 2  # that vLLM's samplers take, unless they are told
 
 
@@ -32,3 +37,13 @@ def decoded_pixels(data: bytes, most_frames: int, options: dict[str, Any]) -> in
     by_rate = frames / rate * max(_FRAMES_A_SECOND, options.get("fps", 0))
     kept = min(frames, max(most_frames, by_rate)) if most_frames > 0 else frames
     return int(kept * width * height)
+
+
+def require_known_positions(inputs: Mapping[str, Any], model: ModelConfig) -> None:
+    """Where a frame's position follows its time, a slow video could reach past the rotary table."""
+    rate = getattr(model.hf_config.vision_config, "tokens_per_second", 0)
+    videos = [video for video in inputs["mm_kwargs"].get("video", ()) if _SECONDS in video]
+    spans = [int(video[VIDEO_GRID].data[0]) * float(video[_SECONDS].data) for video in videos]
+    most = model.hf_text_config.max_position_embeddings  # the table has four times as many
+    if not (all(span >= 0 for span in spans) and sum(spans) * rate <= most):
+        raise refusal("video", f"may last at most {most // max(rate, 1)} seconds, with any others of the prompt")

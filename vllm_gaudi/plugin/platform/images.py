@@ -28,11 +28,19 @@ def turn_off_other_media(model_config: ModelConfig) -> None:
 
 
 def takes_frames_as_images(model_config: ModelConfig) -> bool:
-    """These are the signs of the Qwen-VL line. Other towers mix a video's frames, or give it positions of their own."""
+    """These are the signs of the Qwen-VL line. Other towers mix a video's frames, or give it positions of their own.
+
+    Some of those borrow the line's config, in code that comes with the checkpoint.
+    """
+    from vllm_gaudi.plugin.compat import vllm_version
+
     config = model_config.hf_config
+    vision = getattr(config, "vision_config", None)
     has_tokens = hasattr(config, "video_token_id") and hasattr(config, "vision_start_token_id")
-    has_frames = hasattr(getattr(config, "vision_config", None), "temporal_patch_size")
-    return has_tokens and has_frames and model_config.get_multimodal_config().get_limit_per_prompt("image") > 0
+    has_frames = hasattr(vision, "temporal_patch_size") and not hasattr(config, "auto_map")
+    knows_times = vllm_version.gives_videos_their_rate or not hasattr(vision, "tokens_per_second")
+    takes_images = model_config.get_multimodal_config().get_limit_per_prompt("image") > 0
+    return has_tokens and has_frames and knows_times and takes_images
 
 
 def takes_media(model_config: ModelConfig) -> bool:

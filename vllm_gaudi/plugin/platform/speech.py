@@ -40,7 +40,9 @@ def unsupported_with_speech(config: VllmConfig) -> dict[str, object]:
         "a prefix cache (--enable-prefix-caching)": config.cache_config.enable_prefix_caching,
         "sleep (--enable-sleep-mode)": model.enable_sleep_mode,
     }
+    is_english_only = model.try_get_generation_config().get("is_multilingual") is False
     return {
+        "Whisper for English alone, for which vLLM writes a wrong prompt (serve one without .en)": is_english_only,
         "speech without vLLM's audio extra (pip install av soundfile soxr scipy)": lacks_extra,
         **{f"a speech model with {feature}": asked for feature, asked in beside.items()},
     }

@@ -17,5 +17,6 @@ _MODULES = (
     "steps_in_flight",
     "token_stream_choices",
     "tokens_after_a_stop",
+    "whisper",
 )
 MODULES = _MODULES if ON_0_26 else ()

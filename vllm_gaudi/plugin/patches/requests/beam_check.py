@@ -5,7 +5,9 @@ search compiles its grammar in the caller's process.
 """
 
 import copy
+from typing import Any
 
+from vllm.config import ModelConfig
 from vllm.entrypoints.generate.beam_search.offline import BeamSearchOfflineMixin
 from vllm.entrypoints.openai.completion.protocol import CompletionRequest
 from vllm.sampling_params import BeamSearchParams
@@ -18,17 +20,23 @@ from vllm_gaudi.plugin.patches.patch import Original, patch
 _PACKAGE = "vllm.entrypoints.generate.beam_search"
 
 
+def _validate(params: BeamSearchParams, model: ModelConfig) -> None:
+    if model.is_encoder_decoder:
+        raise refusal("use_beam_search", "is not supported for speech, where it would pick tokens that are suppressed")
+    validate_beams(params)
+
+
 @patch(f"{_PACKAGE}.online:BeamSearchOnlineMixin.beam_search")
 def search_online(
     original: Original,
-    serving: object,
+    serving: Any,
     prompt: object,
     request_id: str,
     params: BeamSearchParams,
     *args: object,
     **kwargs: object,
 ) -> object:
-    validate_beams(params)
+    _validate(params, serving.model_config)
     return original(serving, prompt, request_id, params, *args, **kwargs)
 
 
@@ -41,7 +49,7 @@ def search_offline(
     *args: object,
     **kwargs: object,
 ) -> object:
-    validate_beams(params)
+    _validate(params, llm.llm_engine.model_config)
     if (grammar := params.structured_outputs) is not None:
         params = copy.copy(params)
         tried = trials_of(llm.llm_engine.input_processor).check(grammar)

@@ -17,6 +17,7 @@ from vllm.multimodal.media import ImageMediaIO, MediaWithBytes
 from vllm_gaudi.errors import is_out_of_memory
 from vllm_gaudi.plugin.frontend.companion import companion
 from vllm_gaudi.plugin.frontend.processor_options import check_options, require_warm_sizes
+from vllm_gaudi.plugin.frontend.videos import require_known_positions
 from vllm_gaudi.plugin.patches.patch import Original, patch
 
 
@@ -37,6 +38,8 @@ def process(
         inputs = original(renderer, prompt, mm_data, mm_uuids, mm_processor_kwargs, *args, **kwargs)
     if mm_processor_kwargs or "video" in mm_data:
         require_warm_sizes(inputs, companion(renderer, "most_tokens", lambda: _most_image_tokens(renderer.config)))
+    if "video" in mm_data:
+        require_known_positions(inputs, renderer.config.model_config)
     return inputs
 
 
