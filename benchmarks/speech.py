@@ -14,7 +14,7 @@ START = "<|startoftranscript|><|en|><|transcribe|><|notimestamps|>"
 
 
 def _files(count: int) -> list[np.ndarray]:
-    """Each has one to four sentences, so they take 4 to 19 seconds."""
+    """Each has one to four sentences, so they take 4 to 18 seconds."""
     clips = [clip("river"), clip("call")]
     return [np.concatenate([clips[(file + place) % 2] for place in range(1 + (file + 1) % 4)]) for file in range(count)]
 
