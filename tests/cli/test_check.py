@@ -194,7 +194,8 @@ def test_an_unknown_model_fails_before_the_kernels_run(tmp_path):
     with Child(DEVICES[0], run_check, str(tmp_path), "--json") as child:
         assert child.result() == 1
         checks = report_in(child.log)["checks"]
-    assert (checks[-1]["name"], checks[-1]["status"]) == ("model", "FAIL")
+    assert (checks[-1]["name"], checks[-1]["status"]) == ("settings", "FAIL")
+    assert "nothing" in checks[-1]["detail"]
     assert "device" not in [each["name"] for each in checks]
 
 
@@ -297,17 +298,19 @@ def test_each_current_software_gets_every_fused_kernel(monkeypatch, software):
 @pytest.mark.parametrize(
     ("arguments", "env", "row", "reason"),
     [
-        (["--bogus"], {}, "flags", "unrecognized arguments: --bogus"),
+        (["--bogus"], {}, "settings", "--bogus: vllm serve has no such flag"),
         (["./no/such/model"], {}, "flags", "There is no model at ./no/such/model."),
         ([], {"VLLM_SKIP_WARMUP": "maybe"}, "settings", "Bad setting. VLLM_SKIP_WARMUP='maybe': write true or false"),
-        pytest.param(["--device", "hpu"], {"STANDIN_CARDS": "0"}, "flags", "habana-torch-plugin", marks=needs_standin),
+        pytest.param(
+            ["--device", "hpu"], {"STANDIN_CARDS": "0"}, "settings", "habana-torch-plugin", marks=needs_standin
+        ),
     ],
 )
 def test_the_report_says_why_it_could_not_start(arguments, env, row, reason):
     with Child(DEVICES[0], run_check, "--json", *arguments, env=env) as child:
         assert child.result() == 1
         last = report_in(child.log)["checks"][-1]
-    assert (last["name"], last["status"]) == (row, "FAIL") and last["detail"].startswith(reason)
+    assert (last["name"], last["status"]) == (row, "FAIL") and reason in last["detail"]
 
 
 def precision_with_tables_built_on_the_card():

@@ -3,7 +3,7 @@ import logging
 import pytest
 
 from vllm_gaudi.config.bucket_file import read_bucket_file
-from vllm_gaudi.config.review import review
+from vllm_gaudi.config.review import _on_buckets
 from vllm_gaudi.config.settings import Settings
 from vllm_gaudi.errors import StartupError
 from vllm_gaudi.step.buckets import Buckets, Limits
@@ -36,11 +36,12 @@ def test_overridden_variables_are_named(tmp_path):
     assert rows("exp", MAX=8) == Buckets(LIMITS).rows
     (tmp_path / "buckets").write_text(CLEAN)
     environ = {"VLLM_DECODE_BS_BUCKET_MAX": "8"}
-    assert review(Settings.read(environ)) == []
+    assert _on_buckets(Settings.read(environ)) == []
     environ["VLLM_BUCKETING_STRATEGY"] = "exp"
-    assert review(Settings.read(environ)) == ["The exp strategy ignores VLLM_DECODE_BS_BUCKET_MAX; choose lin or pad."]
+    (note,) = _on_buckets(Settings.read(environ))
+    assert note.startswith("VLLM_DECODE_BS_BUCKET_MAX: No effect; the exp strategy")
     environ["VLLM_BUCKETING_FROM_FILE"] = str(tmp_path / "buckets")
-    (warning,) = review(Settings.read(environ))
+    (warning,) = _on_buckets(Settings.read(environ))
     assert all(name in warning for name in environ)
 
 

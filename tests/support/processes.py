@@ -89,7 +89,7 @@ class Child:
         """It ends with status 1, and `message` is in an error's own text, not just in a traceback or a log line."""
         self.process.join(200)
         assert self.process.exitcode == 1, self.log[-2500:]
-        errors = re.findall(r"\b\w+(?:Error|Exit): (.*(?:\n  Value error, .*)?)", self.log)
+        errors = re.findall(r"\b(?:\w+Error|\w+Exit|Unsupported|Refused): (.*(?:\n(?:  Value error,|-) .*)*)", self.log)
         assert any(message in error for error in errors), self.failure
 
     def family(self):

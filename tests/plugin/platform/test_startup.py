@@ -29,7 +29,7 @@ def refusal(flags, env=None, device_type=DEVICES[0], command="serve", folder=Non
     ("flags", "named"),
     [
         ("--enable-lora --fully-sharded-loras --specialize-active-lora", ["sharded LoRA", "--specialize-active-lora"]),
-        ("--quantization bitsandbytes", ["checkpoint in FP8", "--quantization fp8"]),
+        ("--quantization torchao", ["checkpoint in FP8", "--quantization fp8"]),
         ("--runner pooling --enable-lora", ["LoRA for pooling"]),
         ("--mamba-block-size 16 --gdn-prefill-backend triton", ["--mamba-block-size", "--gdn-prefill-backend"]),
         ("--logits-processors mine:Mine --use-fp64-gumbel", ["logits processors", "float64 sampling noise"]),

@@ -64,7 +64,7 @@ def test_configs_and_flags_are_refused_before_any_worker_starts():
     cases = [(rewritten(plain, quantization_config=config) if config else plain, flags) for config, flags, _ in CASES]
     found = isolated(DEVICES[0], refusals, cases)
     pairs = zip((message for _, _, message in CASES), found, strict=True)
-    assert [(message, line) for message, line in pairs if not re.match(f"StartupError: .*{message}", line)] == []
+    assert [(message, line) for message, line in pairs if not re.match(f"(?s)Refused: .*{message}", line)] == []
 
 
 def refusal(folder, **options):

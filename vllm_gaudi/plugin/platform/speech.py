@@ -42,7 +42,7 @@ def unsupported_with_speech(config: VllmConfig) -> dict[str, object]:
     }
     is_english_only = model.try_get_generation_config().get("is_multilingual") is False
     return {
-        "Whisper for English alone, for which vLLM writes a wrong prompt (serve one without .en)": is_english_only,
-        "speech without vLLM's audio extra (pip install av soundfile soxr scipy)": lacks_extra,
+        "Whisper for English alone, whose prompt vLLM gets wrong (use a checkpoint without .en)": is_english_only,
+        "speech without vLLM's audio extra (use pip to install av, soundfile, soxr and scipy)": lacks_extra,
         **{f"a speech model with {feature}": asked for feature, asked in beside.items()},
     }

@@ -123,6 +123,8 @@ def outcomes(cases):
     from vllm import EngineArgs
     from vllm.config import PoolerConfig
 
+    from vllm_gaudi.errors import StartupError
+
     found = []
     for folder, chosen in cases:
         try:
@@ -130,7 +132,7 @@ def outcomes(cases):
             config = EngineArgs(model=folder, pooler_config=pooler).create_model_config()
             found.append(f"served by {config.pooler_config.seq_pooling_type}")
         except Exception as error:
-            found.append(f"{type(error).__name__}: {error}")
+            found.append(f"{'StartupError' if isinstance(error, StartupError) else type(error).__name__}: {error}")
     return found
 
 

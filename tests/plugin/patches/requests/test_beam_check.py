@@ -1,4 +1,5 @@
 import math
+from types import SimpleNamespace
 
 import pytest
 
@@ -16,14 +17,16 @@ def scenario():
     BeamSearchOnlineMixin.beam_search = lambda *arguments: "searched"
     utils.get_beam_search_score = lambda length, logprob: logprob / length
     install(beam_check)
+    caller = SimpleNamespace(model_config=SimpleNamespace(is_encoder_decoder=False))
+    caller.llm_engine = caller
     for penalty in (41, -1e308, math.nan):
         params = BeamSearchParams(2, 2)
         params.length_penalty = penalty
         with pytest.raises(VLLMValidationError, match="length_penalty"):
-            BeamSearchOnlineMixin.beam_search(None, "prompt", "id", params)
+            BeamSearchOnlineMixin.beam_search(caller, "prompt", "id", params)
         with pytest.raises(VLLMValidationError, match="length_penalty"):
-            BeamSearchOfflineMixin.beam_search(None, ["prompt"], params)
-    searched = BeamSearchOnlineMixin.beam_search(None, "prompt", "id", BeamSearchParams(2, 2, length_penalty=-40))
+            BeamSearchOfflineMixin.beam_search(caller, ["prompt"], params)
+    searched = BeamSearchOnlineMixin.beam_search(caller, "prompt", "id", BeamSearchParams(2, 2, length_penalty=-40))
     return searched, [utils.get_beam_search_score(length, -4.0) for length in (0, 2)]
 
 
