@@ -41,7 +41,7 @@ CASES = [
     (None, {"quantization": "awq_hpu"}, "needs a checkpoint whose config.json names the method awq"),
     (None, {"quantization": "fp8_per_block"}, "method fp8_per_block.* --quantization fp8"),
     (FP8, {"load_format": "sharded_state"}, "--load-format sharded_state"),
-    (None, {"kv_cache_dtype": "fp8_e5m2"}, "a KV cache in fp8_e5m2. Pass --kv-cache-dtype fp8"),
+    (None, {"kv_cache_dtype": "fp8_e5m2"}, "fp8_e5m2: .*a KV cache in fp8_e5m2. Pass fp8 or auto"),
     (None, {"kv_cache_dtype": "fp8", "kv_cache_dtype_skip_layers": ["0"]}, "--kv-cache-dtype-skip-layers"),
 ]
 

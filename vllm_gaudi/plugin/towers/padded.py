@@ -36,7 +36,7 @@ class PaddedTower(WholeTower):
         super().__init__(model, samples, device)
         self._run_tower = model.encoder_cudagraph_forward
         self._twin = _host_twin(model, model.get_language_model())
-        self._paddings = model.get_encoder_cudagraph_config().padding_logics
+        self._paddings = _config_of_interface(model).padding_logics
         unit = _STRIP if most_tokens > _STRIP else FEWEST_TOKENS
         self.budgets = make_ladder(FEWEST_TOKENS, cdiv(most_tokens, unit) * unit, _STRIP, steps_per_doubling=2)
 
@@ -54,7 +54,7 @@ class PaddedTower(WholeTower):
         has_interface = supports_encoder_cudagraph(model)
         if not has_interface:
             return False
-        config = model.get_encoder_cudagraph_config()
+        config = _config_of_interface(model)
         afterwards = type(model).postprocess_encoder_output.__qualname__.partition(".")[0] != "SupportsEncoderCudaGraph"
         if afterwards or "image" not in config.modalities or getattr(config, "capture_axes", ()):
             return False
@@ -102,6 +102,13 @@ class PaddedTower(WholeTower):
                 self._paddings.get(name, _pad_with_zeros)(space, inputs[name])
                 padded[name] = space.to(self._device.type, non_blocking=True)
         return self._run_tower(padded)
+
+
+def _config_of_interface(model: Any) -> Any:
+    """vLLM would count the longest video's frames one by one, for up to a minute. We run each frame by itself."""
+    for_one_frame = copy.copy(model)
+    for_one_frame.get_max_frames_per_video = lambda: 1
+    return for_one_frame.get_encoder_cudagraph_config()
 
 
 def _form(value: Tensor | None) -> Tensor | int | None:

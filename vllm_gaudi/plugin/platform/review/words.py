@@ -27,7 +27,9 @@ def named_in(text: str, flags: "EngineArgs") -> Named:
 
 
 def meant_by_vllm(text: str, flags: "EngineArgs") -> Named:
-    return Named([name for name in typed_fields(flags) if mentions(text, name)], variables_in(text))
+    found = [name for name in typed_fields(flags) if mentions(text, name)]
+    whole = [name for name in found if not any(other.endswith(f"_{name}") for other in found)]  # as in kv_cache_dtype
+    return Named(whole, variables_in(text))
 
 
 def mentions(text: str, field: str) -> bool:
