@@ -141,7 +141,7 @@ def test_bad_files_get_a_400(server):
             (b"", {}, "audio"),
             (b"not a sound" * 100, {}, "must be audio"),
             (playlist, {}, "must be audio"),
-            (b"ffconcat version 1.0\nfile clip.wav\n", {}, "must be audio"),
+            (b"ffconcat version 1.0\nfile tests/support/speech/call.ogg\n", {}, "must be audio"),
             (as_file(silence(0)), {}, "no audio"),
             (as_file(silence(1) + np.nan, subtype="FLOAT"), {}, "finite"),
             (as_file(silence(1) + 1e30, subtype="FLOAT"), {}, "too loud"),
