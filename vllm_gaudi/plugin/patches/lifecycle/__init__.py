@@ -2,6 +2,7 @@
 
 MODULES = (
     "device_flag",
+    "consumer_embeddings",
     "pooling_defaults",
     "speech_defaults",
     "review",
