@@ -200,7 +200,7 @@ def test_a_prefill_server_that_preempts():
         pytest.param("llama", "--enable-sleep-mode", {}, "with --enable-sleep-mode", marks=slow),
         pytest.param("llama", "--kv-offloading-size 1", {}, "with --kv-offloading-size", marks=slow),
         pytest.param("llama", "", {"bidirectional_kv_xfer": True}, "bidirectional_kv_xfer = True", marks=slow),
-        pytest.param("llama", "", {"kv_lease_duration": "long"}, "positive number of seconds", marks=slow),
+        pytest.param("llama", "", {"kv_lease_duration": "long"}, "must be a positive number", marks=slow),
         pytest.param("llama", "", {}, "its own VLLM_NIXL_SIDE_CHANNEL_PORT", marks=slow),
     ],
 )
