@@ -165,26 +165,28 @@ def test_sound_models_of_other_families_pass(name):
 
 
 @pytest.mark.parametrize(
-    ("name", "line"),
+    ("name", "lines"),
     [
         ("bert_scores", "mixed batch"),
-        ("qwen2_5_vl", "images"),
+        ("qwen3_vl", "images,video,prompt embeddings"),
+        pytest.param("gemma4_e4b", "images,audio", marks=pytest.mark.slow),
         pytest.param("qwen3_scores", "mixed batch", marks=pytest.mark.slow),
         pytest.param("roberta", "mixed batch", marks=pytest.mark.slow),
         pytest.param("smolvlm", "images", marks=pytest.mark.slow),
     ],
 )
 @pytest.mark.parametrize("broken", ["", pytest.param("sdpa", marks=[pytest.mark.slow, needs_standin])])
-def test_pooling_models_and_images_are_judged(name, line, broken):
-    folder, _ = tiny_vision(name) if line == "images" else tiny_pooler(name)
+def test_pooling_models_and_other_inputs_are_judged(name, lines, broken):
+    folder, _ = tiny_vision(name) if "images" in lines else tiny_pooler(name)
     flags = (folder, "--dtype=float32", "--enforce-eager", "--max-num-seqs=4", "--json")
     flags += ("--max-model-len=128",) * (name == "roberta")  # its tokenizer does not state that, as published ones do
+    flags += ("--enable-prompt-embeds",) * ("embeddings" in lines)
     device_type = DEVICES[-1 if broken else 0]
     with Child(device_type, run_check_of_the_model, *flags, env={"STANDIN_BREAK": broken}) as child:
         code = child.result()
         report = report_in(child.log)
     statuses = {each["name"]: each["status"] for each in report["checks"]}
-    assert statuses.get(line) == ("FAIL" if broken else "ok"), report
+    assert {statuses.get(line) for line in lines.split(",")} == {"FAIL" if broken else "ok"}, report
     assert bool(failures_in(report)) == bool(broken), report
     assert code == int("FAIL" in statuses.values())
 
@@ -310,7 +312,7 @@ def test_the_report_says_why_it_could_not_start(arguments, env, row, reason):
     with Child(DEVICES[0], run_check, "--json", *arguments, env=env) as child:
         assert child.result() == 1
         last = report_in(child.log)["checks"][-1]
-    assert (last["name"], last["status"]) == (row, "FAIL") and reason in last["detail"]
+    assert (last["name"], last["status"], last["detail"][: len(reason)]) == (row, "FAIL", reason)
 
 
 def precision_with_tables_built_on_the_card():

@@ -2,6 +2,7 @@
 
 import base64
 import io
+import itertools
 
 import pytest
 import torch
@@ -9,10 +10,11 @@ import torch
 from tests.plugin.worker.test_images import ask_under_pressure
 from tests.support.devices import DEVICES
 from tests.support.models import tiny
-from tests.support.offline import EAGER
+from tests.support.offline import EAGER, open_llm
 from tests.support.processes import isolated
 from tests.support.server import Server, prompt, together
 from tests.support.speculation import NGRAMS
+from tests.support.vision import ask
 
 slow = pytest.mark.slow
 
@@ -86,6 +88,24 @@ def test_a_compiled_server_with_a_small_cache():
         assert server.http.post("/v1/chat/completions", json=body).status_code == 200
         server.assert_well()
         server.assert_nothing_compiled()
+
+
+def penalized_twice(folder, mixed):
+    """The second time, the start of the prompt is in the cache."""
+    llm = open_llm(folder, enable_prompt_embeds=True, enforce_eager=True)
+    return [ask(llm, [mixed], repetition_penalty=1e-3, max_tokens=1, allowed_token_ids=[0, 1])[0][1] for _ in range(2)]
+
+
+def test_token_0_among_embeddings_counts_for_the_repetition_penalty():
+    folder, judge = tiny("llama")
+    for seed in itertools.count():
+        tokens = [0, *(token + 2 for token in prompt(40, seed))]
+        zero, one = judge.logits(tokens)[-1, :2]
+        if 0.01 < zero < one:  # so that only the penalty's reward picks it
+            break
+    marks = [place != 20 for place in range(len(tokens))]
+    mixed = {"prompt_embeds": embedded(judge, tokens), "prompt_token_ids": tokens, "prompt_is_token_ids": marks}
+    assert isolated(DEVICES[0], penalized_twice, folder, mixed, env=EAGER["env"]) == [[0], [0]]
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ import torch
 from tests.support.models import EOS, VOCABULARY, tiny
 
 TIE = 2e-3
+_ONLY_DRAW = {"temperature", "top_k", "top_p", "min_p", "seed", "n", "stop", "logprobs", "prompt_logprobs"}
 LARGEST = 1e30  # an extreme penalty saturates in float32, and then all that it touches tie
 
 
@@ -28,6 +29,8 @@ def penalised(tokens, options, scores, history):
 
 
 def constrained(tokens, options, scores, history):
+    if options.keys() <= _ONLY_DRAW:
+        return scores
     scores = scores.clone()
     for token, bias in options.get("logit_bias", {}).items():
         scores[int(token)] += bias
@@ -45,9 +48,9 @@ def constrained(tokens, options, scores, history):
 def lowest_kept(scores, options):
     """The lowest score that min_p, top_k and top_p leave in the draw."""
     temperature = options.get("temperature", 0)
-    ranked = scores.double().sort(descending=True).values
     if temperature == 0:
-        return float(ranked[0])
+        return float(scores.max())
+    ranked = scores.double().sort(descending=True).values
     weights = ((ranked - ranked[0]) / temperature).exp()
     weights = weights[(weights >= options.get("min_p", 0)) & ranked.isfinite()][: options.get("top_k")]
     mass_before = (weights.cumsum(0) - weights) / weights.sum()

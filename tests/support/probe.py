@@ -12,6 +12,7 @@ from vllm_gaudi.compile.region import Region
 from vllm_gaudi.model.residual import ZeroResidual
 from vllm_gaudi.plugin.features.lora import Lora
 from vllm_gaudi.plugin.features.pipeline import Pipeline
+from vllm_gaudi.plugin.platform.local_workers import local_workers
 from vllm_gaudi.runner.warmup import every_shape
 
 PROBE = "tests.support.probe.Probe"
@@ -43,6 +44,9 @@ class Probe:
     def recipes_not_warmed(self):
         every_recipe = {recipe for family in every_shape(self.runner) for shape in family for recipe in shape.recipes()}
         return sorted(map(str, every_recipe - self.runner.monitor.recipes))
+
+    def local_workers(self):
+        return local_workers(self.vllm_config)
 
     def adapters_held(self):
         return len(self.features[Lora].library.loaded)

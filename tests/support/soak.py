@@ -3,6 +3,7 @@
 import collections
 import random
 import re
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -50,13 +51,15 @@ REFUSED = [
 class Traffic:
     judges: dict  # by adapter; None is the model itself
     fp8_tie: float = 0.0
+    other_inputs: Sequence[Callable] = ()  # each is like `send` below, and gets the server and a random generator
+    other_share: float = 0.0
 
     def served(self, choices):
         left_out = {"repetition_penalty"} if self.fp8_tie else set()  # an extreme one magnifies any rounding
         return [options for options in choices if not left_out & set(options)]
 
 
-def soak(server, requests, seed, traffic):
+def soak(server, requests, seed, traffic, at_once=16):
     """Fails on a wrong answer or an unexpected status. Returns how many requests of each kind it sent."""
     option_judge = OptionJudge(traffic.fp8_tie or TIE)
     neutral = traffic.served(NEUTRAL)
@@ -65,6 +68,8 @@ def soak(server, requests, seed, traffic):
     def send(number):
         """The request's kind, and the checks to run on its answer once the traffic is over."""
         rng = random.Random(f"{seed}-{number}")
+        if traffic.other_inputs and rng.random() < traffic.other_share:
+            return rng.choice(traffic.other_inputs)(server, rng)
         tokens = prompt(100, rng.randrange(3))[: rng.choice([0, 0, 40, 100])]
         tokens += prompt(min(300, 1 + int(rng.lognormvariate(3, 1.3))), rng.random())
         count = rng.choice([1, 2, rng.randint(1, 40), rng.randint(1, 40)])
@@ -94,11 +99,11 @@ def soak(server, requests, seed, traffic):
             assert response.status_code == 400, (bad, response.text)
         return kind, []
 
-    outcomes = together(send, range(requests), workers=16)
+    outcomes = together(send, range(requests), workers=at_once)
     for _, checks in outcomes:
         for check in checks:
             check()
-    if not traffic.fp8_tie:
+    if not traffic.fp8_tie and traffic.other_share < 1:
         option_judge.assert_odds()
     server.wait_until_idle()
     return collections.Counter(kind for kind, _ in outcomes)

@@ -9,9 +9,9 @@ from torch import nn
 
 from tests.support.toy import VOCABULARY, WIDTH, Layer
 from vllm_gaudi.cache.layer import attention_layers
+from vllm_gaudi.features.speculation.draft_head import DraftHead
 from vllm_gaudi.features.speculation.draft_model import DraftModel
 from vllm_gaudi.features.speculation.drafter import Drafter
-from vllm_gaudi.features.speculation.head import DraftHead
 from vllm_gaudi.features.speculation.ngram import NgramDrafter
 from vllm_gaudi.model.regions import compile_regions
 

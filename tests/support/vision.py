@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from PIL import Image
 
+from tests.support import speech
 from tests.support.families import FAMILIES
 from tests.support.models import BASE, DENSE, EOS, MOE, Judge, byte_tokenizer, name_as_published, scratch, vary_weights
 from tests.support.offline import COUNT
@@ -49,7 +50,8 @@ def _tokenizer(named, placeholder, others=()):
     tokenizer.chat_template = (
         "{% for message in messages %}{% for part in message['content'] %}"
         f"{{{{ '{placeholder}' if part['type'] == 'image' else "
-        f"'{placeholder.replace('image', 'video')}' if part['type'] == 'video' else part['text'] }}}}"
+        f"'{placeholder.replace('image', 'video')}' if part['type'] == 'video' else "
+        f"'{placeholder.replace('image', 'audio')}' if part['type'] == 'audio' else part['text'] }}}}"
         "{% endfor %}{% endfor %}:"
     )
     ids = {f"{name}_id": tokenizer.convert_tokens_to_ids(token) for name, token in named.items()}
@@ -88,11 +90,12 @@ def _gemma4(text, **others):
 
     tokenizer, ids = _tokenizer(_GEMMA4_TOKENS, "<|image|>")
     processor = transformers.Gemma4Processor(
-        feature_extractor=transformers.Gemma4AudioFeatureExtractor(),
+        feature_extractor=transformers.Gemma4AudioFeatureExtractor(feature_size=16),
         image_processor=transformers.Gemma4ImageProcessor(patch_size=4, max_soft_tokens=70),
         tokenizer=tokenizer,
         video_processor=transformers.Gemma4VideoProcessor(patch_size=4),
         image_seq_length=70,
+        audio_seq_length=100,
     )
     sizes = {"num_key_value_heads": 2, "head_dim": 16, "position_embedding_size": 256, "default_output_length": 70}
     return "gemma4", {**text, "pad_token_id": 0}, {**_SIGLIP, "patch_size": 4, **sizes}, {**ids, **others}, processor
@@ -136,7 +139,49 @@ def _llama4():
     return "llama4", MOE["llama4"][1], vision, {"image_token_index": ids["image_token_id"]}, processor
 
 
-_AUDIO = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "output_proj_dims": 32}
+def _glm4v():
+    import transformers
+
+    named = {"image_token": "<|image|>", "video_token": "<|video|>"}
+    for kind in ("image", "video"):
+        named |= {f"{kind}_start_token": f"<|begin_of_{kind}|>", f"{kind}_end_token": f"<|end_of_{kind}|>"}
+    tokenizer, ids = _tokenizer(named, "<|begin_of_image|><|image|><|end_of_image|>")
+    sizes = {"patch_size": 4, "size": {"shortest_edge": 2 * 4 * 64, "longest_edge": 2 * 150 * 64}}
+    images, videos = transformers.Glm4vImageProcessor(**sizes), transformers.Glm4vVideoProcessor(**sizes)
+    rope = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.5, "mrope_section": [2, 3, 3]}
+    experts = {"n_routed_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+    text = {**experts, "rope_parameters": rope, "head_dim": 32, "use_qk_norm": False}
+    vision = {**_QWEN, "image_size": 24, "intermediate_size": 64}
+    return "glm4v_moe", text, vision, ids, transformers.Glm4vProcessor(images, tokenizer, videos)
+
+
+def _ovis2():
+    import transformers
+
+    marks = ["<IMG_START>", "<IMG_GRID>", "<IMG_COL>", "<IMG_ROW>", "<IMG_END>"]
+    tokenizer, _ = _tokenizer({}, "<image>", ["<image>", "<IMG_ATOM>", *marks])
+    images = transformers.Ovis2ImageProcessor(size={"height": 24, "width": 24})
+    atom, *indicators = tokenizer.convert_tokens_to_ids(["<IMG_ATOM>", *marks])
+    own = {"image_token_id": atom, "visual_indicator_token_ids": indicators, "hidden_size": 128, "vocab_size": 288}
+    vision = {**_SIGLIP, "image_size": 24, "patch_size": 4, "vocab_size": 64}
+    return "ovis2", {}, vision, own, transformers.Ovis2Processor(images, tokenizer, image_seq_length=36)
+
+
+def _deepseek_ocr2():
+    import transformers
+
+    tokenizer, ids = _tokenizer({"image_token": "<image>"}, "<image>")
+    images = transformers.DeepseekOcr2ImageProcessor(max_patches=2)
+    sam = {**_SIGLIP, **_WIDE, "output_channels": 8, "global_attn_indexes": [], "downsample_channels": [8, 32]}
+    del sam["intermediate_size"]
+    vision = {"sam_config": sam, "encoder_config": {**_SIGLIP, **_WIDE, "num_key_value_heads": 2, "vocab_size": 8}}
+    experts = {"n_routed_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "n_group": 1}
+    text = {**experts, "topk_group": 1, "mlp_layer_types": ["dense", "sparse"]}
+    return "deepseek_ocr2", text, vision, ids, transformers.DeepseekOcr2Processor(images, tokenizer)
+
+
+_AUDIO = {**_WIDE, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "output_proj_dims": 32}
+_AUDIO["subsampling_conv_channels"] = [16, 4]
 _LEVELS = {"num_position_embeddings": 16}
 VISION = {
     "smolvlm": _smolvlm,
@@ -148,7 +193,9 @@ VISION = {
     "qwen2_5_vl": lambda: _qwen("qwen2_5_vl", {"fullatt_block_indexes": [1], "window_size": 32}),
     "qwen3_vl": lambda: _qwen("qwen3_vl", {**_LEVELS, "deepstack_visual_indexes": [0, 1]}),
     "qwen3_5": lambda: _qwen("qwen3_5", _LEVELS),
+    "glm4v": _glm4v,
 }
+IN_TRANSFORMERS_CODE = {"ovis2": _ovis2, "deepseek_ocr2": _deepseek_ocr2}
 LIMITS = {"max_model_len": 512, "max_num_batched_tokens": 80}
 
 
@@ -157,7 +204,7 @@ def tiny_vision(name, **changes):
     """The folder of a saved model, and its judge."""
     from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor
 
-    kind, text, vision, own, processor = VISION[name]()
+    kind, text, vision, own, processor = {**VISION, **IN_TRANSFORMERS_CODE}[name]()
     text = copy.deepcopy({**BASE, **text, **changes})
     tied = text["tie_word_embeddings"]
     config = AutoConfig.for_model(
@@ -186,12 +233,25 @@ def picture(width, height, seed=0):
     return Image.fromarray(blotches).resize((width, height), Image.Resampling.BICUBIC)
 
 
+def sound(seconds, seed=0):
+    """A few tones that come and go."""
+    rng = np.random.default_rng(seed)
+    times = np.arange(round(seconds * speech.RATE)) / speech.RATE
+    tones = (np.sin(rng.uniform(600, 30000) * times) * np.sin(rng.uniform(2, 20) * times) for _ in range(4))
+    return (sum(tones) / 5 + rng.normal(0, 0.01, len(times))).astype(np.float32)
+
+
+def kind_of(part):
+    return "text" if isinstance(part, str) else "audio" if isinstance(part, np.ndarray) else "image"
+
+
 def message(*parts):
-    """One user's message of texts and pictures, as transformers takes it."""
-    content = [
-        {"type": "text", "text": part} if isinstance(part, str) else {"type": "image", "image": part} for part in parts
-    ]
-    return [{"role": "user", "content": content}]
+    """One user's message of texts, pictures and sounds, as transformers takes it."""
+    return [{"role": "user", "content": [{"type": kind_of(part), kind_of(part): part} for part in parts]}]
+
+
+def audio_part(file):
+    return {"type": "input_audio", "input_audio": {"data": base64.b64encode(file).decode(), "format": "wav"}}
 
 
 def as_png(image):
@@ -206,6 +266,8 @@ def openai_message(*parts):
     def entry(part):
         if isinstance(part, str):
             return {"type": "text", "text": part}
+        if isinstance(part, np.ndarray):
+            return audio_part(speech.as_file(part, subtype="FLOAT"))
         data = base64.b64encode(part if isinstance(part, bytes) else as_png(part)).decode()
         return {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{data}"}}
 
@@ -221,14 +283,17 @@ class VisionJudge:
     def prompt(self, parts):
         """As vLLM's offline engine takes it."""
         text = self.processor.apply_chat_template(message(*parts), add_generation_prompt=True)
-        pictures = [part for part in parts if not isinstance(part, str)]
-        return {"prompt": text, **({"multi_modal_data": {"image": pictures}} if pictures else {})}
+        media = {kind: [part for part in parts if kind_of(part) == kind] for kind in ("image", "audio")}
+        media = {kind: items for kind, items in media.items() if items}
+        return {"prompt": text, **({"multi_modal_data": media} if media else {})}
 
     def seeing(self, parts):
         """A text model's judge, for tokens that start with this prompt's."""
         prompt = self.prompt(parts)
-        pictures = {"images": [prompt["multi_modal_data"]["image"]], **self.sizing} if len(prompt) > 1 else {}
-        inputs = self.processor(text=[prompt["prompt"]], add_special_tokens=False, return_tensors="pt", **pictures)
+        media = prompt.get("multi_modal_data", {})
+        given = {"images": [media["image"]], **self.sizing} if "image" in media else {}
+        given |= {"audio": media["audio"]} if "audio" in media else {}
+        inputs = self.processor(text=[prompt["prompt"]], add_special_tokens=False, return_tensors="pt", **given)
         return _Seeing(self.model, dict(inputs))
 
     def assert_answers(self, prompts, answers, tolerance=2e-3):

@@ -8,7 +8,7 @@ from vllm_gaudi.cache.block_table import BlockTable
 from vllm_gaudi.cache.layer import LayerAttention
 from vllm_gaudi.cache.paged import AttentionPlan, DraftingPlan, PagedCache
 from vllm_gaudi.cache.pool import CacheGroup
-from vllm_gaudi.cache.rectangles import ImageRectangle, Rectangle, bounded_runs, loose_rectangles, rectangles, runs_of
+from vllm_gaudi.cache.rectangles import ImageRectangle, Rectangle, bounded_runs, loose_rectangles, rectangles
 from vllm_gaudi.cache.spec import AttentionSpec, split_extras
 from vllm_gaudi.cache.state.rows import RowState
 from vllm_gaudi.device.base import Device
@@ -62,7 +62,7 @@ class CpuCache(PagedCache):
             shape = DecodeShape(round_up(self._decode_tokens(), batch.num_tokens), samples)
         runs = list(bounded_runs(batch.chunks))
         if batch.decode_query_len == 1:
-            runs = runs_of(batch.decodes, 1) + runs
+            runs = batch.decodes.runs() + runs
         on_host = [_rectangles(batch, runs, *group) for group in self._rules_and_tables]
         if batch.decode_query_len > 1:
             for laid_out, group in zip(on_host, self._rules_and_tables, strict=True):

@@ -100,7 +100,7 @@ def rectangles(runs: Sequence[Run], rule: AttentionRule, block_table: BlockTable
 
 
 def loose_rectangles(spans: Spans, queries: int, rule: AttentionRule, block_table: BlockTable) -> list[Rectangle]:
-    stacks = _stacked(runs_of(spans, queries), rule, any_lengths=True)
+    stacks = _stacked(spans.runs(queries), rule, any_lengths=True)
     return [LooseRectangle(stack, rule, block_table, queries) for stack in stacks]
 
 
@@ -128,12 +128,6 @@ def _continues(before: Run, run: Run) -> bool:
 def _keys_seen(run: Run, rule: AttentionRule) -> int:
     """Says how many keys before its end the run's queries may see."""
     return min(run.end, run.length - 1 + min(rule.window or run.end, rule.chunk or run.end))
-
-
-def runs_of(spans: Spans, queries: int) -> list[Run]:
-    """Gives a run for each span, with first tokens that are `queries` apart."""
-    bounds = zip(*(column.tolist() for column in spans), strict=True)
-    return [Run(row, index * queries, first, last + 1 - first) for index, (row, first, last) in enumerate(bounds)]
 
 
 def bounded_runs(chunks: Sequence[Run]) -> Iterator[Run]:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from vllm_gaudi.device.base import Device
-from vllm_gaudi.model.regions import CompiledModel, Embedded
+from vllm_gaudi.model.compiled import CompiledModel, Embedded
 from vllm_gaudi.step.layout import Column, Section
 from vllm_gaudi.step.part import Part, StepReader, StepWriter
 from vllm_gaudi.step.types import Batch
@@ -45,8 +45,7 @@ class GivenEmbeddings(Part):
         count = 0
         for run in step.prompt_runs:
             if given := step.requests[run.row].attached(RequestEmbeddings):
-                own = slice(*given.positions.searchsorted((run.start, run.end)))
-                token_indexes = given.positions[own] + (run.first_token - run.start)
+                own, token_indexes = run.overlap(given.positions)
                 places[token_indexes] = 1 + count + np.arange(len(token_indexes))
                 count += len(token_indexes)
                 self._of_step.append(given.embeddings[own])

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from vllm_gaudi.compile.compiler import Compiler
-from vllm_gaudi.model.regions import CompiledModel
+from vllm_gaudi.model.compiled import CompiledModel
 from vllm_gaudi.runner.tokens import TokensOnDevice
 from vllm_gaudi.step.context import ModelScope, StepContext, running
 from vllm_gaudi.step.layout import Layout

@@ -8,7 +8,7 @@ import torch
 
 from vllm_gaudi.cache.base import Cache
 from vllm_gaudi.compile.compiler import Compiler
-from vllm_gaudi.model.regions import CompiledModel
+from vllm_gaudi.model.compiled import CompiledModel
 from vllm_gaudi.runner.callback import callback
 from vllm_gaudi.runner.forward import Forward
 from vllm_gaudi.runner.monitor import Monitor

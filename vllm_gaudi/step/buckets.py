@@ -1,7 +1,7 @@
 """Defines the static sizes that steps are padded to.
 
-Each axis is a ladder of sizes. Only a decode step's layer graph and a kernel call of a prompt's attention depend on two
-axes at once; everywhere else the counts add instead of multiplying.
+Each axis is a ladder of sizes. A graph that attends depends on its queries and its blocks at once; elsewhere the counts
+add instead of multiplying.
 """
 
 from bisect import bisect_left

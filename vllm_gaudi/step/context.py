@@ -1,4 +1,4 @@
-"""Defines the running step, as the model's layers see it. It exists only while the forward stage runs the model."""
+"""Defines the running step, as the model's layers see it. It exists only while a model or its drafter runs."""
 
 import contextlib
 import copy

@@ -44,7 +44,7 @@ class Recipe(NamedTuple):
 
 @dataclass(frozen=True)
 class DecodeShape:
-    """Every request has one token, or that and its drafts. On a card, attention is then part of the layer's graph."""
+    """On a card, its attention is part of the layer's graph. Every request has one token, or that and its drafts."""
 
     tokens: int
     samples: int = 0  # 0 if no request samples
@@ -77,7 +77,7 @@ class DecodeShape:
 
 @dataclass(frozen=True)
 class MixedShape:
-    """It is any other step. Its attention runs apart from the layer's graph."""
+    """Its attention runs apart from the layer's graph: for a chunk, a long list of blocks, or sparse attention."""
 
     tokens: int
     samples: int = 0

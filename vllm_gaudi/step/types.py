@@ -64,6 +64,11 @@ class StepPlan:
     stays_on_rank: bool = False  # as the steps of warm-up do, which each rank runs by itself
 
 
+class Overlap(NamedTuple):
+    own: slice  # those of some positions that lie in a run
+    token_indexes: np.ndarray  # theirs in the flat batch
+
+
 class Run(NamedTuple):
     """It is consecutive tokens of one request."""
 
@@ -76,6 +81,11 @@ class Run(NamedTuple):
     def end(self) -> int:
         return self.start + self.length
 
+    def overlap(self, positions: np.ndarray) -> Overlap:
+        """The positions ascend."""
+        own = slice(*positions.searchsorted((self.start, self.end)))
+        return Overlap(own, positions[own] + (self.first_token - self.start))
+
     def slice(self, skipped: int, length: int) -> "Run":
         """Gives at most `length` tokens, after the first `skipped`."""
         return Run(self.row, self.first_token + skipped, self.start + skipped, min(length, self.length - skipped))
@@ -87,6 +97,11 @@ class Spans(NamedTuple):
     rows: np.ndarray
     firsts: np.ndarray
     lasts: np.ndarray
+
+    def runs(self, queries: int = 1) -> list[Run]:
+        """Gives a run for each span, with first tokens that are `queries` apart."""
+        bounds = zip(*(column.tolist() for column in self), strict=True)
+        return [Run(row, index * queries, first, last + 1 - first) for index, (row, first, last) in enumerate(bounds)]
 
 
 @dataclass(frozen=True)

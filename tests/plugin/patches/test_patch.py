@@ -8,6 +8,7 @@ from types import ModuleType
 import pytest
 
 from vllm_gaudi.plugin import patches
+from vllm_gaudi.plugin.compat import ON_0_26
 from vllm_gaudi.plugin.patches.patch import install, patch
 
 
@@ -62,7 +63,7 @@ def test_each_kind_of_member_stays_of_its_kind(target):
 
 
 def test_a_missing_target_is_an_error_unless_it_is_for_another_version(target):
-    install(module_of(patch("target:Owner.moved", versions=["0.1.0"])(appending("ours"))))
+    install(module_of(patch("target:Owner.moved", on_0_26=not ON_0_26)(appending("ours"))))
     with pytest.raises(AttributeError, match=r"has no target:Owner\.moved"):
         install(module_of(patch("target:Owner.moved")(appending("ours"))))
 

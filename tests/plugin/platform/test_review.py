@@ -90,6 +90,11 @@ def test_a_plan_refuses_too_few_visible_cards():
     assert planned(tiny("llama")[0], *flags.split(), env={"HABANA_VISIBLE_MODULES": "4"})["fits"]
 
 
+def test_the_rust_front_end_is_one_obstacle():
+    (obstacle,) = planned(tiny("llama")[0], "--card", "gaudi3", env={"VLLM_USE_RUST_FRONTEND": "1"})["obstacles"]
+    assert "the Rust front end" in obstacle
+
+
 def test_what_is_set_aside_makes_no_obstacle_of_its_own():
     flags = "--card gaudi3 -tp 6 --nnodes 2"
     (obstacle,) = planned(tiny("llama")[0], *flags.split())["obstacles"]

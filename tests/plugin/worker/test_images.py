@@ -11,9 +11,9 @@ import torch
 from safetensors.torch import load_file
 
 from tests.support.adapters import make_adapter
-from tests.support.devices import DEVICES, needs_standin
+from tests.support.devices import DEVICES, needs_0_36, needs_standin
 from tests.support.heads import head
-from tests.support.models import byte_tokenizer, tiny
+from tests.support.models import tiny
 from tests.support.offline import EAGER, only_start, open_llm, worker_of
 from tests.support.pooling import open_pooler
 from tests.support.processes import Child, isolated
@@ -148,14 +148,14 @@ def test_images_that_are_not_cut_into_tiles(sizing):
     VisionJudge(judge.model, judge.processor, **sizing).assert_answers(2 * PROMPTS, answers)
 
 
-def errors_of(name, **options):
+def errors_of(name, asked=PROMPTS, **options):
     """How far our logprobs are from those of transformers in float32, and how far its own are in bfloat16."""
     folder, judge = tiny_vision(name)
-    prompts = list(map(judge.prompt, PROMPTS))
+    prompts = list(map(judge.prompt, asked))
     answers, _ = isolated(DEVICES[-1], ask_under_pressure, folder, prompts, dtype="bfloat16", **options, **EAGER)
     ours = []
     theirs = []
-    for parts, (tokens, output, logprobs) in zip(PROMPTS, answers, strict=False):
+    for parts, (tokens, output, logprobs) in zip(asked, answers, strict=False):
         exact, rounded = (
             np.array(each.logprobs(tokens, output)[len(tokens) - 1 :])
             for each in (judge.seeing(parts), judge.seeing(parts).in_dtype("bfloat16"))
@@ -275,18 +275,42 @@ def test_a_tower_that_turns_to_complex_numbers_is_refused(when):
         child.assert_refused("a tower that computes with complex numbers, on a card")
 
 
-def configure(folder):
-    from vllm import EngineArgs
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [("smolvlm", EAGER), *(pytest.param(name, {}, marks=slow) for name in ("smolvlm", "gemma3", "llava"))],
+)
+def test_in_transformers_code(name, options):
+    compiled = assert_served(DEVICES[-1], name, model_impl="transformers", **options)
+    assert options or not compiled
 
-    EngineArgs(model=folder, max_model_len=128).create_engine_config()
+
+@slow
+@needs_0_36
+def test_deepseek_ocr_in_transformers_code():
+    assert_served(DEVICES[0], "deepseek_ocr2", max_model_len=1536, **EAGER)
 
 
-def test_images_are_refused_where_vllm_itself_chooses_transformers_code(tmp_path):
-    from transformers import Emu3Config, Emu3ImageProcessor, Emu3Processor
+@needs_0_36
+def test_a_model_whose_own_code_does_more_with_an_image_is_refused():
+    with Child(DEVICES[0], only_start, open_llm, tiny_vision("ovis2")[0], **LIMITS, **EAGER) as child:
+        child.assert_refused("joins images to text")
 
-    names = ("image_token", "boi_token", "eoi_token", "image_wrapper_token", "eof_token")
-    tokenizer = byte_tokenizer({name: f"<{name}>" for name in names})
-    Emu3Processor(Emu3ImageProcessor(), tokenizer).save_pretrained(tmp_path)
-    Emu3Config(architectures=["Emu3ForConditionalGeneration"], vocabulary_map={}).save_pretrained(tmp_path)
-    with Child(DEVICES[0], configure, str(tmp_path)) as child:
-        child.assert_refused("images in transformers' own code")
+
+def open_with_a_mask_of_image_tokens(folder, **options):
+    """By such a mask ERNIE-4.5-VL sends an image's tokens to experts of their own."""
+    from vllm.model_executor.models.llava import LlavaForConditionalGeneration as Model
+
+    embed = Model.embed_input_ids
+
+    def note_and_embed(model, ids, images=None, is_multimodal=None):
+        model.mask = is_multimodal
+        return embed(model, ids, images, is_multimodal=is_multimodal)
+
+    Model.embed_input_ids = note_and_embed
+    open_llm(folder, **options)
+
+
+@slow
+def test_a_model_that_notes_which_tokens_are_an_image_is_refused():
+    with Child(DEVICES[0], open_with_a_mask_of_image_tokens, tiny_vision("llava")[0], **LIMITS, **EAGER) as child:
+        child.assert_refused("joins images to text")

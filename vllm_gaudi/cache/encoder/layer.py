@@ -6,7 +6,6 @@ import numpy as np
 from torch import Tensor, nn
 
 from vllm_gaudi.cache.base import Cache
-from vllm_gaudi.cache.rectangles import runs_of
 from vllm_gaudi.cache.spec import AttentionSpec
 from vllm_gaudi.device.base import Device
 from vllm_gaudi.step.buckets import Buckets
@@ -55,6 +54,6 @@ class NoCache(Cache):
 
 
 def texts_of(batch: FlatBatch) -> list[Run]:
-    texts = [*runs_of(batch.decodes, 1), *batch.chunks]  # here a decode is a text of one token
+    texts = [*batch.decodes.runs(), *batch.chunks]  # here a decode is a text of one token
     assert not any(text.start for text in texts), "an encoder was given part of a text"
     return texts

@@ -18,7 +18,7 @@ from vllm_gaudi.step.layout import StateRows
 from vllm_gaudi.step.opaque import Stored
 
 
-class Pending(NamedTuple):
+class Unverified(NamedTuple):
     """Holds for each row what its state has not yet seen."""
 
     inputs: Tensor  # [rows, tokens of a decode, channels + gates]
@@ -31,7 +31,7 @@ def advance_with_drafts(
     listed: StateRows,
     positions: Tensor,
     states: Stored,
-    pending: Pending,
+    pending: Unverified,
     weights: Sequence[Tensor],
 ) -> Tensor:
     """`listed` and the true `positions` have an entry for each token, as the inputs have."""

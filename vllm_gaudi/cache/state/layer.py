@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
-from vllm_gaudi.cache.state.drafts import Pending, advance_with_drafts
+from vllm_gaudi.cache.state.drafts import Unverified, advance_with_drafts
 from vllm_gaudi.cache.state.mixed import MixedState
 from vllm_gaudi.cache.state.spec import StateSpec
 from vllm_gaudi.step.context import current_step
@@ -20,7 +20,7 @@ class LayerState:
 
     # `RowState` sets these.
     states: Stored
-    pending: Stored = ()  # under speculation: the fields of `Pending`
+    pending: Stored = ()  # under speculation: the fields of `Unverified`
     snapshots: Stored = ()  # with a prefix cache: like the states, with an entry for each snapshot
     opaque: MixedState  # shared by all layers of this spec
 
@@ -35,7 +35,7 @@ class LayerState:
             return self.opaque.call_with(inputs, self.states, self.pending, self.snapshots, self.weights)
         listed = STATE_ROWS.read(step.buffer, step.token_range + step.record_offsets[-1])
         if self.pending:
-            pending = Pending(self.pending[0], self.pending[1])
+            pending = Unverified(self.pending[0], self.pending[1])
             return advance_with_drafts(self.spec, inputs, listed, step.positions, self.states, pending, self.weights)
         return self.spec.advance_decodes(inputs, listed.rows, listed.positions, self.states, self.weights)
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from vllm_gaudi.cache.state.drafts import Pending, advance_with_drafts
+from vllm_gaudi.cache.state.drafts import Unverified, advance_with_drafts
 from vllm_gaudi.cache.state.spec import StateSpec, read_states, write_states
 from vllm_gaudi.compile.compiler import Compiler
 from vllm_gaudi.step.context import current_step
@@ -46,7 +46,7 @@ class MixedState(Opaque):
         self._spare_token = most_tokens
         self._tokens_offset = layout.tokens_offset
         self._state_count = len(spec.state_shapes)
-        self._pending_count = len(Pending._fields) if layout.buckets.limits.drafts else 0
+        self._pending_count = len(Unverified._fields) if layout.buckets.limits.drafts else 0
         self._index_range = compiler.index_range
         self._inputs = compiler.buffer((most_tokens + 1, spec.channels + spec.gates), spec.dtype)
         self._results = self._inputs.new_zeros(most_tokens + 1, spec.result_size)
@@ -93,7 +93,7 @@ class MixedState(Opaque):
         inputs = inputs.index_select(0, token_range)
         if pending:
             positions = TOKENS.read(buffer, token_range + self._tokens_offset).positions
-            output = advance_with_drafts(self._spec, inputs, listed, positions, states, Pending(*pending), weights)
+            output = advance_with_drafts(self._spec, inputs, listed, positions, states, Unverified(*pending), weights)
         else:
             output = self._spec.advance_decodes(inputs, listed.rows, listed.positions, states, weights)
         self._results.index_copy_(0, token_range, output)
@@ -123,6 +123,6 @@ class MixedState(Opaque):
         if snapshots:
             write_states(snapshots, saved, after)
         if pending:  # the next step finds none of them accepted
-            Pending(*pending).positions.index_copy_(0, row.long(), position + length)
+            Unverified(*pending).positions.index_copy_(0, row.long(), position + length)
         self._results.index_copy_(0, token_indexes, output)
         return offset + 2

@@ -2,13 +2,22 @@
 
 import random
 from collections.abc import Iterator, Sequence
+from typing import Any
 
-from vllm import LLMEngine
+import torch
+from vllm import LLMEngine, SamplingParams
 from vllm.engine.arg_utils import EngineArgs
 from vllm.entrypoints.openai.models.protocol import LoRAModulePath
+from vllm.inputs import TokensPrompt
+from vllm.lora.request import LoRARequest
+from vllm.outputs import RequestOutput
 
 from vllm_gaudi.cli.check.results import Result
+from vllm_gaudi.plugin.compat.settled import of_type
+from vllm_gaudi.plugin.platform.quantized import FP8_CACHES
 
+OUTPUT_TOKENS = 12
+Job = tuple[Any, SamplingParams]  # token ids, or any other prompt
 TEXT = (
     "The river rises in the hills above the town and runs for {} miles before it meets the sea. Barges once carried "
     "wool and slate down it, and the warehouses that stored them now hold shops, flats and a small museum. "
@@ -56,7 +65,7 @@ class EngineCheck:
         ranks = self.engine.collective_rpc("stop_watching")
         compiles = max(rank["compiles"] for rank in ranks)
         if compiles and not ranks[0]["has_known_sizes"]:
-            yield Result("compiles after warm-up", "warn", f"{compiles}; this model's image tower cannot be padded")
+            yield Result("compiles after warm-up", "warn", f"{compiles}; this model's tower cannot be padded")
         else:
             yield Result("compiles after warm-up", "FAIL" if compiles else "ok", str(compiles))
         fallbacks = sorted({op for rank in ranks for op in rank["fallbacks"]})
@@ -68,6 +77,34 @@ class EngineCheck:
 
     def close(self) -> None:
         self.engine.engine_core.shutdown()
+
+    def _tolerance(self, fp8_inputs: bool) -> float:
+        """Says how far a logit may be from the reference's. `fp8_inputs` is as `load_reference_model` gives it."""
+        model = self.config.model_config
+        if model.model_arch_config.quantization_config:
+            rounds_to_fp8 = fp8_inputs and self.config.device_config.device_type == "hpu"
+        else:
+            rounds_to_fp8 = model.quantization is not None
+        if rounds_to_fp8 or self.config.cache_config.cache_dtype in FP8_CACHES:  # which the reference does not
+            return 1.5
+        return 0.01 if model.dtype == torch.float32 else 0.5
+
+    def _params(self, **options: Any) -> SamplingParams:
+        return SamplingParams(**{"temperature": 0, **options}, max_tokens=OUTPUT_TOKENS, ignore_eos=True)
+
+    def _generate(
+        self, jobs: Sequence[Job], preempt: bool = False, adapter: LoRARequest | None = None
+    ) -> list[RequestOutput]:
+        for number, (prompt, params) in enumerate(jobs):
+            inputs = TokensPrompt(prompt_token_ids=prompt) if isinstance(prompt, list) else prompt
+            self.engine.add_request(str(number), inputs, params, lora_request=adapter)
+        outputs = {}
+        while self.engine.has_unfinished_requests():
+            outputs.update({output.request_id: of_type(output, RequestOutput) for output in self.engine.step()})
+            if preempt and any(len(output.outputs[0].token_ids) >= 3 for output in outputs.values()):
+                preempt = False
+                self.engine.reset_prefix_cache(reset_running_requests=True)  # takes every running request's blocks
+        return [outputs[str(number)] for number in range(len(jobs))]
 
     def _prompt(self, length: int) -> list[int]:
         """Gives prose if there is a tokenizer, since rounding matters far more on nonsense. No two start alike."""

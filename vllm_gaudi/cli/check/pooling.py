@@ -11,7 +11,7 @@ from vllm.model_executor.models.adapters import _load_st_projector
 from vllm_gaudi.cli.check.engine import EngineCheck
 from vllm_gaudi.cli.check.reference_model import load_reference_model
 from vllm_gaudi.cli.check.results import Result, compared
-from vllm_gaudi.features.pooling.head import pool_text
+from vllm_gaudi.features.pooling.saved_layers import pool_text
 from vllm_gaudi.plugin.compat.settled import of_type, present
 from vllm_gaudi.plugin.features.saved_head import modes_on_the_host, saved_projector, saved_width
 from vllm_gaudi.plugin.frontend.pooling_options import SECOND_TEXT

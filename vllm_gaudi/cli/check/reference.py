@@ -3,26 +3,31 @@
 from collections.abc import Mapping, Sequence
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from transformers import PreTrainedModel
 from vllm.outputs import CompletionOutput
 from vllm.sampling_params import SamplingParams
 
 
 class Reference:
-    def __init__(self, model: nn.Module, tolerance: float) -> None:
+    def __init__(self, model: PreTrainedModel, tolerance: float) -> None:
         """`tolerance` is how far apart two logits may be and still count as a tie."""
         self.model = model.eval()
         self.tolerance = tolerance
 
     @torch.no_grad()
+    def embed(self, prompt: Sequence[int]) -> Tensor:
+        return self.model.get_input_embeddings()(torch.tensor(prompt))
+
+    @torch.no_grad()
     def logits(
-        self, prompt: Sequence[int], output: Sequence[int], with_image: Mapping[str, Tensor] | None = None
+        self, prompt: Sequence[int], output: Sequence[int], with_media: Mapping[str, Tensor] | None = None
     ) -> Tensor:
         """Gives [len(output), vocabulary], which is what each output token was picked from.
 
-        `with_image` is from the processor.
+        `with_media` is from the processor.
         """
-        inputs = {**(with_image or {}), "input_ids": torch.tensor([[*prompt, *output[:-1]]])}
+        inputs = {**(with_media or {}), "input_ids": torch.tensor([[*prompt, *output[:-1]]])}
         inputs.pop("attention_mask", None)
         for name in [name for name in inputs if name.endswith("token_type_ids")]:
             inputs[name] = torch.nn.functional.pad(inputs[name], (0, len(output) - 1))
@@ -33,13 +38,13 @@ class Reference:
         prompt: Sequence[int],
         params: SamplingParams,
         completion: CompletionOutput,
-        with_image: Mapping[str, Tensor] | None = None,
+        with_media: Mapping[str, Tensor] | None = None,
     ) -> str | None:
         """Describes the first token that the options could not have picked, or whose logprob is wrong."""
         output = list(completion.token_ids)
         if len(output) != params.max_tokens:
             return f"{len(output)} tokens instead of {params.max_tokens}"
-        for place, (token, raw) in enumerate(zip(output, self.logits(prompt, output, with_image), strict=True)):
+        for place, (token, raw) in enumerate(zip(output, self.logits(prompt, output, with_media), strict=True)):
             scores = _with_options(raw, prompt, output[:place], params)
             floor = scores.topk(params.top_k if params.temperature else 1).values[-1]
             if not scores[token] >= floor - self.tolerance:

@@ -3,42 +3,30 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import torch
-from vllm import SamplingParams
 from vllm.entrypoints.openai.models.protocol import LoRAModulePath
 from vllm.exceptions import VLLMValidationError
-from vllm.inputs import TokensPrompt
 from vllm.lora.request import LoRARequest
+from vllm.multimodal import MULTIMODAL_REGISTRY
 from vllm.outputs import RequestOutput
 from vllm.v1.metrics.reader import Counter
 
-from vllm_gaudi.cli.check.engine import EngineCheck
-from vllm_gaudi.cli.check.images import image_prompts
+from vllm_gaudi.cli.check.engine import OUTPUT_TOKENS, EngineCheck, Job
+from vllm_gaudi.cli.check.media import media_prompts
 from vllm_gaudi.cli.check.reference import Reference
 from vllm_gaudi.cli.check.reference_model import load_reference_model
 from vllm_gaudi.cli.check.results import Result
 from vllm_gaudi.plugin.compat.settled import of_type
 from vllm_gaudi.plugin.platform.images import takes_media
-from vllm_gaudi.plugin.platform.quantized import FP8_CACHES
 
-OUTPUT_TOKENS = 12
-Job = tuple[Any, SamplingParams]  # token ids, or a prompt with an image
+_NAMES = {"image": "images", "video": "video", "audio": "audio"}
 
 
 class ServingCheck(EngineCheck):
     reserved_tokens = OUTPUT_TOKENS
 
     def load_reference(self) -> None:
-        model = self.config.model_config
         reference, fp8_inputs = load_reference_model(self.config)
-        if model.model_arch_config.quantization_config:
-            rounds_to_fp8 = fp8_inputs and self.config.device_config.device_type == "hpu"
-        else:
-            rounds_to_fp8 = model.quantization is not None
-        tolerance = 0.01 if model.dtype == torch.float32 else 0.5
-        if rounds_to_fp8 or self.config.cache_config.cache_dtype in FP8_CACHES:  # which the reference does not
-            tolerance = 1.5
-        self.reference = Reference(reference, tolerance)
+        self.reference = Reference(reference, self._tolerance(fp8_inputs))
 
     def scenarios(self) -> Iterator[Result]:
         greedy = self._params()
@@ -68,26 +56,40 @@ class ServingCheck(EngineCheck):
             {"temperature": 0.8, "top_k": 5, "top_p": 0.9, "seed": 1},
             {"frequency_penalty": 1.5, "presence_penalty": 0.5, "repetition_penalty": 1.2},
             {"allowed_token_ids": [11, 12]} if speculates else {"logit_bias": {11: 12.0, 12: 11.0}},
-            {"logprobs": min(1, abs(self.config.model_config.max_logprobs))},
+            {"logprobs": self._fewest_logprobs},
         ]
         yield self._judge("sampling options", [(self._prompt(20), self._params(**each)) for each in options])
-        if takes_media(self.config.model_config):
-            yield self._check_images()
+        model = self.config.model_config
+        allowed = MULTIMODAL_REGISTRY.get_processing_info(model).allowed_mm_limits if takes_media(model) else {}
+        yield from (self._check_media(modality) for modality in _NAMES if allowed.get(modality))
+        if model.enable_prompt_embeds:
+            yield self._check_prompt_embeddings()
 
-    def _check_images(self) -> Result:
-        prompts = list(image_prompts(self.config.model_config))
-        params = self._params(logprobs=min(1, abs(self.config.model_config.max_logprobs)))
+    @property
+    def _fewest_logprobs(self) -> int:
+        return min(1, abs(self.config.model_config.max_logprobs))
+
+    def _check_media(self, modality: str) -> Result:
+        name = _NAMES[modality]
+        prompts = list(media_prompts(self.config.model_config, modality))
+        params = self._params(logprobs=self._fewest_logprobs)
         needed = max(inputs["input_ids"].shape[1] for _, inputs in prompts) + OUTPUT_TOKENS
         if needed > self.config.model_config.max_model_len:
-            return Result("images", "skip", f"they need a --max-model-len of {needed}")
+            return Result(name, "skip", f"this needs a --max-model-len of {needed}")
         outputs = self._generate([(prompt, params) for prompt, _ in prompts])
         for (_, inputs), output in zip(prompts, outputs, strict=True):
             tokens = inputs["input_ids"][0].tolist()
             if output.prompt_token_ids != tokens:
-                return Result("images", "skip", "vLLM and transformers make different prompts of one image")
+                return Result(name, "skip", f"vLLM and transformers make different prompts of the same {modality}")
             if difference := self.reference.first_difference(tokens, params, output.outputs[0], inputs):
-                return Result("images", "FAIL", f"after an image, {difference}")
-        return Result("images", "ok", f"{len(prompts) * OUTPUT_TOKENS} tokens agree with transformers")
+                return Result(name, "FAIL", f"after the {modality}, {difference}")
+        return Result(name, "ok", f"{len(prompts) * OUTPUT_TOKENS} tokens agree with transformers")
+
+    def _check_prompt_embeddings(self) -> Result:
+        """The engine gets the reference's embeddings of the prompts, and not their tokens."""
+        jobs = [(self._prompt(length), self._params(logprobs=self._fewest_logprobs)) for length in (9, 300)]
+        outputs = self._generate([({"prompt_embeds": self.reference.embed(prompt)}, params) for prompt, params in jobs])
+        return self._judge("prompt embeddings", jobs, outputs)
 
     def _check_preemption(self) -> Result:
         """The choice is among a few tokens, so one that has lost its penalty is soon picked again."""
@@ -114,23 +116,6 @@ class ServingCheck(EngineCheck):
                 yield Result(name, "FAIL", str(error))
             else:
                 yield Result(name, "ok", "it loads and runs; its tokens are not judged")
-
-    def _params(self, **options: Any) -> SamplingParams:
-        return SamplingParams(**{"temperature": 0, **options}, max_tokens=OUTPUT_TOKENS, ignore_eos=True)
-
-    def _generate(
-        self, jobs: Sequence[Job], preempt: bool = False, adapter: LoRARequest | None = None
-    ) -> list[RequestOutput]:
-        for number, (prompt, params) in enumerate(jobs):
-            inputs = TokensPrompt(prompt_token_ids=prompt) if isinstance(prompt, list) else prompt
-            self.engine.add_request(str(number), inputs, params, lora_request=adapter)
-        outputs = {}
-        while self.engine.has_unfinished_requests():
-            outputs.update({output.request_id: of_type(output, RequestOutput) for output in self.engine.step()})
-            if preempt and any(len(output.outputs[0].token_ids) >= 3 for output in outputs.values()):
-                preempt = False
-                self.engine.reset_prefix_cache(reset_running_requests=True)  # takes every running request's blocks
-        return [outputs[str(number)] for number in range(len(jobs))]
 
     def _judge(self, name: str, jobs: Sequence[Job], outputs: list[RequestOutput] | None = None) -> Result:
         for (prompt, params), output in zip(jobs, outputs or self._generate(jobs), strict=True):

@@ -5,42 +5,37 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 from transformers import AutoModelForSpeechSeq2Seq
-from vllm import SamplingParams
 from vllm.outputs import RequestOutput
 from vllm.transformers_utils.processor import cached_processor_from_config
 
-from vllm_gaudi.cli.check.engine import EngineCheck
+from vllm_gaudi.cli.check.engine import OUTPUT_TOKENS, EngineCheck
+from vllm_gaudi.cli.check.media import rising_tone
 from vllm_gaudi.cli.check.reference_model import load_reference_model
 from vllm_gaudi.cli.check.results import Result
-from vllm_gaudi.plugin.compat.settled import of_type, present
+from vllm_gaudi.plugin.compat.settled import present
 
-_OUTPUT_TOKENS = 12
 _PROMPT_TOKENS = (3, 9, 70)
 _SECONDS = 5
 
 
 class SpeechCheck(EngineCheck):
-    reserved_tokens = _OUTPUT_TOKENS + 1
+    reserved_tokens = OUTPUT_TOKENS + 1
 
     def load_reference(self) -> None:
         model = self.config.model_config
-        self.reference, _ = load_reference_model(self.config, AutoModelForSpeechSeq2Seq)
+        self.reference, fp8_inputs = load_reference_model(self.config, AutoModelForSpeechSeq2Seq)
         self.extractor = cached_processor_from_config(model).feature_extractor
-        self.tolerance = 1.5 if model.quantization else 0.01 if model.dtype == torch.float32 else 0.5
+        self.tolerance = self._tolerance(fp8_inputs)
 
     def scenarios(self) -> Iterator[Result]:
         rate = self.extractor.sampling_rate
-        times = np.arange(_SECONDS * rate, dtype=np.float32) / rate
-        clips = [0.3 * np.sin(600 * (number + 1) * times**2) for number in range(len(_PROMPT_TOKENS))]  # rising tones
-        params = SamplingParams(temperature=0, max_tokens=_OUTPUT_TOKENS, ignore_eos=True, logprobs=0)
-        for number, (clip, length) in enumerate(zip(clips, _PROMPT_TOKENS, strict=True)):
+        clips = [rising_tone(number, _SECONDS, rate) for number in range(len(_PROMPT_TOKENS))]
+        jobs = []
+        for clip, length in zip(clips, _PROMPT_TOKENS, strict=True):
             heard = {"prompt": "", "multi_modal_data": {"audio": (clip, rate)}}
             prompt = {"encoder_prompt": heard, "decoder_prompt": {"prompt_token_ids": self._prompt(length)}}
-            self.engine.add_request(str(number), prompt, params)  # type: ignore[arg-type]
-        outputs = {}
-        while self.engine.has_unfinished_requests():
-            outputs.update({output.request_id: of_type(output, RequestOutput) for output in self.engine.step()})
-        error = float(np.max([self._error(clip, outputs[str(number)]) for number, clip in enumerate(clips)]))
+            jobs.append((prompt, self._params(logprobs=0)))
+        error = float(np.max(list(map(self._error, clips, self._generate(jobs)))))
         detail = f"logprobs are within {error:.3f} of transformers'; {self.tolerance} is allowed"
         yield Result("clips", "ok" if error <= self.tolerance else "FAIL", detail)
 

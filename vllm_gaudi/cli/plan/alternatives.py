@@ -115,10 +115,9 @@ def _first_that_fits(engine_args: EngineArgs, search: Iterable[Ways], card: Card
             if start.lack:
                 break
             flags = " ".join(as_flag(name, value) for name, value in changes.items())
-            parallel = start.config.parallel_config
-            return Alternative(
-                flags, parallel.world_size_across_dp, parallel.data_parallel_size * start.kv_cache_tokens
-            )
+            replicas = changes.get("data_parallel_size", engine_args.data_parallel_size)
+            cards = replicas * start.config.parallel_config.world_size
+            return Alternative(flags, cards, replicas * start.kv_cache_tokens)
     return None
 
 

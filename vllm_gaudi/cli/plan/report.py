@@ -67,6 +67,7 @@ class Report:
             lines.append(f"That is for one replica. The {self.replicas} take {self.replicas} times the cards.")
         if self.replicas > 1 and self.kv_cache_tokens:
             lines.append(f"They hold {self.replicas * self.kv_cache_tokens:,} tokens in all.")
+        lines += self._of_alternatives()
         assumed = (f"- {assumption}" for assumption in self._assumptions())
         return "\n".join((*lines, *self.speed.lines(), *notes, "", "Assumed:", *assumed))
 
@@ -76,18 +77,22 @@ class Report:
             f"It would start, and fits on {cards}. On the fullest card:",
             *self.accounts.lines(f"{self.kv_cache_tokens:,} tokens, or {requests}", self.snapshots),
             f"Warm-up runs {self.shapes:,} shapes.",
-            *(
-                f"With {each.flags}, they would hold {each.kv_cache_tokens:,} tokens in all."
-                for each in self.alternatives
-            ),
         ]
 
     def _of_misfit(self, cards: str) -> list[str]:
-        lines = [
+        return [
             f"Its settings are supported, but it does not fit on {cards}. {self.reason}",
             f"The weights take {gib(self.accounts.weights_bytes)} of the fullest card.",
         ]
-        for option in self.alternatives:
-            room = f"{option.kv_cache_tokens:,} tokens of cache"
-            lines.append(f"It fits with {option.flags}: {option.cards} x {self.card}, {room}.")
-        return lines if self.alternatives else [*lines, "No one change that was tried makes it fit."]
+
+    def _of_alternatives(self) -> list[str]:
+        if self.fits:
+            return [
+                f"With {each.flags}, they would hold {each.kv_cache_tokens:,} tokens in all."
+                for each in self.alternatives
+            ]
+        lines = [
+            f"It fits with {each.flags}: {each.cards} x {self.card}, {each.kv_cache_tokens:,} tokens of cache."
+            for each in self.alternatives
+        ]
+        return lines or ["No one change that was tried makes it fit."]

@@ -9,7 +9,6 @@ from unittest import mock
 
 from torch import Tensor, nn
 from vllm.config import VllmConfig, set_current_vllm_config
-from vllm.model_executor.layers import rotary_embedding
 from vllm.model_executor.models.utils import StageMissingLayer
 from vllm.v1.executor.abstract import Executor
 from vllm.v1.worker.worker_base import CompilationTimes
@@ -62,7 +61,6 @@ class PlannedWorker(GaudiWorker):
                 raise
 
     def _build_models(self) -> assemble.Models:
-        rotary_embedding._ROPE_DICT.clear()  # or this worker would share the tables of the one before
         # vLLM keeps a meta tensor for each weight. Here that would be the weight itself, which could then never go.
         with mock.patch("vllm.model_executor.model_loader.utils.record_metadata_for_reloading"):
             models = super()._build_models()

@@ -1,4 +1,4 @@
-"""Makes images a source of a step's inputs.
+"""Makes images a source of a step's inputs. A video or a clip of audio counts as one too.
 
 Their embeddings lie in one pool of fixed size. The step buffer gives each token a slot there, or 0, and the embedding's
 graph selects between the image and the text. So every step runs the same graphs, with images or without. The tower runs

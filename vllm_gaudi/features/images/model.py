@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from vllm_gaudi.model.regions import CompiledModel, Embedded
+from vllm_gaudi.model.compiled import CompiledModel, Embedded
 
 IMAGE_EMBEDDINGS = "image_embeddings"  # [tokens, hidden and any further levels]
 IS_IMAGE = "is_image"  # [tokens]

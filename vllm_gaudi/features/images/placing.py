@@ -67,9 +67,9 @@ class ImagePlacer(Part):
 def _overlaps(run: Run, request: Request) -> Iterator[_Overlap]:
     attached = request.attached(RequestImages)
     for image in attached.images if attached else ():
-        own = slice(*image.positions.searchsorted((run.start, run.end)))
-        if own.start < own.stop:
-            yield _Overlap(image, own, image.positions[own] + (run.first_token - run.start))
+        own, token_indexes = run.overlap(image.positions)
+        if len(token_indexes):
+            yield _Overlap(image, own, token_indexes)
 
 
 def _last_visible(batch: FlatBatch, prompt_runs: Sequence[Run], overlaps: Sequence[_Overlap]) -> np.ndarray:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from vllm_gaudi.features.pipeline.link import PipelineLink
-from vllm_gaudi.model.regions import CompiledModel, Embedded
+from vllm_gaudi.model.compiled import CompiledModel, Embedded
 
 
 @dataclass(frozen=True, kw_only=True)

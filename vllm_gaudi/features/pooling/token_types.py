@@ -6,7 +6,7 @@ import numpy as np
 from torch import Tensor
 
 from vllm_gaudi.features.pooling.config import PoolingRequest
-from vllm_gaudi.model.regions import TOKEN_TYPES_INPUT
+from vllm_gaudi.model.compiled import TOKEN_TYPES_INPUT
 from vllm_gaudi.step.layout import Column, Section
 from vllm_gaudi.step.part import Part, StepReader, StepWriter
 

@@ -33,7 +33,7 @@ class Agreement(Part):
         return int(most)
 
 
-class SharedExperts(Opaque):
+class ExpertExchange(Opaque):
     """Serves all of a model's MoE layers. What they hand over passes through buffers of fixed size.
 
     Those may hold other steps' tokens after this one's. The experts work on them as on any padding.

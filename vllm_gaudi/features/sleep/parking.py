@@ -31,7 +31,7 @@ class Parked:
         whole = first if first.is_contiguous() and first.numel() == count else first.as_strided((count,), (1,), 0)
         self._shape = whole.shape
         self._forms = [_Form(each.shape, each.stride(), int(each.storage_offset())) for each in tensors]
-        self._kept = whole.cpu() if keep else None
+        self._kept = whole.detach().cpu() if keep else None  # on the CPU it must not be among those that are emptied
         for tensor in tensors:
             empty(tensor)
 

@@ -5,7 +5,7 @@ from torch import Tensor
 from vllm_gaudi.compile.compiler import Compiler
 from vllm_gaudi.features.speculation.model_drafter import ModelDrafter
 from vllm_gaudi.features.speculation.progress import Progress
-from vllm_gaudi.model.regions import CompiledModel
+from vllm_gaudi.model.compiled import CompiledModel
 from vllm_gaudi.sampling.sampler import logits_of
 from vllm_gaudi.step.context import ModelScope, running
 from vllm_gaudi.step.layout import TOKENS

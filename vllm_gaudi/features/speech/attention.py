@@ -7,7 +7,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vllm_gaudi.cache.rectangles import runs_of
 from vllm_gaudi.compile.compiler import Compiler
 from vllm_gaudi.features.speech.clips import ROW_FLAGS
 from vllm_gaudi.features.speech.layer import CrossLayer, CrossSpec
@@ -33,7 +32,7 @@ class CpuCrossAttention(Opaque, Part):
         self._runs: list[Run] = []
 
     def write(self, step: StepWriter) -> None:
-        self._runs[:] = [*runs_of(step.batch.decodes, 1), *step.batch.chunks]
+        self._runs[:] = [*step.batch.decodes.runs(), *step.batch.chunks]
 
     def run(self, inputs: Tensor, stored: Stored, extras: OpExtras) -> Tensor:
         results = inputs.new_zeros(inputs.shape)

@@ -29,11 +29,13 @@ _TYPES = tuple(
 _BASE = "vllm.model_executor.models.transformers.base.Base"
 
 
+def is_transformers_code(module: nn.Module) -> bool:
+    return _BASE in map(type_name, type(module).__mro__)
+
+
 def adopt_transformers_parts(model: nn.Module, model_config: ModelConfig, device: Device) -> None:
     """Finds that code at any depth, since one of vLLM's own classes may hold its text model in it."""
-    for part in model.modules():
-        if _BASE not in map(type_name, type(part).__mro__):
-            continue
+    for part in filter(is_transformers_code, model.modules()):
         tabulate_rotaries(part, vars(part)["text_config"], model_config, device)
         if device.kernels.rotary:
             fuse_rotations(part)
@@ -49,7 +51,7 @@ def _reduce_flat(layer: RowParallelLinear, x: Tensor) -> Tensor:
 
 
 def _adopt(model: Any, device: Device) -> None:
-    if type_name(type(model)) in vllm_version.types_with_attention_apart:
+    if vllm_version.keeps_attention_apart:
         keep_what_follows_the_head(model)
         _attach_attention(model)
     _size_for_whole_heads(model)

@@ -1,4 +1,7 @@
-"""Picks the module for the installed vLLM. Elsewhere, only patches and scheduler rules look at the version."""
+"""Picks the module for the installed vLLM.
+
+Elsewhere, only patches, scheduler rules and the indexer look at the version.
+"""
 
 from importlib import metadata
 from typing import TypeAlias

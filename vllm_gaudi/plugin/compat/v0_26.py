@@ -65,12 +65,7 @@ class ThisVersion(Version):
     own_rotary_types = (
         "vllm.model_executor.layers.rotary_embedding.telechat3_scaling_rope.TeleChat3RoPEScaledRotaryEmbedding",
     )
-    types_with_attention_apart = (
-        "vllm.model_executor.models.transformers.TransformersForCausalLM",
-        "vllm.model_executor.models.transformers.TransformersMoEForCausalLM",
-        "vllm.model_executor.models.transformers.TransformersMultiModalForCausalLM",
-        "vllm.model_executor.models.transformers.TransformersMultiModalMoEForCausalLM",
-    )
+    keeps_attention_apart = True
 
     def blocks_dropped_from_hits(self, config: VllmConfig) -> int:
         return int(config.speculative_config is not None and config.speculative_config.use_eagle())

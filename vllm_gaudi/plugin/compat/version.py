@@ -25,7 +25,7 @@ class Embeddings(NamedTuple):
 
     first: int
     values: torch.Tensor
-    is_token: Sequence[bool] | None
+    is_token: Sequence[bool] | None  # for the whole prompt
 
 
 class Arrival(NamedTuple):
@@ -51,7 +51,7 @@ class Version(ABC):
     serve_flags_module: ClassVar[str]  # has `make_arg_parser` and `validate_parsed_serve_args`
     own_rotary_types: ClassVar[tuple[str, ...]] = ()  # see `adopt.norm_and_rotary`
     grouped_norm_types: ClassVar[tuple[str, ...]] = ()  # the same
-    types_with_attention_apart: ClassVar[tuple[str, ...]] = ()  # see `adopt.transformers_backend`
+    keeps_attention_apart: ClassVar[bool] = False  # see `adopt.transformers_backend`
 
     gives_videos_their_rate: ClassVar[bool] = False  # where positions follow time, or takes each for 24 frames a second
     gives_masks_for_all_drafts: ClassVar[bool] = False  # in a grammar's bitmask, or only for those that are scheduled

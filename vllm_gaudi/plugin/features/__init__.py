@@ -1,1 +1,1 @@
-"""Defines one module for each feature, which builds its pieces from vLLM's config and hands them its requests."""
+"""Builds each feature's pieces from vLLM's config, and hands them its requests. `listed` names the features."""

@@ -11,7 +11,7 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from vllm_gaudi.cache.base import Cache
 from vllm_gaudi.compile.compiler import Compiler
 from vllm_gaudi.config.settings import Settings
-from vllm_gaudi.model.regions import CompiledModel
+from vllm_gaudi.model.compiled import CompiledModel
 from vllm_gaudi.plugin.compat.version import Arrival
 from vllm_gaudi.runner.runner import Runner
 from vllm_gaudi.runner.tokens import TokenSource

@@ -27,20 +27,26 @@ from vllm_gaudi.features.images.placing import IMAGE_FLAGS, ImagePlacer, Request
 from vllm_gaudi.features.images.pool import ImagePool
 from vllm_gaudi.features.images.tower import Image, Tower
 from vllm_gaudi.log import logger
+from vllm_gaudi.model.compiled import CompiledModel
 from vllm_gaudi.model.layer_inputs import Deepstack, owner_of_deepstack
-from vllm_gaudi.model.regions import CompiledModel, decoder_layers
+from vllm_gaudi.model.regions import decoder_layers
 from vllm_gaudi.plugin.adopt.attention import PagedAttention
 from vllm_gaudi.plugin.adopt.norm_and_rotary import give_each_axis_its_position
 from vllm_gaudi.plugin.adopt.tower_attention import holds_tower_attention
+from vllm_gaudi.plugin.adopt.transformers_backend import is_transformers_code
 from vllm_gaudi.plugin.compat.settled import dtype_of
 from vllm_gaudi.plugin.compat.version import Arrival
 from vllm_gaudi.plugin.features.feature import Assembly, Feature, Setup
 from vllm_gaudi.plugin.platform.images import COMPLEX_TOWER, TEXT_ALONE, takes_media
-from vllm_gaudi.plugin.towers.choose import choose_tower
+from vllm_gaudi.plugin.towers.audio import WithAudio
+from vllm_gaudi.plugin.towers.choose import choose_tower, made_up_prompts
 from vllm_gaudi.plugin.towers.complex_numbers import RefusingComplexNumbers
 from vllm_gaudi.plugin.towers.framed import FramedTower
+from vllm_gaudi.plugin.towers.joining import joins_plainly
 from vllm_gaudi.step.types import Request
 
+_MEDIA = ("image", "video", "audio")
+_JOINED_OTHERWISE = f"the way in which this model joins images to text {TEXT_ALONE}"
 _UNPADDED = "This model's image tower cannot be padded to sizes that are known beforehand"
 
 
@@ -99,19 +105,23 @@ def _build_pool(
         _require_room_for_an_image(config.scheduler_config, most_tokens)
         _let_images_look_ahead(model, most_tokens)
 
-    tower = choose_tower(cast(SupportsMultiModal, model), budget.processor, most_tokens, device)
+    prompts = made_up_prompts(budget.processor)
+    tower = choose_tower(cast(SupportsMultiModal, model), prompts, most_tokens, device)
     if device.compiles_per_shape and not tower.has_known_sizes:
         if settings.full_warmup:
             raise StartupError(f"{_UNPADDED}, which VLLM_FULL_WARMUP needs. Unset it, or pass --language-model-only.")
         logger.warning("%s. Each new size compiles, and adds to vllm_gaudi:compiles_after_warmup.", _UNPADDED)
     with contextlib.nullcontext() if device.type == "cpu" else RefusingComplexNumbers():
         sample = tower.embed_sample()  # before its layers are compiled, or the check would be traced too
+    refuse_any({_JOINED_OTHERWISE: is_transformers_code(model) and not joins_plainly(model, prompts[0], device.type)})
     if device.compiles_per_shape and tower.has_known_sizes:
         for layer in decoder_layers(model, holds_tower_attention):
             layer.forward = compiler.compile(layer.forward)
 
-    with_video: Tower = FramedTower(tower) if "video" in budget.mm_max_toks_per_item else tower
-    pool = ImagePool(with_video, budget.encoder_cache_size, sample.shape[1], dtype_of(config.model_config), device)
+    for_all: Tower = FramedTower(tower) if "video" in budget.mm_max_toks_per_item else tower
+    if "audio" in budget.mm_max_toks_per_item:
+        for_all = WithAudio(for_all, model, budget.mm_max_toks_per_item["audio"], device)
+    pool = ImagePool(for_all, budget.encoder_cache_size, sample.shape[1], dtype_of(config.model_config), device)
     return pool, sample
 
 
@@ -124,7 +134,7 @@ def _refuse_other_designs(model: nn.Module, config: VllmConfig, budget: MultiMod
     knows_axes = rotaries and all(hasattr(layer, "column_axes") for layer in rotaries)
     refuse_any(
         {
-            **{f"{name} input {TEXT_ALONE}": name not in ("image", "video") for name in budget.mm_max_toks_per_item},
+            **{f"{name} input {TEXT_ALONE}": name not in _MEDIA for name in budget.mm_max_toks_per_item},
             f"images in an encoder {TEXT_ALONE}": encoder_layers(model),
             COMPLEX_TOWER: any(table.is_complex() and not table.is_cpu for table in model.buffers()),
             f"images with this model's multi-axis positions {TEXT_ALONE}": config.model_config.uses_mrope
@@ -171,13 +181,13 @@ def _with_images(compiled: CompiledModel, model: Any, sample: Tensor) -> Compile
         switches = _switches(model)
         theirs = model.embed_input_ids(ids, [image.to(sample.device)], is_multimodal=is_image)
         fits = torch.equal(ours.cpu(), theirs.cpu()) and _switches(model) == switches
-    refuse_any({f"the way in which this model joins images to text {TEXT_ALONE}": not fits})
+    refuse_any({_JOINED_OTHERWISE: not fits})
     return compiled
 
 
-def _switches(model: nn.Module) -> dict[str, bool]:
-    """A model may note that it has seen an image, and then run otherwise."""
-    return {name: value for name, value in vars(model).items() if isinstance(value, bool)}
+def _switches(model: nn.Module) -> dict[str, bool | None]:
+    """A model may note that it has seen an image, or which tokens were one, and then run otherwise."""
+    return {name: value for name, value in vars(model).items() if isinstance(value, bool | None)}
 
 
 def _to_images(features: Sequence[MultiModalFeatureSpec]) -> list[Image]:

@@ -14,8 +14,10 @@ from vllm_gaudi.cache.layer import attention_layers
 from vllm_gaudi.errors import refuse_any
 from vllm_gaudi.features.pipeline.link import PipelineLink
 from vllm_gaudi.features.pipeline.model import PipelineModel
+from vllm_gaudi.model.compiled import CompiledModel
 from vllm_gaudi.model.layer_inputs import TableInputs
-from vllm_gaudi.model.regions import CompiledModel, decoder_layers
+from vllm_gaudi.model.regions import decoder_layers
+from vllm_gaudi.plugin.adopt.transformers_backend import is_transformers_code
 from vllm_gaudi.plugin.adopt.transformers_stage import cut_between_layers
 from vllm_gaudi.plugin.features.feature import Assembly, Feature
 from vllm_gaudi.runner.runner import Runner
@@ -69,7 +71,7 @@ class Pipeline(Feature):
         model: Any = compiled.module
         device = torch.device(self.setup.compiler.device.type)
         handed_over = model.make_empty_intermediate_tensors(1, self.setup.config.model_config.dtype, device).tensors
-        if type(model).__name__.startswith("Transformers"):
+        if is_transformers_code(model):
             cut_between_layers(model, decoder_layers(model, attention_layers), link.is_first, link.is_last)
         if not link.is_last:
             model.register_forward_hook(functools.partial(_fill_in_unused, tuple(handed_over)))

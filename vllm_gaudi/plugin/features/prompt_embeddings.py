@@ -37,9 +37,9 @@ class PromptEmbeddings(Feature):
         if arrival.embeddings is None:
             return request
         first, embeddings, is_token = arrival.embeddings
-        given = np.arange(len(embeddings)) if is_token is None else np.flatnonzero(~np.array(is_token, bool))
+        without_token = np.flatnonzero(np.logical_not(is_token or [False] * request.prompt_length))
         token_ids = request.token_ids.copy()
-        token_ids[first + given] = 0  # a placeholder may have no embedding
-        zeros = np.flatnonzero(token_ids[: request.prompt_length] == 0)  # of a cached part, nothing else is known
-        request = replace(request, token_ids=token_ids, without_token=zeros)
-        return request.with_attached(RequestEmbeddings(first + given, embeddings[given]))
+        token_ids[without_token] = 0  # a placeholder may have no embedding
+        request = replace(request, token_ids=token_ids, without_token=without_token)
+        given = without_token[without_token >= first]
+        return request.with_attached(RequestEmbeddings(given, embeddings[given - first]))

@@ -5,7 +5,7 @@ from vllm.config import VllmConfig
 from vllm.distributed import get_dp_group
 
 from vllm_gaudi.errors import refuse_any
-from vllm_gaudi.features.replicas.exchange import Agreement, SharedExperts
+from vllm_gaudi.features.replicas.exchange import Agreement, ExpertExchange
 from vllm_gaudi.plugin.adopt.moe import moe_layers
 from vllm_gaudi.plugin.compat.settled import dtype_of, present
 from vllm_gaudi.plugin.features.feature import Assembly, Feature, Setup
@@ -14,7 +14,7 @@ from vllm_gaudi.step.shapes import Shape
 
 
 class Replicas(Feature):
-    experts: SharedExperts
+    experts: ExpertExchange
 
     @staticmethod
     def is_on(config: VllmConfig) -> bool:
@@ -39,7 +39,7 @@ class Replicas(Feature):
         ((size, top_k),) = self._sizes
         like = (size, top_k, dtype_of(self.setup.config.model_config))
         layers = [present(layer.apart) for layer in self._layers]
-        self.experts = SharedExperts(layers, like, agreement, group.device_group, buckets, self.setup.compiler)
+        self.experts = ExpertExchange(layers, like, agreement, group.device_group, buckets, self.setup.compiler)
 
     def after_warm_up(self, runner: Runner, shape: Shape) -> None:
         """Each replica has warmed up by itself so far."""

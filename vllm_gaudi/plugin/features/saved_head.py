@@ -14,7 +14,7 @@ from vllm.transformers_utils.repo_utils import get_hf_file_bytes
 from vllm.v1.pool.metadata import PoolingMetadata
 
 from vllm_gaudi.errors import StartupError, refuse_any
-from vllm_gaudi.features.pooling.head import LAYERS, pool_text
+from vllm_gaudi.features.pooling.saved_layers import LAYERS, pool_text
 from vllm_gaudi.plugin.compat.settled import of_type
 from vllm_gaudi.plugin.platform.saved_embedder import (
     VLLMS_MODES,

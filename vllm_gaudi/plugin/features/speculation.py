@@ -5,9 +5,9 @@ from dataclasses import replace
 from vllm.config import VllmConfig
 
 from vllm_gaudi.cache.layer import attention_layers
+from vllm_gaudi.features.speculation.draft_head import DraftHead
 from vllm_gaudi.features.speculation.draft_model import DraftModel
 from vllm_gaudi.features.speculation.drafter import Drafter
-from vllm_gaudi.features.speculation.head import DraftHead
 from vllm_gaudi.features.speculation.ngram import NgramDrafter
 from vllm_gaudi.features.speculation.progress import Progress
 from vllm_gaudi.features.speculation.tokens import DraftTokens

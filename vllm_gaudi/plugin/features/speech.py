@@ -8,7 +8,8 @@ from vllm_gaudi.compile.compiler import share
 from vllm_gaudi.features.speech.attention import CardCrossAttention, CpuCrossAttention
 from vllm_gaudi.features.speech.clips import ROW_FLAGS, Clip, Clips
 from vllm_gaudi.features.speech.layer import cross_layers
-from vllm_gaudi.model.regions import CompiledEncoder, decoder_layers
+from vllm_gaudi.model.compiled import CompiledEncoder
+from vllm_gaudi.model.regions import decoder_layers
 from vllm_gaudi.plugin.adopt.tower_attention import holds_tower_attention
 from vllm_gaudi.plugin.compat.settled import dtype_of, of_type, present
 from vllm_gaudi.plugin.compat.version import Arrival

@@ -1,16 +1,16 @@
-"""Defines the one way in which the plugin changes a function of vLLM's."""
+"""Defines the way in which the plugin changes a function of vLLM's."""
 
 import functools
 import importlib
 import inspect
 import pkgutil
 import sys
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
-from vllm_gaudi.plugin.compat import VERSION
+from vllm_gaudi.plugin.compat import ON_0_26, VERSION
 
 Original = Callable[..., Any]
 
@@ -23,14 +23,14 @@ class Patch:
     """
 
     target: str
-    versions: Collection[str] | None
+    on_0_26: bool | None
     if_imported: bool
     replacement: Original
     is_installed: bool = False
 
     def install(self) -> None:
         """Patches of one target nest, and the one that is installed last runs first."""
-        if self.is_installed or (self.versions is not None and VERSION not in self.versions):
+        if self.is_installed or self.on_0_26 not in (None, ON_0_26):
             return
         module_name, _, path = self.target.partition(":")
         if self.if_imported and module_name not in sys.modules:
@@ -57,14 +57,13 @@ class Patch:
         return functools.wraps(original)(call_and_await if inspect.iscoroutinefunction(original) else call)
 
 
-def patch(
-    target: str, versions: Collection[str] | None = None, if_imported: bool = False
-) -> Callable[[Original], Patch]:
-    """Declares a patch of `module:function` or `module:Class.method`, for these vLLM versions or else for all.
+def patch(target: str, on_0_26: bool | None = None, if_imported: bool = False) -> Callable[[Original], Patch]:
+    """Declares a patch of `module:function` or `module:Class.method`.
 
+    With `on_0_26`, it is for that vLLM alone, or for all later ones.
     With `if_imported`, a process that has not imported the module is left without it.
     """
-    return functools.partial(Patch, target, versions, if_imported)
+    return functools.partial(Patch, target, on_0_26, if_imported)
 
 
 def install(module: ModuleType) -> None:

@@ -1,8 +1,10 @@
-"""Defines what a multimodal model may be asked for. Images are served, and video where it is a row of images."""
+"""Defines what a multimodal model may be asked for. Images are served, and in some models video or audio."""
 
 from __future__ import annotations
 
 from typing import TYPE_CHECKING
+
+from vllm_gaudi.plugin.platform.audio import NO_AUDIO_EXTRA, has_audio_extra, has_masked_audio_tower
 
 if TYPE_CHECKING:
     from vllm.config import ModelConfig, VllmConfig
@@ -24,7 +26,8 @@ def turn_off_other_media(model_config: ModelConfig) -> None:
         if not takes_frames_as_images(model_config):
             no_video = VideoDummyOptions(count=0, num_frames=None, width=None, height=None)
             media.limit_per_prompt.setdefault("video", no_video)
-        media.limit_per_prompt.setdefault("audio", AudioDummyOptions(count=0, length=None))
+        if not (takes_clips(model_config) and has_audio_extra()):
+            media.limit_per_prompt.setdefault("audio", AudioDummyOptions(count=0, length=None))
 
 
 def takes_frames_as_images(model_config: ModelConfig) -> bool:
@@ -40,7 +43,11 @@ def takes_frames_as_images(model_config: ModelConfig) -> bool:
     has_frames = hasattr(vision, "temporal_patch_size") and not hasattr(config, "auto_map")
     knows_times = vllm_version.gives_videos_their_rate or not hasattr(vision, "tokens_per_second")
     takes_images = model_config.get_multimodal_config().get_limit_per_prompt("image") > 0
-    return has_tokens and has_frames and knows_times and takes_images
+    return has_tokens and has_frames and knows_times and takes_images and not runs_in_transformers_code(model_config)
+
+
+def takes_clips(model_config: ModelConfig) -> bool:
+    return has_masked_audio_tower(model_config) and not runs_in_transformers_code(model_config)
 
 
 def takes_media(model_config: ModelConfig) -> bool:
@@ -63,9 +70,11 @@ def unsupported_media(config: VllmConfig) -> dict[str, object]:
     media = model.get_multimodal_config()
     to_zero = "(--limit-mm-per-prompt) (set its count to 0)"
     has_other_video = media.get_limit_per_prompt("video") and not takes_frames_as_images(model)
+    has_audio = media.get_limit_per_prompt("audio")
     asked = {
         f"video input, other than beside images in the Qwen-VL line {to_zero}": has_other_video,
-        f"audio input {to_zero}": media.get_limit_per_prompt("audio"),
+        f"audio input, other than beside images in Gemma 4's kind {to_zero}": has_audio and not takes_clips(model),
+        f"audio input {NO_AUDIO_EXTRA}": has_audio and takes_clips(model) and not has_audio_extra(),
     }
     if not media.get_limit_per_prompt("image"):
         return {**asked, "--enable-mm-embeds": media.enable_mm_embeds}
@@ -74,6 +83,5 @@ def unsupported_media(config: VllmConfig) -> dict[str, object]:
         **{f"--{name.replace('_', '-')}": getattr(media, name) for name in _UNSUPPORTED_FLAGS},
         "images in shared memory (--mm-processor-cache-type, --mm-tensor-ipc)": media.mm_processor_cache_type != "lru"
         or media.mm_tensor_ipc != "direct_rpc",
-        f"images in transformers' own code {TEXT_ALONE}": runs_in_transformers_code(model),
         f"images with four-axis positions {TEXT_ALONE}": getattr(model, "uses_xdrope_dim", 0),
     }

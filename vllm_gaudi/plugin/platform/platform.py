@@ -16,6 +16,7 @@ from vllm_gaudi.device.cpu import Cpu
 from vllm_gaudi.device.host import has_bfloat16
 from vllm_gaudi.errors import StartupError
 from vllm_gaudi.plugin.platform import environment
+from vllm_gaudi.plugin.platform.local_workers import note_local_replicas
 from vllm_gaudi.plugin.platform.model_defaults import undo_defaults_for_gpus
 from vllm_gaudi.plugin.platform.quantized import settle_quantization
 from vllm_gaudi.plugin.platform.recipe_cache import RECIPE_CACHE, enable_recipe_cache
@@ -87,6 +88,7 @@ class GaudiPlatform(Platform):
             vllm_config.cache_config.block_size = BLOCK_SIZE
         if not current_settings().delayed_sampling:
             vllm_config.scheduler_config.async_scheduling = False
+        note_local_replicas(vllm_config)
         if vllm_config.model_config is not None:
             undo_defaults_for_gpus(vllm_config)
             refuse_unsupported(vllm_config)

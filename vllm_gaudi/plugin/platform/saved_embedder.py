@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from vllm.transformers_utils.repo_utils import file_or_path_exists, get_hf_file_to_dict
 
 from vllm_gaudi.errors import StartupError, refuse_any
-from vllm_gaudi.features.pooling.head import MODES, SENTENCE, is_known_layer
+from vllm_gaudi.features.pooling.saved_layers import MODES, SENTENCE, is_known_layer
 
 if TYPE_CHECKING:
     from vllm.config import ModelConfig

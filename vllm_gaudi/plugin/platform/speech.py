@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from importlib.util import find_spec
 from typing import TYPE_CHECKING
+
+from vllm_gaudi.plugin.platform.audio import NO_AUDIO_EXTRA, has_audio_extra
+from vllm_gaudi.plugin.platform.connectors import connector_of
 
 if TYPE_CHECKING:
     from vllm.config import ModelConfig, VllmConfig
@@ -25,7 +27,6 @@ def clip_shape(model: ModelConfig) -> tuple[int, int]:
 def unsupported_with_speech(config: VllmConfig) -> dict[str, object]:
     model = config.model_config
     media = model.get_multimodal_config()
-    lacks_extra = not all(map(find_spec, ("av", "soundfile")))
     beside = {
         "no audio (--language-model-only, --limit-mm-per-prompt)": not media.get_limit_per_prompt("audio"),
         "embeddings for its input (--enable-mm-embeds)": media.enable_mm_embeds,
@@ -35,14 +36,13 @@ def unsupported_with_speech(config: VllmConfig) -> dict[str, object]:
         "speculative decoding (--speculative-config)": config.speculative_config,
         "pipeline parallel (--pipeline-parallel-size)": config.parallel_config.pipeline_parallel_size > 1,
         "an FP8 cache (--kv-cache-dtype)": config.cache_config.cache_dtype.startswith("fp8"),
-        "a KV connector (--kv-transfer-config, --kv-offloading-size)": config.kv_transfer_config
-        or config.cache_config.kv_offloading_size,
+        "a KV connector (--kv-transfer-config, --kv-offloading-size)": connector_of(config),
         "a prefix cache (--enable-prefix-caching)": config.cache_config.enable_prefix_caching,
         "sleep (--enable-sleep-mode)": model.enable_sleep_mode,
     }
     is_english_only = model.try_get_generation_config().get("is_multilingual") is False
     return {
         "Whisper for English alone, whose prompt vLLM gets wrong (use a checkpoint without .en)": is_english_only,
-        "speech without vLLM's audio extra (use pip to install av, soundfile, soxr and scipy)": lacks_extra,
+        f"speech {NO_AUDIO_EXTRA}": not has_audio_extra(),
         **{f"a speech model with {feature}": asked for feature, asked in beside.items()},
     }

@@ -1,9 +1,11 @@
 """Tells what kind of tower a model has from what its processor makes of three images."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from PIL import Image
 from vllm.config.multimodal import ImageDummyOptions
+from vllm.inputs import MultiModalInput
 from vllm.model_executor.models.interfaces import SupportsMultiModal
 from vllm.multimodal.parse import ImageProcessorItems
 from vllm.multimodal.processing import BaseMultiModalProcessor, ProcessorInputs, TimingContext
@@ -21,10 +23,10 @@ _HEIGHTS = (1 / 4, 2 / 3)  # over the width
 
 
 def choose_tower(
-    model: SupportsMultiModal, processor: BaseMultiModalProcessor, most_tokens: int, device: Device
+    model: SupportsMultiModal, prompts: Sequence[MultiModalInput], most_tokens: int, device: Device
 ) -> WholeTower:
     """`most_tokens` are those of the largest image."""
-    samples = _samples(processor)
+    samples = list(map(_sample_of, prompts))
     if TiledTower.fits(samples):
         return TiledTower(model, samples, device)
     if device.compiles_per_shape and PooledTower.fits(model, samples[0]):
@@ -34,7 +36,8 @@ def choose_tower(
     return WholeTower(model, samples, device)
 
 
-def _samples(processor: BaseMultiModalProcessor) -> list[Sample]:
+def made_up_prompts(processor: BaseMultiModalProcessor) -> list[MultiModalInput]:
+    """Each has one image, of another form. The last has the largest."""
     model_config = processor.info.ctx.model_config
     one_image = ImageDummyOptions(count=1, width=None, height=None)
     options = type(model_config.multimodal_config.limit_per_prompt)(image=one_image)
@@ -46,10 +49,11 @@ def _samples(processor: BaseMultiModalProcessor) -> list[Sample]:
         image = Image.new("RGB", (width, max(int(width * share), 1)), "red")
         return replace(largest, mm_data_items=processor.info.parse_mm_data({"image": [image]}))
 
-    samples = []
-    for prompt in (*map(with_height, _HEIGHTS), largest):
-        inputs = processor.apply(prompt, TimingContext(enabled=False))
-        (data,) = inputs["mm_kwargs"]["image"]
-        (place,) = inputs["mm_placeholders"]["image"]
-        samples.append(Sample(present(data), place.get_num_embeds()))
-    return samples
+    prompts = (*map(with_height, _HEIGHTS), largest)
+    return [processor.apply(prompt, TimingContext(enabled=False)) for prompt in prompts]
+
+
+def _sample_of(prompt: MultiModalInput) -> Sample:
+    (data,) = prompt["mm_kwargs"]["image"]
+    (place,) = prompt["mm_placeholders"]["image"]
+    return Sample(present(data), place.get_num_embeds())

@@ -32,8 +32,9 @@ from vllm_gaudi.device.card import Card
 from vllm_gaudi.device.cpu import Cpu
 from vllm_gaudi.device.host import limit_threads
 from vllm_gaudi.errors import StartupError, refuse_any
+from vllm_gaudi.model.compiled import CompiledModel
 from vllm_gaudi.model.layer_inputs import owner_of_layer_inputs
-from vllm_gaudi.model.regions import CompiledModel, compile_regions
+from vllm_gaudi.model.regions import compile_regions
 from vllm_gaudi.model.residual import install_zero_residual
 from vllm_gaudi.plugin.adopt.adopters import adopt_model
 from vllm_gaudi.plugin.adopt.attention import CachedLayer, adopted_attention
@@ -43,6 +44,7 @@ from vllm_gaudi.plugin.adopt.transformers_backend import adopt_transformers_part
 from vllm_gaudi.plugin.features.feature import STEP_FLAGS, Assembly, Feature, Setup
 from vllm_gaudi.plugin.features.listed import FEATURES
 from vllm_gaudi.plugin.platform.images import takes_media
+from vllm_gaudi.plugin.platform.local_workers import local_workers
 from vllm_gaudi.plugin.platform.speculation import HEADS, MODELS
 from vllm_gaudi.plugin.worker import memory
 from vllm_gaudi.plugin.worker.cache_groups import plan_groups
@@ -70,14 +72,13 @@ class Models(NamedTuple):
 
 def build_models(config: VllmConfig, device: Device, settings: Settings, weights: Weights | None = None) -> Models:
     """`weights` take the place of the target's checkpoint."""
-    limit_threads(memory.local_workers(config))
+    limit_threads(local_workers(config))
     plain = copy.copy(config)
     plain.lora_config = None  # or vLLM's layers would prepare for its own kernels
     target = _build_model(plain, config.model_config, device, settings, weights)
     asked = config.speculative_config
     if asked is None or asked.method not in MODELS:
         return Models(target, None)
-    rotary_embedding._ROPE_DICT.clear()  # or it could share a rotary layer that a feature changes for the target
     drafter = _build_model(config_for_drafter(plain), asked.draft_model_config, device, settings)
     refuse_any({"a drafter with state layers": state_layers(drafter)})
     if asked.method in HEADS:
@@ -89,6 +90,7 @@ def build_models(config: VllmConfig, device: Device, settings: Settings, weights
 def _build_model(
     config: VllmConfig, model_config: ModelConfig, device: Device, settings: Settings, weights: Weights | None = None
 ) -> nn.Module:
+    rotary_embedding._ROPE_DICT.clear()  # or it would share rotary layers with an earlier model, which we have changed
     with set_current_vllm_config(config), memory.out_of_memory(device, "loading the weights", memory.WEIGHT_FLAGS):
         model = load_weights(config, model_config, device, settings, weights)
         adopt_model(model, config.compilation_config.static_forward_context.values(), device)

@@ -7,7 +7,8 @@ from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmb
 
 from vllm_gaudi.cache.encoder.layer import encoder_layers
 from vllm_gaudi.compile.compiler import Compiler
-from vllm_gaudi.model.regions import CompiledEncoder, compile_beside_stack, compile_regions
+from vllm_gaudi.model.compiled import CompiledEncoder
+from vllm_gaudi.model.regions import compile_beside_stack, compile_regions
 
 
 def compile_encoder(model: nn.Module, compiler: Compiler, most_tokens: int) -> CompiledEncoder:

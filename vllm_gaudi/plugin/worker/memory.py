@@ -17,6 +17,7 @@ from vllm_gaudi.errors import NoRoomError, StartupError, is_out_of_memory
 from vllm_gaudi.log import logger
 from vllm_gaudi.plugin.compat import vllm_version
 from vllm_gaudi.plugin.features.feature import STEP_FLAGS
+from vllm_gaudi.plugin.platform.local_workers import local_workers
 from vllm_gaudi.runner.progress_log import ProgressLog
 from vllm_gaudi.runner.runner import Runner
 from vllm_gaudi.runner.synthetic import run_launch, run_shape
@@ -123,10 +124,6 @@ def advice_on_intels(utilization: float | None) -> str:
         " --gpu-memory-utilization is a share of the whole card here, and in Intel's plugin of what the weights leave. "
         f"To come nearest to the cache that your value gives there, pass --gpu-memory-utilization {utilization}."
     )
-
-
-def local_workers(config: VllmConfig) -> int:
-    return max(1, config.parallel_config.local_world_size * config.parallel_config.data_parallel_size_local)
 
 
 def free_host_share(cpu: Device, config: VllmConfig) -> int:

@@ -6,7 +6,6 @@ from collections.abc import Collection
 
 from torch import nn
 from vllm.config import VllmConfig
-from vllm.model_executor.layers import rotary_embedding
 
 from vllm_gaudi.cache.layer import attention_layers
 from vllm_gaudi.cache.state.layer import state_layers
@@ -110,7 +109,6 @@ class Sleeper:
         gc.collect()
 
     def _load(self, weights: Weights | None, folder: str | None) -> assemble.Models:
-        rotary_embedding._ROPE_DICT.clear()  # or the new model would share layers with the one that is served
         fresh = assemble.build_models(_config_for(self._config, folder), self._device, self._settings, weights)
         self._weights.require_alike(fresh)
         return fresh

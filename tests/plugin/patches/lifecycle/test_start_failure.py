@@ -1,5 +1,6 @@
 """What `vllm serve` prints when it cannot start."""
 
+import contextlib
 import socket
 
 import pytest
@@ -8,15 +9,17 @@ from tests.support.devices import DEVICES
 from tests.support.models import tiny
 from tests.support.offline import EAGER
 from tests.support.quantized import rewritten
-from tests.support.server import Server, until
+from tests.support.server import Server, run_vllm, until
 
 TOO_LONG = {"VLLM_ALLOW_LONG_MAX_MODEL_LEN": "1"}
 SPAWNED = {**TOO_LONG, "VLLM_WORKER_MULTIPROC_METHOD": "spawn"}
 slow = pytest.mark.slow
 
 
-def log_of(flags, env=(), model="gpt2"):
-    with Server(DEVICES[0], f"--enforce-eager {flags}", model, {**EAGER["env"], **dict(env)}, wait=False) as server:
+def log_of(flags, env=(), model="gpt2", **options):
+    with Server(
+        DEVICES[0], f"--enforce-eager {flags}", model, {**EAGER["env"], **dict(env)}, wait=False, **options
+    ) as server:
         until(lambda: not server.child.process.is_alive() or server.healthy(), 150)
         assert server.child.process.exitcode == 1, server.child.log[-2000:]
         return [line for line in server.child.log.splitlines() if not line.endswith("SystemExit: 1")]
@@ -41,6 +44,27 @@ def assert_short(log, cause):
 )
 def test_a_refusal_is_the_last_line_and_has_no_traceback(flags, env, cause):
     assert_short(log_of(flags, env), cause)
+
+
+def serve_with_an_engine_that_dies_once_it_is_ready(*arguments):
+    from vllm.v1.engine.core import EngineCoreProc
+
+    handshakes = EngineCoreProc._perform_handshakes
+
+    @contextlib.contextmanager
+    def then_die(*args, **kwargs):
+        with handshakes(*args, **kwargs) as addresses:
+            yield addresses
+        raise RuntimeError("after the handshake")
+
+    EngineCoreProc._perform_handshakes = then_die
+    run_vllm(*arguments)
+
+
+def test_an_engine_that_dies_before_the_first_call_ends_the_server():
+    log = log_of("", command=serve_with_an_engine_that_dies_once_it_is_ready)
+    assert "RuntimeError: after the handshake" in log
+    assert "EngineDeadError" in log[-1]
 
 
 def test_a_port_in_use_is_named():

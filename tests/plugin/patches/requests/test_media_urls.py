@@ -98,13 +98,13 @@ def fetch_other_kinds():
     from vllm.multimodal.media import MediaConnector
 
     connector = MediaConnector()
-    with pytest.raises(VLLMValidationError, match="audio is not supported"):
+    with pytest.raises(VLLMValidationError, match="must be audio in WAV"):
         connector.fetch_audio("data:audio/mp4;base64,AAAA")
     with pytest.raises(VLLMValidationError, match="public"):
         connector.fetch_video("http://127.0.0.1:1/video.mp4")
 
 
-def test_audio_is_refused_unread_and_a_videos_url_must_be_public(in_patched_vllm):
+def test_audio_must_be_of_a_known_format_and_a_videos_url_public(in_patched_vllm):
     in_patched_vllm(fetch_other_kinds)
 
 

@@ -3,6 +3,7 @@
 from vllm_gaudi.plugin.compat import ON_0_26
 
 _MODULES = (
+    "chunked_embeddings",
     "grammar_backends",
     "harmony_forced_tools",
     "hybrid_prefix_cache",
@@ -17,6 +18,7 @@ _MODULES = (
     "steps_in_flight",
     "token_stream_choices",
     "tokens_after_a_stop",
+    "untiled_images",
     "whisper",
 )
 MODULES = _MODULES if ON_0_26 else ()

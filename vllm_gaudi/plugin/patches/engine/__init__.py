@@ -10,4 +10,5 @@ MODULES = (
     "sleep",
     "small_cache",
     "snapshot_count",
+    "token_marks",
 )

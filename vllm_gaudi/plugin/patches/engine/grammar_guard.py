@@ -21,12 +21,12 @@ from vllm_gaudi.plugin.patches.patch import Original, patch
 _MANAGER = "vllm.v1.structured_output:StructuredOutputManager"
 
 
-@patch(f"{_MANAGER}._create_grammar", versions=["0.26.0"])
+@patch(f"{_MANAGER}._create_grammar", on_0_26=True)
 def create_by_manager(original: Original, manager: StructuredOutputManager, request: Request) -> GuardedGrammar:
     return _guarded(request, manager, lambda: original(manager, request))
 
 
-@patch(f"{_MANAGER}._create_grammar", versions=["0.36.0"])
+@patch(f"{_MANAGER}._create_grammar", on_0_26=False)
 def create_by_backend(original: Original, request: Request, backend: StructuredOutputBackend) -> GuardedGrammar:
     return _guarded(request, backend, lambda: original(request, backend))
 

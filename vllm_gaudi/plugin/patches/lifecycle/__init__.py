@@ -8,6 +8,7 @@ MODULES = (
     "review",
     "sparse_refusal",
     "start_failure",
+    "unanswered_calls",
     "lost_host",
     "group_signal",
     "second_signal",

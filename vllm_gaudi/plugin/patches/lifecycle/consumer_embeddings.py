@@ -6,6 +6,6 @@
 from vllm_gaudi.plugin.patches.patch import Original, patch
 
 
-@patch("vllm.config.vllm:VllmConfig._resolve_mm_embedding_inputs", versions=["0.36.0"])
+@patch("vllm.config.vllm:VllmConfig._resolve_mm_embedding_inputs", on_0_26=False)
 def leave_embeddings_off(original: Original, config: object) -> None:
     """A decode server gets the images themselves."""

@@ -2,7 +2,6 @@
 
 MODULES = (
     "attention_temperature",
-    "chunked_embeddings",
     "drafter_length",
     "fp8_at_load",
     "head_bias",
@@ -14,6 +13,5 @@ MODULES = (
     "saved_embedders",
     "state_blocks",
     "ungated_experts",
-    "untiled_images",
     "whole_tokens",
 )

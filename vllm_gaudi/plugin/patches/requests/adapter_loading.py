@@ -67,7 +67,7 @@ def pin_lora(original: Original, engine: LLMEngine, lora_id: int) -> bool:
     return adapters_of(engine).pin(lora_id)
 
 
-@patch(f"{_OFFLINE}._register_lora", versions=["0.36.0"])
+@patch(f"{_OFFLINE}._register_lora", on_0_26=False)
 def register_lora(original: Original, engine: LLMEngine, lora_request: LoRARequest) -> None:
     """vLLM would refuse equal weights under two names."""
 

@@ -1,4 +1,4 @@
-"""Gives a 400 for an image or video that cannot be read or processed, and checks a request's options for that.
+"""Gives a 400 for an image, video or clip that cannot be read or processed, and checks a request's options for that.
 
 PIL and the processors raise errors of many types, and both versions answer most with a 500. A request's options can
 give images a size that was not warmed up, or that the tower does not take, which would end the engine. And its options
@@ -34,7 +34,7 @@ def process(
 ) -> object:
     if mm_processor_kwargs:
         check_options(mm_processor_kwargs)
-    with _as_the_clients_error("The prompt and its images cannot be processed"):
+    with _as_the_clients_error("The prompt and its media cannot be processed"):
         inputs = original(renderer, prompt, mm_data, mm_uuids, mm_processor_kwargs, *args, **kwargs)
     if mm_processor_kwargs or "video" in mm_data:
         require_warm_sizes(inputs, companion(renderer, "most_tokens", lambda: _most_image_tokens(renderer.config)))
@@ -56,6 +56,15 @@ def _load_video(original: Original, *args: object) -> object:
 
 video_file = patch("vllm.multimodal.media:VideoMediaIO.load_bytes")(_load_video)
 video_frames = patch("vllm.multimodal.media:VideoMediaIO.load_base64")(_load_video)
+
+
+def _load_audio(original: Original, *args: object) -> object:
+    with _as_the_clients_error("A clip of audio cannot be read"):
+        return original(*args)
+
+
+audio_file = patch("vllm.multimodal.media:AudioMediaIO.load_bytes")(_load_audio)
+audio_text = patch("vllm.multimodal.media:AudioMediaIO.load_base64")(_load_audio)
 
 
 @patch("vllm.multimodal.media:ImageMediaIO.load_bytes")

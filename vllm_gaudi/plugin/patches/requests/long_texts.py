@@ -16,14 +16,14 @@ _USUAL_CHARACTERS = 6  # to a token, at most
 _SPARE_TOKENS = 256  # those next to a cut may differ from the whole text's
 
 
-@patch("vllm.renderers.base:BaseRenderer._tokenize_prompt", versions=["0.26.0"])
+@patch("vllm.renderers.base:BaseRenderer._tokenize_prompt", on_0_26=True)
 def tokenize(original: Original, renderer: BaseRenderer, prompt: TextPrompt, params: TokenizeParams) -> TokensPrompt:
     tokenized = original(renderer, _shortened(renderer, prompt, params), params)
     tokenized["prompt"] = prompt["prompt"]
     return tokenized
 
 
-@patch("vllm.renderers.base:BaseRenderer._tokenize_text_prompt", versions=["0.36.0"])
+@patch("vllm.renderers.base:BaseRenderer._tokenize_text_prompt", on_0_26=False)
 def tokenize_and_tell_of_a_cut(
     original: Original, renderer: BaseRenderer, prompt: TextPrompt, params: TokenizeParams
 ) -> tuple[TokensPrompt, bool]:

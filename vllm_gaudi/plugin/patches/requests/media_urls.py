@@ -16,7 +16,7 @@ from vllm.multimodal.media import MediaConnector, MediaIO, VideoMediaIO
 
 from vllm_gaudi.plugin.frontend.companion import companion
 from vllm_gaudi.plugin.frontend.fetching import PublicConnection
-from vllm_gaudi.plugin.frontend.media_budget import MediaBudget
+from vllm_gaudi.plugin.frontend.media_budget import MediaBudget, budget_of_reader
 from vllm_gaudi.plugin.frontend.refusal import refusal
 from vllm_gaudi.plugin.frontend.videos import decoded_pixels
 from vllm_gaudi.plugin.patches.patch import Original, patch
@@ -57,22 +57,15 @@ def count_pixels(original: Original, media_io: MediaIO, data: bytes) -> object:
 
 @patch("vllm.multimodal.media:VideoMediaIO.load_bytes")
 def count_frames(original: Original, media_io: VideoMediaIO, data: bytes) -> object:
-    budget = getattr(media_io, "gaudi_budget", None) or MediaBudget()
-    budget.spend_pixels(decoded_pixels(data, media_io.num_frames, media_io.kwargs))
+    budget_of_reader(media_io).spend_pixels(decoded_pixels(data, media_io.num_frames, media_io.kwargs))
     return original(media_io, data)
 
 
-@patch(f"{_CONNECTOR}._load_file_url", versions=["0.26.0"])
+@patch(f"{_CONNECTOR}._load_file_url", on_0_26=True)
 def load_file(original: Original, connector: MediaConnector, *args: object) -> object:
     if connector.allowed_local_media_path is None:
         raise refusal("url", "names a local file, which needs --allowed-local-media-path")
     return original(connector, *args)
-
-
-@patch(f"{_CONNECTOR}.fetch_audio")
-def refuse_audio(original: Original, *args: object, **kwargs: object) -> None:
-    """Offline and for pooling, vLLM reads a file before it asks whether the model takes its kind."""
-    raise refusal("audio", "is not supported by vllm_gaudi")
 
 
 def _budget_of(connector: MediaConnector) -> MediaBudget:

@@ -10,6 +10,7 @@ from vllm_gaudi.config.bucket_file import read_bucket_file
 from vllm_gaudi.config.inc import read_inc_config
 from vllm_gaudi.config.settings import current_settings
 from vllm_gaudi.errors import StartupError
+from vllm_gaudi.plugin.platform.local_workers import local_workers
 from vllm_gaudi.plugin.platform.review.inc import attach_inc
 from vllm_gaudi.plugin.platform.review.notes import changes_to
 from vllm_gaudi.plugin.platform.review.obstacles import Refused, is_refusal, messages_of, obstacles_in
@@ -112,7 +113,7 @@ def _require_enough_cards(config: "VllmConfig") -> None:
     parallel = config.parallel_config
     modules = current_settings().modules
     is_local = parallel.distributed_executor_backend in ("uni", "mp") and parallel.data_parallel_backend != "ray"
-    workers = parallel.local_world_size * parallel.data_parallel_size_local
+    workers = local_workers(config)
     takes_cards = config.device_config.device_type != "cpu" and not parallel.assigned_physical_gpu_ids
     if is_local and takes_cards and 0 < len(modules) < workers:
         raise StartupError(

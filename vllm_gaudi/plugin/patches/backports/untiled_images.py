@@ -1,6 +1,6 @@
-"""Counts an image that is not cut into tiles as one tile. vLLM 0.26.0 needs it.
+"""Counts an image that is not cut into tiles as one tile.
 
-For Idefics3 and SmolVLM it counts none, and then gives the tower no pixels.
+For Idefics3 and SmolVLM, vLLM counts none, and then gives the tower no pixels.
 """
 
 import functools
@@ -12,7 +12,7 @@ from vllm_gaudi.plugin.patches.patch import patch
 _MODULE = "vllm.model_executor.models.idefics3"
 
 
-@patch("vllm.multimodal.processing.context:BaseProcessingInfo.__init__", versions=("0.26.0",))
+@patch("vllm.multimodal.processing.context:BaseProcessingInfo.__init__")
 def patch_once_imported(original: Callable[..., None], *args: object, **kwargs: object) -> None:
     """Importing the module takes seconds, which other models should not pay."""
     if _MODULE in sys.modules:

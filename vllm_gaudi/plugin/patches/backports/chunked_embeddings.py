@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from vllm_gaudi.plugin.patches.patch import patch
 
 
-@patch("vllm.entrypoints.pooling.embed.io_processor:EmbedIOProcessor._post_process_chunked", versions=("0.26.0",))
+@patch("vllm.entrypoints.pooling.embed.io_processor:EmbedIOProcessor._post_process_chunked")
 def normalize_the_mean(original: Callable[..., None], processor: object, context: Any) -> None:
     chunks = [result.outputs.data.float() for result in context.final_res_batch]
     original(processor, context)
