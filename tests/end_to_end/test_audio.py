@@ -56,7 +56,8 @@ def test_clips_on_a_compiled_server(tmp_path):
         (tmp_path / "list").write_text("ffconcat version 1.0\nfile clip.flac\n")
         slowest = audio_part(as_file(np.zeros(590, np.float32), rate=1))
         for parts, message in (
-            ([audio_part(b"")], "must be audio in WAV"),
+            ([audio_part(b"")], "is empty"),
+            ([audio_part(b"no audio")], "must be audio in WAV"),
             ([at(f"file://{tmp_path}/list")], "must be audio in WAV"),
             ([at("data:audio/wav;base64,no base64")], "audio"),
             ([at(f"{server.url}/health")], "public address"),

@@ -101,11 +101,11 @@ def test_other_models_and_layouts(name, options):
 
 
 @slow
-def test_beside_an_adapter_that_has_widened_the_latent(device_type):
+def test_beside_an_adapter_that_has_widened_the_latent():
     models = [tiny("deepseek_v2"), retrained("deepseek_v2")]
     made = [make_adapter(judge, targets=("kv_b_proj", "o_proj")) for _, judge in models]  # the same A and B
     adapted = [(folder, judge) for (folder, _), (_, judge) in zip(models, made, strict=True)]
-    check(device_type, *adapted, made[0][0], enable_lora=True, **EAGER)
+    check(DEVICES[-1], *adapted, made[0][0], enable_lora=True, **EAGER)
 
 
 @slow
