@@ -1,8 +1,6 @@
 """Embedding by the clock, on the CPU, against sentence-transformers."""
 
 import random
-import statistics
-import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -11,6 +9,7 @@ from sentence_transformers import SentenceTransformer
 from vllm import LLM
 
 from benchmarks.__main__ import ROOT
+from benchmarks.turns import median_seconds
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 TEXTS = 512
@@ -33,13 +32,7 @@ def race(rounds: int = 3) -> dict[str, Any]:
         "vllm_gaudi": partial(llm.embed, use_tqdm=False, tokenization_kwargs={"truncate_prompt_tokens": -1}),
         **{f"batch {size}": partial(theirs.encode, batch_size=size) for size in BATCH_SIZES},
     }
-    seconds: dict[str, list[float]] = {name: [] for name in runs}
-    for seed in range(1 + rounds):  # the first is not counted
-        texts = _texts(seed)
-        for name, run in runs.items():
-            started = time.perf_counter()
-            run(texts if seed else texts[:64])
-            seconds[name].append(time.perf_counter() - started)
-    speeds = {name: round(TEXTS / statistics.median(each[1:]), 1) for name, each in seconds.items()}
+    seconds = median_seconds(runs, [_texts(0)[:64], *map(_texts, range(1, 1 + rounds))])
+    speeds = {name: round(TEXTS / each, 1) for name, each in seconds.items()}
     ours = speeds.pop("vllm_gaudi")
     return {"vllm_gaudi": ours, "sentence-transformers": speeds, "ratio": round(ours / max(speeds.values()), 2)}

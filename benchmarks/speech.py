@@ -1,22 +1,24 @@
 """Transcribing by the clock, on the CPU, against transformers."""
 
-import statistics
-import time
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from vllm import LLM, SamplingParams
 
+from benchmarks.turns import median_seconds
 from tests.support.speech import RATE, clip, whisper
 
 START = "<|startoftranscript|><|en|><|transcribe|><|notimestamps|>"
 
 
-def _files(count: int) -> list[np.ndarray]:
-    """Each has one to four sentences, so they take 4 to 18 seconds."""
+def _files(count: int, seed: int) -> list[np.ndarray]:
+    """Each has one to four sentences, so they take 4 to 18 seconds. No two are equally loud, so none is cached."""
     clips = [clip("river"), clip("call")]
-    return [np.concatenate([clips[(file + place) % 2] for place in range(1 + (file + 1) % 4)]) for file in range(count)]
+    files = []
+    for file, gain in enumerate(np.random.default_rng((count, seed)).uniform(0.8, 1, count).tolist()):
+        files.append(gain * np.concatenate([clips[(file + place) % 2] for place in range(1 + (file + 1) % 4)]))
+    return files
 
 
 def race(rounds: int = 3) -> dict[str, Any]:
@@ -35,14 +37,8 @@ def race(rounds: int = 3) -> dict[str, Any]:
     runs: dict[str, Callable[[list[np.ndarray]], object]] = {"vllm_gaudi": ours, "transformers": theirs}
     figures = {}
     for count in (1, 8):
-        files = _files(count)
-        seconds: dict[str, list[float]] = {name: [] for name in runs}
-        for _ in range(1 + rounds):  # the first is not counted
-            for name, run in runs.items():
-                started = time.perf_counter()
-                run(files)
-                seconds[name].append(time.perf_counter() - started)
-        audio = sum(map(len, files)) / RATE
-        speeds = {name: round(audio / statistics.median(each[1:]), 1) for name, each in seconds.items()}
+        work = [_files(count, seed) for seed in range(1 + rounds)]
+        audio = sum(map(len, work[0])) / RATE
+        speeds = {name: round(audio / seconds, 1) for name, seconds in median_seconds(runs, work).items()}
         figures[f"{count} at once"] = {**speeds, "ratio": round(speeds["vllm_gaudi"] / speeds["transformers"], 2)}
     return figures

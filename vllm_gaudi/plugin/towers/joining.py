@@ -43,7 +43,7 @@ def joins_plainly(model: Any, prompt: MultiModalInput, device: str) -> bool:
     return given.keys() <= _OF_ANY_PROMPT and torch.allclose(given["inputs_embeds"][0].cpu(), expected, 1e-2, 1e-4)
 
 
-def _given_to_text_model(whole: Any, **inputs: object) -> dict[str, Tensor]:
+def _given_to_text_model(whole: Any, **inputs: object) -> dict[str, Any]:
     given = {}
 
     def stop(**kwargs: Any) -> None:
