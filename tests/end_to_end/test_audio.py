@@ -1,5 +1,7 @@
 """Audio in a chat, through the pool of images, against transformers."""
 
+import io
+
 import numpy as np
 import pytest
 import soxr
@@ -11,6 +13,9 @@ from tests.support.processes import isolated
 from tests.support.server import Server, together
 from tests.support.speech import RATE, as_file
 from tests.support.vision import audio_part, openai_message, picture, sound, tiny_vision
+from vllm_gaudi.plugin.compat import ON_0_26
+from vllm_gaudi.plugin.frontend import limits
+from vllm_gaudi.plugin.frontend.audio import decode
 
 slow = pytest.mark.slow
 LONGEST = 4  # seconds, in the tiny model
@@ -40,6 +45,7 @@ def answer_in(response):
 def test_clips_on_a_compiled_server(tmp_path):
     folder, judge = tiny_vision("gemma4_e4b")
     flags = f"--max-num-seqs 2 --max-num-batched-tokens 64 --allowed-local-media-path {tmp_path}"
+    flags += "" if ON_0_26 else " --trust-request-mm-kwargs"
     with Server(DEVICES[-1], flags, (folder, judge)) as server:
         answers = together(lambda parts: answer_in(chat(server, *parts)), PROMPTS)
         judge.assert_answers(PROMPTS, answers)
@@ -53,18 +59,26 @@ def test_clips_on_a_compiled_server(tmp_path):
         tokens, _, logprobs = answer_in(chat(server, "what is said", at(f"file://{tmp_path}/clip.flac")))
         assert (tokens, logprobs[0]) == (answers[0][0], pytest.approx(answers[0][2][0], abs=0.1))
 
+        whole_numbers = audio_part(as_file(sound(1)))
+        by_ffmpeg = {"media_io_kwargs": {"audio": {"audio_backend": "pyav"}}}
+        _, _, logprobs = answer_in(chat(server, "what is said", whole_numbers, **by_ffmpeg))
+        assert logprobs[0] == pytest.approx(answers[0][2][0], abs=0.01)
+        sized = answer_in(chat(server, sound(LONGEST + 0.2), mm_processor_kwargs={"do_pan_and_scan": False}))
+        assert sized[0].count(judge.model.config.audio_token_id) == 100
+
         (tmp_path / "list").write_text("ffconcat version 1.0\nfile clip.flac\n")
         slowest = audio_part(as_file(np.zeros(590, np.float32), rate=1))
         for parts, message in (
-            ([audio_part(b"")], "is empty"),
+            ([audio_part(b"")], "cannot be processed" if ON_0_26 else "is empty"),
             ([audio_part(b"no audio")], "must be audio in WAV"),
             ([at(f"file://{tmp_path}/list")], "must be audio in WAV"),
             ([at("data:audio/wav;base64,no base64")], "audio"),
             ([at(f"{server.url}/health")], "public address"),
             ([sound(0)], "holds no audio"),
             ([sound(0.03)], f"from 0.04 to {LONGEST} seconds"),
-            ([sound(LONGEST + 0.01)], f"from 0.04 to {LONGEST} seconds"),
+            ([sound(LONGEST + 0.3)], f"from 0.04 to {LONGEST} seconds"),
             ([sound(1) * np.nan], "not finite"),
+            ([audio_part(as_file(sound(0.1), rate=9_999_991))], "at most 768000 samples a second"),
             ([slowest] * 8, "samples in all their audio"),
         ):
             response = chat(server, *parts)
@@ -82,6 +96,15 @@ def test_offline_in_chunks_and_under_preemption(where, options):
     folder, judge = tiny_vision("gemma4_e4b")
     answers, _ = isolated(where, ask_under_pressure, folder, list(map(judge.prompt, PROMPTS)), **options, **EAGER)
     judge.assert_answers(2 * PROMPTS, answers)
+
+
+def test_decoding_stops_at_the_limit_whatever_the_header_says(monkeypatch):
+    file = as_file(sound(1)[:, None].repeat(2, 1))
+    monkeypatch.setattr(limits, "MAX_AUDIO_SAMPLES", 2 * RATE)
+    assert len(decode(io.BytesIO(file), None, 600)[0]) == RATE
+    monkeypatch.setattr(limits, "MAX_AUDIO_SAMPLES", 2 * RATE - 1)
+    with pytest.raises(ValueError, match="samples in all its channels"):
+        decode(io.BytesIO(file), None, 600)
 
 
 @slow

@@ -1,5 +1,6 @@
 """Mixed into the worker, to report from inside it."""
 
+import ctypes
 import gc
 import threading
 
@@ -71,6 +72,7 @@ class Probe:
 
     def memory_in_use(self):
         gc.collect()
+        ctypes.CDLL(None).malloc_trim(0)  # the worker has glibc keep what it frees
         device = 0 if self.hardware.type == "cpu" else self.hardware.hpu.memory_allocated()
         return {
             "device": device,

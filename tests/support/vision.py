@@ -110,7 +110,8 @@ def _smolvlm():
         "global_image_token": "<global-img>",
         "end_of_utterance_token": "<end_of_utterance>",
     }
-    tokenizer, ids = _tokenizer(named, "<image>", [f"<row_{row}_col_{column}>" for row in (1, 2) for column in (1, 2)])
+    places = [f"<row_{row}_col_{column}>" for row in (1, 2) for column in (1, 2)]
+    tokenizer, ids = _tokenizer(named, "<image>", [*places, "\n\n"])
     images = transformers.Idefics3ImageProcessor(size={"longest_edge": 64}, max_image_size={"longest_edge": 32})
     processor = transformers.Idefics3Processor(images, tokenizer, image_seq_len=16)
     own = {"image_token_id": ids["image_token_id"], "scale_factor": 2, "pad_token_id": None}
@@ -212,6 +213,8 @@ def tiny_vision(name, **changes):
     )
     torch.manual_seed(0)
     model = AutoModelForImageTextToText.from_config(config, attn_implementation="eager").eval()
+    if getattr(listener := getattr(model.base_model, "audio_tower", None), "_supports_sdpa", False):
+        listener.set_attn_implementation("sdpa")  # transformers 5.13 reads the eager mask inverted
     vary_weights(model)
     model.get_output_embeddings().weight.data[EOS + 1 :] *= (
         0.01  # transformers would miscount a placeholder in an answer

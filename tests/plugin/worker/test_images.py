@@ -21,6 +21,7 @@ from tests.support.quantized import rewritten
 from tests.support.speculation import NGRAMS, by_model
 from tests.support.vision import LIMITS, VISION, VisionJudge, ask, picture, tiny_vision
 from vllm_gaudi.features.images.placing import ImagePlacer
+from vllm_gaudi.plugin.compat import ON_0_26
 from vllm_gaudi.plugin.towers.pooled import PooledTower
 
 SQUARE, OTHER_SQUARE, WIDE, TALL = picture(64, 64), picture(64, 64, seed=1), picture(120, 40), picture(70, 130)
@@ -33,6 +34,7 @@ PROMPTS = [
     ("what is this", SQUARE, "with a shared start"),
 ]
 MEAN = {"runner": "pooling", "pooler_config": {"seq_pooling_type": "MEAN"}, "max_num_batched_tokens": 512}
+PADDED = {"env": {"VLLM_FULL_WARMUP": "1"}}
 slow = pytest.mark.slow
 
 
@@ -222,6 +224,7 @@ def test_larger_images_leave_less_memory_for_the_cache():
     [
         ("gemma3", {"max_num_batched_tokens": 32}, "Raise --max-num-batched-tokens from 32 to 36"),
         ("gemma4", {"limit_mm_per_prompt": {"video": 1}}, "video input"),
+        pytest.param("gemma4", {"model_impl": "transformers"}, "only some layers see both ways", marks=slow),
         pytest.param("qwen3_vl", MEAN, "the mean is pooled", marks=slow),
         pytest.param("gemma3", {"long_prefill_token_threshold": 20}, "threshold from 20 to 36", marks=slow),
     ],
@@ -277,11 +280,12 @@ def test_a_tower_that_turns_to_complex_numbers_is_refused(when):
 
 @pytest.mark.parametrize(
     ("name", "options"),
-    [("smolvlm", EAGER), *(pytest.param(name, {}, marks=slow) for name in ("smolvlm", "gemma3", "llava"))],
+    [("smolvlm", EAGER), *(pytest.param(name, PADDED, marks=slow) for name in ("smolvlm", "gemma3", "llava"))],
 )
 def test_in_transformers_code(name, options):
-    compiled = assert_served(DEVICES[-1], name, model_impl="transformers", **options)
-    assert options or not compiled
+    falls_back = ON_0_26 and name == "smolvlm"  # that transformers has an op which a card leaves to the CPU
+    compiled = assert_served(DEVICES[0 if falls_back else -1], name, model_impl="transformers", **options)
+    assert options is EAGER or not compiled
 
 
 @slow

@@ -19,7 +19,7 @@ from vllm.model_executor.model_loader import DefaultModelLoader
 
 from vllm_gaudi.cli.check.dequantized import dequantized
 from vllm_gaudi.cli.check.on_disk import read_on_demand, tensors_in
-from vllm_gaudi.plugin.compat.settled import of_type
+from vllm_gaudi.plugin.compat.settled import of_type, present
 from vllm_gaudi.plugin.quantization.served import Served
 
 
@@ -47,6 +47,8 @@ def load_reference_model(config: VllmConfig, builder: Any = None) -> tuple[PreTr
     missing = sorted(name for name in loading["missing_keys"] if not name.startswith("pooler."))  # which is not read
     if missing:  # they would be random, and the device would get the blame
         raise ValueError(f"transformers finds no {missing[0]} in the checkpoint")
+    if getattr(listener := getattr(reference.base_model, "audio_tower", None), "_supports_sdpa", False):
+        present(listener).set_attn_implementation("sdpa")  # transformers 5.13 reads Gemma 4's eager mask inverted
     read_on_demand(reference)
     return _mended(reference), fp8_inputs
 

@@ -54,6 +54,9 @@ def _adopt(model: Any, device: Device) -> None:
     if vllm_version.keeps_attention_apart:
         keep_what_follows_the_head(model)
         _attach_attention(model)
+        if hasattr(model, "get_language_model"):  # which would make a class at each call, even within a graph
+            text_model = model.get_language_model()
+            model.get_language_model = lambda: text_model
     _size_for_whole_heads(model)
 
 

@@ -9,6 +9,7 @@ from vllm_gaudi.plugin.frontend import limits
 # FFmpeg also reads playlists, which would have it open other files and addresses.
 _FORMATS = "wav,w64,flac,mp3,ogg,mov,matroska,aac,aiff"
 _MICROSECONDS = 10**6
+_CODECS_PADDING = 0.25  # seconds, by which AAC and MP3 may lengthen a clip
 
 
 def check_header(data: bytes) -> None:
@@ -18,9 +19,16 @@ def check_header(data: bytes) -> None:
     try:
         with av.open(io.BytesIO(data), "r", options={"format_whitelist": _FORMATS}) as file:
             stream = file.streams.audio[0]
-            samples = (file.duration or 0) * stream.rate * stream.channels // _MICROSECONDS
+            rate = stream.rate
+            samples = (file.duration or 0) * rate * stream.channels // _MICROSECONDS
     except Exception:
         raise ValueError("The file must be audio in WAV, FLAC, MP3, OGG, MP4, WebM, AAC or AIFF.") from None
+    if rate > limits.MAX_AUDIO_RATE:
+        raise ValueError(f"The file may have at most {limits.MAX_AUDIO_RATE} samples a second.")
+    _require_few(samples)
+
+
+def _require_few(samples: int) -> None:
     if samples > limits.MAX_AUDIO_SAMPLES:
         raise ValueError(f"The file may hold at most {limits.MAX_AUDIO_SAMPLES} samples in all its channels.")
 
@@ -31,11 +39,14 @@ def decode(file: io.BytesIO, rate: int | None, most_seconds: float) -> tuple[np.
 
     pieces = [np.zeros(0, np.float32)]
     seconds = 0.0
+    samples = 0
     with av.open(file, "r") as container:
         rate = rate or container.streams.audio[0].rate
         resampler = av.AudioResampler("fltp", "mono", rate)
         for frame in container.decode(audio=0):
             seconds += frame.samples / frame.sample_rate
+            samples += frame.samples * len(frame.layout.channels)
+            _require_few(samples)
             if seconds > most_seconds:
                 raise ValueError(f"The file's duration may be at most {most_seconds} seconds.")
             pieces += [piece.to_ndarray()[0] for piece in resampler.resample(frame)]
@@ -55,7 +66,7 @@ def check_clip(samples: np.ndarray, rate: int, token_seconds: float, most_tokens
     if samples.ndim != 1:
         raise ValueError("Audio must be given as one channel.")
     check_samples(samples)
-    if not token_seconds <= len(samples) / rate <= token_seconds * most_tokens:
+    if not token_seconds <= len(samples) / rate <= token_seconds * most_tokens + _CODECS_PADDING:
         raise ValueError(
             f"A clip of audio must last from {token_seconds:g} to {token_seconds * most_tokens:g} seconds."
         )

@@ -23,6 +23,7 @@ MAX_PIXELS_OF_CHAT = 2**29
 MAX_VIDEO_PIXELS = 2**35  # all of which are decoded, though few frames are kept
 MAX_ENLARGED_PIXELS = 2**20  # of an image that a request has the processor enlarge
 MAX_AUDIO_SAMPLES = 2**26  # of a file in all its channels, and of a chat in all its clips
+MAX_AUDIO_RATE = 768_000  # the time to resample grows with it, however short the file is
 MAX_MESSAGES = 16384
 MAX_BYTES_FOR_TOKEN_STRINGS = 2**20  # of a body that asks for `return_token_strs`
 MAX_GRAMMAR_BYTES = 2**20

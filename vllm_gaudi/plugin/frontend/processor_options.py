@@ -30,8 +30,8 @@ def check_options(options: object) -> None:
 
 def require_warm_sizes(inputs: Mapping[str, Any], most_tokens: int) -> None:
     """`inputs` are the processor's. `most_tokens` are those of the largest image that the server itself allows."""
-    for modality, places in inputs["mm_placeholders"].items():
-        for place, item in zip(places, inputs["mm_kwargs"][modality], strict=True):
+    for modality in inputs["mm_placeholders"].keys() - {"audio"}:
+        for place, item in zip(inputs["mm_placeholders"][modality], inputs["mm_kwargs"][modality], strict=True):
             frames = int(item[VIDEO_GRID].data[0]) if VIDEO_GRID in item else 1
             if (tokens := place.get_num_embeds() // frames) > most_tokens:
                 problem = f"has {tokens} tokens in one picture, and this server takes {most_tokens}. Lower max_pixels"

@@ -78,10 +78,13 @@ def unsupported_media(config: VllmConfig) -> dict[str, object]:
     }
     if not media.get_limit_per_prompt("image"):
         return {**asked, "--enable-mm-embeds": media.enable_mm_embeds}
+    in_some_layers = getattr(model.hf_text_config, "use_bidirectional_attention", None) == "vision"
     return {
         **asked,
         **{f"--{name.replace('_', '-')}": getattr(media, name) for name in _UNSUPPORTED_FLAGS},
         "images in shared memory (--mm-processor-cache-type, --mm-tensor-ipc)": media.mm_processor_cache_type != "lru"
         or media.mm_tensor_ipc != "direct_rpc",
+        f"images that only some layers see both ways, in transformers' own code {TEXT_ALONE}": in_some_layers
+        and runs_in_transformers_code(model),
         f"images with four-axis positions {TEXT_ALONE}": getattr(model, "uses_xdrope_dim", 0),
     }

@@ -7,6 +7,7 @@ _MODULES = (
     "grammar_backends",
     "harmony_forced_tools",
     "hybrid_prefix_cache",
+    "image_tiles",
     "inner_model_stages",
     "local_store",
     "messages_errors",
@@ -18,7 +19,6 @@ _MODULES = (
     "steps_in_flight",
     "token_stream_choices",
     "tokens_after_a_stop",
-    "untiled_images",
     "whisper",
 )
 MODULES = _MODULES if ON_0_26 else ()

@@ -39,6 +39,7 @@ def load_clip(original: Original, reader: AudioMediaIO, data: bytes) -> Audio:
     budget = budget_of_reader(reader)
     budget.spend_samples(0)  # an earlier clip may have spent all
     check_header(data)
+    vars(reader)["audio_backend"] = None  # one that is named would pass by `load_by_ffmpeg`
     samples, rate = original(reader, data)
     check_samples(samples)
     budget.spend_samples(int(len(samples) * max(1, _USUAL_RATE / rate)))
