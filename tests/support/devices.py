@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 from vllm_gaudi.plugin.compat import ON_0_26
 
@@ -35,7 +36,8 @@ needs_0_36 = pytest.mark.skipif(ON_0_26, reason="vLLM 0.26.0 lacks this model")
 
 def isolate():
     os.environ.update(LOOPBACK)
-    os.environ.setdefault("OMP_NUM_THREADS", "1")  # two tests run at once
+    threads = os.environ.setdefault("OMP_NUM_THREADS", "1")  # two tests run at once, or a server and its judge
+    torch.set_num_threads(int(threads))  # it is imported already
     # Without both, torch asks CUDA for its GPUs, after which vLLM spawns each worker that it could have forked.
     os.environ.update(PYTORCH_NVML_BASED_CUDA_CHECK="1", CUDA_VISIBLE_DEVICES="")
 
