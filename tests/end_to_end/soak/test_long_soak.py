@@ -88,8 +88,10 @@ def test_a_pool_read_in_place_with_sleep():
         levels = iter([1, 2, 1, 2, 1])
 
         def sleep_and_wake():
+            server.assert_nothing_compiled()
             server.http.post(f"/sleep?level={next(levels)}").raise_for_status()
             server.http.post("/wake_up").raise_for_status()
+            server.compiled_at_ready = server.ask_workers("compiled")  # the copies of weights that are read again
 
         soak_for_long(server, 10000, Traffic({None: server.judge}), between=sleep_and_wake)
 
@@ -197,7 +199,7 @@ def test_prefill_and_decode_apart_with_adapters():
 )
 def test_pooling(name, flags):
     with serve(CARD, f"--runner pooling --max-model-len 128 {flags}", tiny_pooler(name)) as server:
-        soak_for_long(server, 21000, Traffic({}, 0, [inputs.texts_to_embed], 1), preempts=False)
+        soak_for_long(server, 21650, Traffic({}, 0, [inputs.texts_to_embed], 1), preempts=False)
 
 
 def test_speech():
