@@ -319,7 +319,7 @@ def precision_with_tables_built_on_the_card():
     from vllm_gaudi.cli.check.precision import check_precision
     from vllm_gaudi.plugin.patches.models.host_rotary import base_tables
 
-    base_tables.versions = ()
+    base_tables.on_0_26 = not ON_0_26  # so it is left out
     return {result.name: result.status for result in check_precision(open_device("hpu"))}
 
 

@@ -101,4 +101,4 @@ def test_dense_data_parallel():
         assert all(server.metric("vllm_gaudi:real_tokens_total", engine=engine) > 0 for engine in "01")
         drawn = together(lambda _: tuple(server.tokens(prompt(5), 10, temperature=1)), range(16))
         assert len(set(drawn)) == 16
-        assert set(server.ask_workers("local_workers")) == {2}  # among which the host's memory and cores are shared
+        assert set(server.ask_workers("local_workers")) == {"2"}  # which share the host's memory and cores
