@@ -63,7 +63,7 @@ def serve_with_an_engine_that_dies_once_it_is_ready(*arguments):
 
 def test_an_engine_that_dies_before_the_first_call_ends_the_server():
     log = log_of("", command=serve_with_an_engine_that_dies_once_it_is_ready)
-    assert "RuntimeError: after the handshake" in log
+    assert [line for line in log if line.endswith("RuntimeError: after the handshake")]
     assert "EngineDeadError" in log[-1]
 
 
