@@ -59,7 +59,7 @@ class Traffic:
         return [options for options in choices if not left_out & set(options)]
 
 
-def soak(server, requests, seed, traffic, at_once=16):
+def soak(server, requests, seed, traffic):
     """Fails on a wrong answer or an unexpected status. Returns how many requests of each kind it sent."""
     option_judge = OptionJudge(traffic.fp8_tie or TIE)
     neutral = traffic.served(NEUTRAL)
@@ -99,7 +99,7 @@ def soak(server, requests, seed, traffic, at_once=16):
             assert response.status_code == 400, (bad, response.text)
         return kind, []
 
-    outcomes = together(send, range(requests), workers=at_once)
+    outcomes = together(send, range(requests), workers=16)
     for _, checks in outcomes:
         for check in checks:
             check()

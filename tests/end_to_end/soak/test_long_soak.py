@@ -56,7 +56,7 @@ def soak_for_long(server, requests, traffic, client=None, others=(), between=lam
     assert preempted > 0 or not preempts
     assert memory[-1]["requests"] <= 1  # the last one is released with the next step
     assert memory[-1]["device"] <= memory[0]["device"] + 2**16
-    assert memory[-1]["host"] <= memory[1]["host"] * 1.02
+    assert memory[-1]["host"] <= memory[0]["host"] * 1.02
     for each in (server, *others):
         each.assert_nothing_compiled()
 

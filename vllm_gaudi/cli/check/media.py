@@ -11,9 +11,8 @@ from vllm.config import ModelConfig
 
 _SIZES = ((320, 96), (96, 320))  # narrow, so that a tiled tower has few tiles
 _FRAMES = 4
-_FRAMES_A_SECOND = (
-    8.0  # at which there are no more times than columns. transformers misplaces what follows such a video.
-)
+# At this rate a video has no more times than columns. Otherwise transformers misplaces the text after it.
+_FRAMES_A_SECOND = 8.0
 
 
 class Item(NamedTuple):

@@ -49,20 +49,18 @@ def _most_image_tokens(config: VllmConfig) -> int:
     return MultiModalBudget(config, MULTIMODAL_REGISTRY).mm_max_toks_per_item.get("image", 0)
 
 
-def _load_video(original: Original, *args: object) -> object:
-    with _as_the_clients_error("A video cannot be read"):
-        return original(*args)
+def _failing_with(problem: str) -> Original:
+    def load(original: Original, *args: object) -> object:
+        with _as_the_clients_error(problem):
+            return original(*args)
+
+    return load
 
 
+_load_video = _failing_with("A video cannot be read")
+_load_audio = _failing_with("A clip of audio cannot be read")
 video_file = patch("vllm.multimodal.media:VideoMediaIO.load_bytes")(_load_video)
 video_frames = patch("vllm.multimodal.media:VideoMediaIO.load_base64")(_load_video)
-
-
-def _load_audio(original: Original, *args: object) -> object:
-    with _as_the_clients_error("A clip of audio cannot be read"):
-        return original(*args)
-
-
 audio_file = patch("vllm.multimodal.media:AudioMediaIO.load_bytes")(_load_audio)
 audio_text = patch("vllm.multimodal.media:AudioMediaIO.load_base64")(_load_audio)
 
