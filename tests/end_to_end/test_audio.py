@@ -67,6 +67,8 @@ def test_clips_on_a_compiled_server(tmp_path):
         assert sized[0].count(judge.model.config.audio_token_id) == 100
 
         (tmp_path / "list").write_text("ffconcat version 1.0\nfile clip.flac\n")
+        with (tmp_path / "huge").open("wb") as huge:
+            huge.truncate(limits.MAX_FETCHED_BYTES + 1)
         slowest = audio_part(as_file(np.zeros(590, np.float32), rate=1))
         for parts, message in (
             ([audio_part(b"")], "cannot be processed" if ON_0_26 else "is empty"),
@@ -74,6 +76,7 @@ def test_clips_on_a_compiled_server(tmp_path):
             ([at(f"file://{tmp_path}/list")], "must be audio in WAV"),
             ([at("data:audio/wav;base64,no base64")], "audio"),
             ([at(f"{server.url}/health")], "public address"),
+            ([at(f"file://{tmp_path}/huge")], f"at most {limits.MAX_FETCHED_BYTES} bytes"),
             ([sound(0)], "holds no audio"),
             ([sound(0.03)], f"from 0.04 to {LONGEST} seconds"),
             ([sound(LONGEST + 0.3)], f"from 0.04 to {LONGEST} seconds"),

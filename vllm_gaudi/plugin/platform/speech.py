@@ -36,7 +36,8 @@ def unsupported_with_speech(config: VllmConfig) -> dict[str, object]:
         "speculative decoding (--speculative-config)": config.speculative_config,
         "pipeline parallel (--pipeline-parallel-size)": config.parallel_config.pipeline_parallel_size > 1,
         "an FP8 cache (--kv-cache-dtype)": config.cache_config.cache_dtype.startswith("fp8"),
-        "a KV connector (--kv-transfer-config, --kv-offloading-size)": connector_of(config),
+        "a KV connector (--kv-transfer-config, --kv-offloading-size)": config.kv_transfer_config
+        or connector_of(config),
         "a prefix cache (--enable-prefix-caching)": config.cache_config.enable_prefix_caching,
         "sleep (--enable-sleep-mode)": model.enable_sleep_mode,
     }

@@ -13,6 +13,7 @@ from vllm.multimodal.audio import resample_audio_soxr
 from vllm.multimodal.media import AudioMediaIO
 from vllm.multimodal.processing import ProcessorInputs
 
+from vllm_gaudi.plugin.frontend import limits
 from vllm_gaudi.plugin.frontend.audio import check_clip, check_header, check_samples, decode
 from vllm_gaudi.plugin.frontend.media_budget import budget_of_reader
 from vllm_gaudi.plugin.frontend.refusal import refusal
@@ -48,6 +49,8 @@ def load_clip(original: Original, reader: AudioMediaIO, data: bytes) -> Audio:
 
 @patch("vllm.multimodal.media:AudioMediaIO.load_file")
 def load_local_clip(original: Original, reader: AudioMediaIO, path: Path) -> Audio:
+    if path.stat().st_size > limits.MAX_FETCHED_BYTES:
+        raise refusal("url", f"may give at most {limits.MAX_FETCHED_BYTES} bytes")
     return reader.load_bytes(path.read_bytes())
 
 
