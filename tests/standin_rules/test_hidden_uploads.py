@@ -53,3 +53,12 @@ def test_each_launch_uploads_again_and_the_line_is_named_once(standin):
 
 def test_a_host_tensor_without_axes_is_uploaded(standin):
     assert standin.compiled_cost(lambda x, scale: x * scale, ramp(4), torch.tensor(2.0))["hidden_uploads"] == 1
+
+
+def test_an_index_on_the_host_is_an_upload_and_any_other_host_tensor_is_refused(standin):
+    table = ramp(5)
+    on_host = torch.tensor([4, 0])
+    assert standin.cost(table.__getitem__, on_host)["copies_to_device"] == 1
+    assert torch.equal(standin.result.cpu(), table.cpu()[on_host])
+    with pytest.raises(RuntimeError, match="Expected all tensors on hpu"):
+        table.index_select(0, on_host)

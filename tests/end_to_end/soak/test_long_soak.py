@@ -39,6 +39,7 @@ def memory_of(servers):
     return {
         "device": sum(worker["device"] for worker in workers),
         "host": host,
+        "of workers": [worker["host"] for worker in workers],
         "requests": max(worker["requests"] for worker in workers),
     }
 
@@ -57,6 +58,8 @@ def soak_for_long(server, requests, traffic, client=None, others=(), between=lam
     assert memory[-1]["requests"] <= 1  # the last one is released with the next step
     assert memory[-1]["device"] <= memory[0]["device"] + 2**16
     assert memory[-1]["host"] <= memory[0]["host"] * 1.02
+    for first, last in zip(memory[0]["of workers"], memory[-1]["of workers"], strict=True):
+        assert last <= first * 1.02
     for each in (server, *others):
         each.assert_nothing_compiled()
 

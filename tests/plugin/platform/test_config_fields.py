@@ -32,6 +32,7 @@ VARIABLES = [
     "VLLM_COMPUTE_NANS_IN_LOGITS",
     "+VLLM_RAISE_ON_LOGIT_NANS",
     "+VLLM_USE_HW_AGNOSTIC",
+    "VLLM_USE_RUST_FRONTEND",
 ]
 # What a refusal must say, and a command line that vLLM itself lets through to it.
 TYPED = {

@@ -43,6 +43,7 @@ from vllm_gaudi.plugin.towers.choose import choose_tower, made_up_prompts
 from vllm_gaudi.plugin.towers.complex_numbers import RefusingComplexNumbers
 from vllm_gaudi.plugin.towers.framed import FramedTower
 from vllm_gaudi.plugin.towers.joining import joins_plainly
+from vllm_gaudi.plugin.towers.whole import positions_of
 from vllm_gaudi.step.types import Request
 
 _MEDIA = ("image", "video", "audio")
@@ -90,7 +91,8 @@ class Images(Feature):
             )
         has_embedding = request.token_ids < model_config.get_vocab_size()  # an image's placeholder may have none
         request = replace(request, token_ids=np.where(has_embedding, request.token_ids, 0))
-        return request.with_attached(RequestImages(_to_images(arrival.mm_features)))
+        images = [Image(each.identifier, positions_of(each.mm_position), each.data) for each in arrival.mm_features]
+        return request.with_attached(RequestImages(images))
 
 
 def _build_pool(
@@ -188,15 +190,6 @@ def _with_images(compiled: CompiledModel, model: Any, sample: Tensor) -> Compile
 def _switches(model: nn.Module) -> dict[str, bool | None]:
     """A model may note that it has seen an image, or which tokens were one, and then run otherwise."""
     return {name: value for name, value in vars(model).items() if isinstance(value, bool | None)}
-
-
-def _to_images(features: Sequence[MultiModalFeatureSpec]) -> list[Image]:
-    images = []
-    for feature in features:
-        place = feature.mm_position
-        offsets = np.arange(place.length) if place.is_embed is None else np.flatnonzero(place.is_embed.numpy())
-        images.append(Image(feature.identifier, place.offset + offsets, feature.data))
-    return images
 
 
 def _axis_shifts(model: SupportsMRoPE, prompt: list[int], features: Sequence[MultiModalFeatureSpec]) -> RequestShifts:

@@ -5,6 +5,8 @@ from __future__ import annotations
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
+from vllm_gaudi.plugin.platform.media import allows
+
 if TYPE_CHECKING:
     from vllm.config import ModelConfig
 
@@ -20,5 +22,4 @@ def has_audio_extra() -> bool:
 def has_masked_audio_tower(model: ModelConfig) -> bool:
     """These are the signs of Gemma 4's kind. It is served beside images, which must not be seen both ways."""
     audio = getattr(model.hf_config, "audio_config", None)
-    takes_images = model.get_multimodal_config().get_limit_per_prompt("image") > 0
-    return all(hasattr(audio, sign) for sign in _SIGNS) and takes_images and not model.is_mm_prefix_lm
+    return all(hasattr(audio, sign) for sign in _SIGNS) and allows(model, "image") and not model.is_mm_prefix_lm

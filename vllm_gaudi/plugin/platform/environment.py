@@ -14,6 +14,7 @@ from vllm_gaudi.device.bridge import bridge_installed, bridge_version, card_type
 from vllm_gaudi.device.host import make_fork_safe
 from vllm_gaudi.errors import StartupError
 from vllm_gaudi.log import logger
+from vllm_gaudi.plugin.platform.media import allows
 
 if TYPE_CHECKING:
     from vllm.config import ParallelConfig, VllmConfig
@@ -93,9 +94,7 @@ def say_what_runs(device: str) -> None:
 def allow_for_late_compiles(config: "VllmConfig") -> None:
     """On several cards, a compile while serving can pass vLLM's limit of five minutes a step, which ends the engine."""
     settings = current_settings()
-    media = config.model_config.multimodal_config
-    takes_images = media is not None and media.get_limit_per_prompt("image")
-    if settings.skip_warmup or settings.quick_warmup or takes_images:
+    if settings.skip_warmup or settings.quick_warmup or allows(config.model_config, "image"):
         os.environ.setdefault("VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS", "1800")
 
 

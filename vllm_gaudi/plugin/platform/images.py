@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from vllm_gaudi.plugin.platform.audio import NO_AUDIO_EXTRA, has_audio_extra, has_masked_audio_tower
+from vllm_gaudi.plugin.platform.media import allows
 
 if TYPE_CHECKING:
     from vllm.config import ModelConfig, VllmConfig
@@ -42,7 +43,7 @@ def takes_frames_as_images(model_config: ModelConfig) -> bool:
     has_tokens = hasattr(config, "video_token_id") and hasattr(config, "vision_start_token_id")
     has_frames = hasattr(vision, "temporal_patch_size") and not hasattr(config, "auto_map")
     knows_times = vllm_version.gives_videos_their_rate or not hasattr(vision, "tokens_per_second")
-    takes_images = model_config.get_multimodal_config().get_limit_per_prompt("image") > 0
+    takes_images = allows(model_config, "image")
     return has_tokens and has_frames and knows_times and takes_images and not runs_in_transformers_code(model_config)
 
 
@@ -69,14 +70,14 @@ def unsupported_media(config: VllmConfig) -> dict[str, object]:
     model = config.model_config
     media = model.get_multimodal_config()
     to_zero = "(--limit-mm-per-prompt) (set its count to 0)"
-    has_other_video = media.get_limit_per_prompt("video") and not takes_frames_as_images(model)
-    has_audio = media.get_limit_per_prompt("audio")
+    has_other_video = allows(model, "video") and not takes_frames_as_images(model)
+    has_audio = allows(model, "audio")
     asked = {
         f"video input, other than beside images in the Qwen-VL line {to_zero}": has_other_video,
         f"audio input, other than beside images in Gemma 4's kind {to_zero}": has_audio and not takes_clips(model),
         f"audio input {NO_AUDIO_EXTRA}": has_audio and takes_clips(model) and not has_audio_extra(),
     }
-    if not media.get_limit_per_prompt("image"):
+    if not allows(model, "image"):
         return {**asked, "--enable-mm-embeds": media.enable_mm_embeds}
     in_some_layers = getattr(model.hf_text_config, "use_bidirectional_attention", None) == "vision"
     return {

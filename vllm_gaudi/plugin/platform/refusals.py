@@ -10,6 +10,7 @@ from vllm_gaudi.errors import refuse_any
 from vllm_gaudi.plugin.compat.settled import present
 from vllm_gaudi.plugin.platform.connectors import EXTERNAL_LAUNCHER, unsupported_connectors
 from vllm_gaudi.plugin.platform.images import TEXT_ALONE, runs_in_transformers_code, unsupported_media
+from vllm_gaudi.plugin.platform.media import allows
 from vllm_gaudi.plugin.platform.refused_fields import refused_fields
 from vllm_gaudi.plugin.platform.speculation import unsupported_speculation
 from vllm_gaudi.plugin.platform.speech import transcribes, unsupported_with_speech
@@ -66,11 +67,10 @@ def _of_pipelines(config: "VllmConfig") -> dict[str, object]:
     model = config.model_config
     parallel = config.parallel_config
     executor = parallel.distributed_executor_backend
-    takes_images = model.multimodal_config and model.multimodal_config.get_limit_per_prompt("image")
     beside = {
         "speculative decoding (--speculative-config)": config.speculative_config,
         "pooling": model.runner_type == "pooling",
-        f"attention both ways within an image {TEXT_ALONE}": takes_images and model.is_mm_prefix_lm,
+        f"attention both ways within an image {TEXT_ALONE}": allows(model, "image") and model.is_mm_prefix_lm,
         "layers that share a cache": getattr(model.hf_text_config, "num_kv_shared_layers", 0),
         "data parallel (--data-parallel-size)": parallel.data_parallel_size > 1,
         EXTERNAL_LAUNCHER: executor == "external_launcher",

@@ -172,6 +172,7 @@ VARIABLES = {
     "VLLM_COMPUTE_NANS_IN_LOGITS": "counting NaN logits",
     "VLLM_RAISE_ON_LOGIT_NANS": "failing on NaN logits",
     "VLLM_USE_HW_AGNOSTIC": "vLLM's hardware-agnostic layers",  # no adopter knows their types
+    "VLLM_USE_RUST_FRONTEND": "the Rust front end",  # it would pass by our checks of requests
 }
 
 

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from vllm_gaudi.plugin.platform.audio import NO_AUDIO_EXTRA, has_audio_extra
 from vllm_gaudi.plugin.platform.connectors import connector_of
+from vllm_gaudi.plugin.platform.media import allows
 
 if TYPE_CHECKING:
     from vllm.config import ModelConfig, VllmConfig
@@ -28,7 +29,7 @@ def unsupported_with_speech(config: VllmConfig) -> dict[str, object]:
     model = config.model_config
     media = model.get_multimodal_config()
     beside = {
-        "no audio (--language-model-only, --limit-mm-per-prompt)": not media.get_limit_per_prompt("audio"),
+        "no audio (--language-model-only, --limit-mm-per-prompt)": not allows(model, "audio"),
         "embeddings for its input (--enable-mm-embeds)": media.enable_mm_embeds,
         "options for its processor (--mm-processor-kwargs)": media.mm_processor_kwargs,
         "pooling (--runner)": model.runner_type == "pooling",

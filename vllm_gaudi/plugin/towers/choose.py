@@ -12,7 +12,6 @@ from vllm.multimodal.processing import BaseMultiModalProcessor, ProcessorInputs,
 
 from vllm_gaudi.device.base import Device
 from vllm_gaudi.plugin.compat import vllm_version
-from vllm_gaudi.plugin.compat.settled import present
 from vllm_gaudi.plugin.towers.padded import PaddedTower
 from vllm_gaudi.plugin.towers.pooled import PooledTower
 from vllm_gaudi.plugin.towers.tiled import TiledTower
@@ -26,7 +25,7 @@ def choose_tower(
     model: SupportsMultiModal, prompts: Sequence[MultiModalInput], most_tokens: int, device: Device
 ) -> WholeTower:
     """`most_tokens` are those of the largest image."""
-    samples = list(map(_sample_of, prompts))
+    samples = list(map(Sample.of, prompts))
     if TiledTower.fits(samples):
         return TiledTower(model, samples, device)
     if device.compiles_per_shape and PooledTower.fits(model, samples[0]):
@@ -51,9 +50,3 @@ def made_up_prompts(processor: BaseMultiModalProcessor) -> list[MultiModalInput]
 
     prompts = (*map(with_height, _HEIGHTS), largest)
     return [processor.apply(prompt, TimingContext(enabled=False)) for prompt in prompts]
-
-
-def _sample_of(prompt: MultiModalInput) -> Sample:
-    (data,) = prompt["mm_kwargs"]["image"]
-    (place,) = prompt["mm_placeholders"]["image"]
-    return Sample(present(data), place.get_num_embeds())

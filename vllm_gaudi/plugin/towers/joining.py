@@ -13,8 +13,7 @@ import torch
 from torch import Tensor
 from vllm.inputs import MultiModalInput
 
-from vllm_gaudi.plugin.compat.settled import present
-from vllm_gaudi.plugin.towers.whole import as_batch
+from vllm_gaudi.plugin.towers.whole import Sample, as_batch, positions_of
 
 _OF_ANY_PROMPT = {"inputs_embeds", "attention_mask", "position_ids", "cache_position", "token_type_ids"}
 
@@ -25,12 +24,11 @@ class _Arrived(Exception):
 
 def joins_plainly(model: Any, prompt: MultiModalInput, device: str) -> bool:
     """`prompt` has one image."""
-    (data,) = prompt["mm_kwargs"]["image"]
     (place,) = prompt["mm_placeholders"]["image"]
-    inputs = as_batch(present(data), device)
+    inputs = as_batch(Sample.of(prompt).data, device)
     ids = torch.tensor(prompt["prompt_token_ids"]).to(device)
     is_image = torch.zeros(len(ids), dtype=torch.bool)
-    is_image[place.offset : place.offset + place.length] = True if place.is_embed is None else place.is_embed
+    is_image[positions_of(place)] = True
 
     expected = model.embed_input_ids(torch.where(is_image.to(device), 0, ids)).cpu()
     (embeddings,) = model.embed_multimodal(**inputs)

@@ -9,7 +9,7 @@ host, by a twin of the model, and uploaded once padded.
 import copy
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -26,7 +26,15 @@ from vllm_gaudi.step.shapes import Recipe
 FEWEST_TOKENS = 64
 _STRIP = 1024  # tokens. The interface makes up images one token high, and a longer one would pass its rotary table.
 
-Form = dict[str, Tensor | int | None]  # of the tower's inputs at one budget: a meta tensor, or the value itself
+
+class _Layout(NamedTuple):
+    """A meta tensor would say the same, but a plan would count it as the card's memory."""
+
+    shape: torch.Size
+    dtype: torch.dtype
+
+
+Form = dict[str, _Layout | int | None]  # of the tower's inputs at one budget; a number is given as it is
 
 
 class PaddedTower(WholeTower):
@@ -44,7 +52,7 @@ class PaddedTower(WholeTower):
         self._fixed = {
             name: _form(value)
             for name, value in smallest.items()
-            if str(_form(value)) == str(_form(larger[name]))  # the same shape, or the same number
+            if _form(value) == _form(larger[name])  # the same shape, or the same number
         }
         self._forms = {budget: self._form_at(budget) for budget in self.budgets}
 
@@ -82,7 +90,7 @@ class PaddedTower(WholeTower):
     def _form_at(self, budget: int) -> Form:
         """A number bounds the segments of attention. That helps only if it is the same at every budget."""
         forms = {name: _form(value) for name, value in self._made_up(budget).items()}
-        return {name: form if isinstance(form, Tensor) else None for name, form in forms.items()} | self._fixed
+        return {name: form if isinstance(form, _Layout) else None for name, form in forms.items()} | self._fixed
 
     def _embed_padded(self, data: MultiModalKwargsItem, budget: int) -> Tensor:
         inputs = self._twin.prepare_encoder_cudagraph_replay_buffers(as_batch(data, "cpu"), 1, 1)
@@ -90,15 +98,18 @@ class PaddedTower(WholeTower):
 
     def _embed_made_up(self, budget: int) -> Tensor:
         """Runs the tower on padding alone."""
-        forms = self._forms[budget].items()
-        zeros = {name: torch.zeros_like(form[:1], device="cpu") for name, form in forms if isinstance(form, Tensor)}
+        zeros = {
+            name: torch.zeros(1, *form.shape[1:], dtype=form.dtype, device="cpu")
+            for name, form in self._forms[budget].items()
+            if isinstance(form, _Layout)
+        }
         return self._run(zeros, budget)
 
     def _run(self, inputs: Mapping[str, Tensor], budget: int) -> Tensor:
-        padded = dict(self._forms[budget])
+        padded: dict[str, object] = dict(self._forms[budget])
         for name, form in self._forms[budget].items():
-            if isinstance(form, Tensor):
-                space = torch.zeros_like(form, device="cpu")
+            if isinstance(form, _Layout):
+                space = torch.zeros(form.shape, dtype=form.dtype, device="cpu")
                 self._paddings.get(name, _pad_with_zeros)(space, inputs[name])
                 padded[name] = space.to(self._device.type, non_blocking=True)
         return self._run_tower(padded)
@@ -111,10 +122,10 @@ def _config_of_interface(model: Any) -> Any:
     return for_one_frame.get_encoder_cudagraph_config()
 
 
-def _form(value: Tensor | None) -> Tensor | int | None:
+def _form(value: Tensor | None) -> _Layout | int | None:
     if value is None:
         return None
-    return value.to("meta").contiguous() if value.dim() else int(value)
+    return _Layout(value.shape, value.dtype) if value.dim() else int(value)
 
 
 def _pad_with_zeros(space: Tensor, values: Tensor) -> None:

@@ -64,10 +64,11 @@ def _totals(samples: Sequence[Sample]) -> set[str]:
 
 def _tile(data: MultiModalKwargsItem, index: int, totals: set[str]) -> MultiModalKwargsItem:
     tile = MultiModalKwargsItem(data)
+    tiles = _count_tiles(data)
     for name, element in data.items():
         axis = _axis_of_tiles(element)
         if name in totals:
-            tile[name] = replace(element, data=of_type(element.data, Tensor) // _count_tiles(data))
+            tile[name] = replace(element, data=of_type(element.data, Tensor) // tiles)
         elif axis == 0:
             tile[name] = replace(element, data=element.data[index : index + 1])
         elif axis:

@@ -5,15 +5,18 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
+from vllm.inputs import MultiModalInput
 from vllm.model_executor.models.interfaces import SupportsMultiModal
-from vllm.multimodal.inputs import BatchedTensorInputs, MultiModalKwargsItem
+from vllm.multimodal.inputs import BatchedTensorInputs, MultiModalKwargsItem, PlaceholderRange
 from vllm.multimodal.utils import group_and_batch_mm_kwargs
 
 from vllm_gaudi.device.base import Device
 from vllm_gaudi.errors import refuse_any
 from vllm_gaudi.features.images.tower import TowerLaunch
+from vllm_gaudi.plugin.compat.settled import present
 from vllm_gaudi.plugin.platform.images import TEXT_ALONE
 from vllm_gaudi.step.shapes import Recipe
 
@@ -23,6 +26,13 @@ class Sample(NamedTuple):
 
     data: MultiModalKwargsItem  # vLLM's MultiModalKwargsItem
     tokens: int
+
+    @classmethod
+    def of(cls, prompt: MultiModalInput) -> "Sample":
+        """`prompt` has one image."""
+        (data,) = prompt["mm_kwargs"]["image"]
+        (place,) = prompt["mm_placeholders"]["image"]
+        return cls(present(data), place.get_num_embeds())
 
 
 class WholeTower:
@@ -61,8 +71,15 @@ class WholeTower:
 
 
 def as_batch(data: MultiModalKwargsItem, device: str) -> BatchedTensorInputs:
+    """An image has an empty input where only another of its prompt has crops. By itself it would have none."""
     ((_, _, inputs),) = group_and_batch_mm_kwargs([("image", data)], device=device)
-    return inputs
+    return {name: value for name, value in inputs.items() if not isinstance(value, Tensor) or value.numel()}
+
+
+def positions_of(place: PlaceholderRange) -> np.ndarray:
+    """Gives those of a prompt's tokens that an image's embeddings replace. Marks may lie between them."""
+    offsets = np.arange(place.length) if place.is_embed is None else np.flatnonzero(place.is_embed.numpy())
+    return place.offset + offsets
 
 
 def sizes_of(data: MultiModalKwargsItem) -> tuple[int, ...]:

@@ -118,8 +118,12 @@ c10::IValue to_host(const c10::IValue& value, const std::string& op) {
   if (!value.isList()) return value;
   c10::impl::GenericList list(value.toList().elementType());
   for (const auto& item : value.toListRef()) {
-    if (op == "aten::index" && item.isTensor() && item.toTensor().defined() && item.toTensor().scalar_type() == at::kBool)
-      ledger.blocking_read();
+    const bool is_index = op == "aten::index" && item.isTensor() && item.toTensor().defined();
+    if (is_index && item.toTensor().is_cpu()) {  // the bridge takes it, and torch has counted its upload
+      list.push_back(item);
+      continue;
+    }
+    if (is_index && item.toTensor().scalar_type() == at::kBool) ledger.blocking_read();
     list.push_back(to_host(item, op));
   }
   return list;

@@ -7,18 +7,10 @@ the first. Either way the tower is left without pixels.
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from vllm_gaudi.plugin.patches.late import TRANSFORMERS_PROCESSOR, when_a_processor_is_made
 from vllm_gaudi.plugin.patches.patch import Original, patch
 
 _OWN_CLASS = "vllm.model_executor.models.idefics3"
-_TRANSFORMERS_CODE = "vllm.model_executor.models.transformers.multimodal"
-
-
-@patch("vllm.multimodal.processing.context:BaseProcessingInfo.__init__")
-def patch_once_imported(original: Callable[..., None], *args: object, **kwargs: object) -> None:
-    """Importing these modules takes seconds, which other models should not pay."""
-    for each in _LATER:
-        each.install()
-    original(*args, **kwargs)
 
 
 def _at_least_one(original: Callable[..., int], *args: object, **kwargs: object) -> int:
@@ -37,7 +29,7 @@ def _along_the_tiles(original: Original, processor: object, inputs: Mapping[str,
     return fields
 
 
-_LATER = (
+tiles_of_each_image = when_a_processor_is_made(
     patch(f"{_OWN_CLASS}:Idefics3ProcessingInfo.get_num_patches", if_imported=True)(_at_least_one),
-    patch(f"{_TRANSFORMERS_CODE}:MultiModalProcessor._get_mm_fields_config", if_imported=True)(_along_the_tiles),
+    patch(f"{TRANSFORMERS_PROCESSOR}._get_mm_fields_config", if_imported=True)(_along_the_tiles),
 )

@@ -3,6 +3,7 @@
 import copy
 from argparse import Namespace
 
+import vllm.envs
 from vllm.config import ModelConfig, VllmConfig
 from vllm.engine.arg_utils import EngineArgs
 
@@ -21,7 +22,8 @@ from vllm_gaudi.plugin.platform.review.whole import review_all
 def validate_flags(original: Original, command: object, args: Namespace) -> None:
     """If these flags pass, the engine's are reviewed as its config is built."""
     try:
-        if obstacles_of_command(args):
+        # vLLM would look for the Rust front end's binary before any config is built.
+        if obstacles_of_command(args) or vllm.envs.VLLM_USE_RUST_FRONTEND:
             args.model = args.model_tag or args.model
             raise Refused(*review_all(args).obstacles)
         original(command, args)

@@ -6,6 +6,7 @@ MODULES = (
     "fp8_at_load",
     "head_bias",
     "host_rotary",
+    "image_crops",
     "left_out_towers",
     "no_mtp_layers",
     "other_stages",

@@ -50,8 +50,7 @@ async def load_async(
 @patch("vllm.multimodal.media:ImageMediaIO.load_bytes")
 def count_pixels(original: Original, media_io: MediaIO, data: bytes) -> object:
     """Opening an image reads only its header."""
-    if budget := getattr(media_io, "gaudi_budget", None):
-        budget.spend_pixels(math.prod(Image.open(io.BytesIO(data)).size))
+    budget_of_reader(media_io).spend_pixels(math.prod(Image.open(io.BytesIO(data)).size))
     return original(media_io, data)
 
 

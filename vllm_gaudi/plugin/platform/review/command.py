@@ -8,13 +8,9 @@ from collections.abc import Iterator
 import vllm.envs
 from vllm.exceptions import VLLMValidationError
 
-from vllm_gaudi.errors import unsupported
-
 
 def obstacles_of_command(args: argparse.Namespace) -> list[str]:
     obstacles = [*getattr(args, "bad_flags", ()), *_of_vllms_checks(args), *_of_parsers(args)]
-    if vllm.envs.VLLM_USE_RUST_FRONTEND:  # it would pass by our checks of requests
-        obstacles.append(f"VLLM_USE_RUST_FRONTEND: {unsupported('the Rust front end')} Unset it.")
     if getattr(args, "grpc", False) and (args.api_key or vllm.envs.VLLM_API_KEY):
         obstacles.append("--grpc asks for no key, so it cannot be used with --api-key or VLLM_API_KEY.")
     front_ends = args.api_server_count
