@@ -52,7 +52,7 @@ def test_one_requests_nan_reaches_no_neighbour_and_no_later_user_of_its_row(devi
 
 
 @pytest.mark.parametrize("kind", STATE_KINDS)
-@pytest.mark.parametrize("repeating", [False, True])
+@pytest.mark.parametrize("repeating", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_long_runs_match_the_plain_loop(device, kind, repeating):
     """The second chunk also takes attention with sinks through its slices. Equal keys are a delta net's hard case."""
     length = 2700

@@ -152,6 +152,7 @@ def test_a_tower_whose_shapes_depend_on_its_inputs_values(name):
 
 
 @needs_standin
+@pytest.mark.slow
 def test_a_tower_that_is_left_out_takes_no_memory_and_needs_no_processor(tmp_path):
     folder = MODELS["images"]()[0]
     assert_like_a_real_start(folder, "--language-model-only", tmp_path / "model", SMALL_CARD_GIB)

@@ -33,6 +33,7 @@ def test_cancels_and_preemption_with_two_rows(device_type):
         server.assert_well()
 
 
+@pytest.mark.slow
 def test_more_block_references_than_blocks_at_block_size_128(device_type):
     flags = "--block-size 128 --max-model-len 4096 --max-num-seqs 64 --max-num-batched-tokens 256"
     flags += " --num-gpu-blocks-override 300 --enable-prompt-tokens-details"

@@ -238,9 +238,10 @@ def test_bfloat16_rounds_like_transformers():
 def test_pairs_that_are_not_served_are_refused(tmp_path):
     shutil.copytree(whisper()[0], tmp_path, dirs_exist_ok=True)
     (tmp_path / "generation_config.json").write_text('{"is_multilingual": false}')
-    log = refusal("--enable-lora --kv-cache-dtype fp8 --enable-sleep-mode", folder=str(tmp_path))[1]
+    flags = "--enable-lora --kv-cache-dtype fp8 --enable-sleep-mode --kv-offloading-size 1"
+    log = refusal(flags, folder=str(tmp_path))[1]
     assert "English alone" in log
-    assert all(f"a speech model with {name}" in log for name in ("LoRA", "an FP8 cache", "sleep"))
+    assert all(f"a speech model with {name}" in log for name in ("LoRA", "an FP8 cache", "sleep", "a KV connector"))
 
 
 @slow

@@ -28,6 +28,7 @@ for module in ("vllm.entrypoints.cli.main", "vllm.entrypoints.cli.serve", "vllm.
 if not REAL_CARD:
     importlib.import_module("vllm_gaudi.plugin.worker.worker")
     # vLLM would inspect each architecture in a fresh process of its own, which takes half a minute.
+    importlib.import_module("vllm.model_executor.models.registry")._run_in_subprocess = lambda inspect: inspect()
     registry = importlib.import_module("vllm").ModelRegistry
     names = [f"{family}ForCausalLM" for family in ARCHITECTURES]
     names += [f"{family}ForConditionalGeneration" for family in WITH_TOWERS]

@@ -40,6 +40,7 @@ class Compiler:
         config.recompile_limit = max(config.recompile_limit, _TRACE_LIMIT)
         config.accumulated_recompile_limit = max(config.accumulated_recompile_limit, _TRACE_LIMIT)
         config.skip_tensor_guards_with_matching_dict_tags = False  # a shortcut that misses `weight.data = other`
+        config.fake_tensor_cache_enabled = False  # with symbolic sizes, it takes a quarter of a trace on torch 2.14
 
     def compile(self, function: Function, context: Callable[[], object] | None = None) -> Function:
         """`context` gives the frozen object from which the function reads tensors that change with each step."""

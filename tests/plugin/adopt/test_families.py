@@ -21,7 +21,7 @@ from tests.support.quantized import assert_like_twin, quantized
 from tests.support.server import prompt
 
 slow = pytest.mark.slow
-COMPILED = {"cpu": ("lfm2",), "hpu": ("gemma4_e4b", "qwen3_5", "nemotron_h")}  # test_mxfp4 compiles GPT-OSS
+COMPILED = {"cpu": ("lfm2",), "hpu": ("qwen3_5", "nemotron_h")}  # test_mxfp4 has GPT-OSS, and test_audio Gemma 4
 BLOCK_BYTES = 2 * 16 * 2 * 32 * 4  # of one layer
 NOT_REPLAYED = ("hunyuan",)  # its layers return a tuple within a tuple, so they go through Dynamo
 

@@ -59,6 +59,7 @@ def test_all_linear_layers_of_a_hybrid_with_experts():
     check_family(DEVICES[0], "qwen3_next", **EAGER)
 
 
+@slow
 def test_all_linear_layers_beside_a_latent_when_compiled():
     check_family(DEVICES[-1], "deepseek_v2")
 

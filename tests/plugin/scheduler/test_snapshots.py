@@ -98,6 +98,7 @@ def test_hits_in_bfloat16(device_type):
     assert hits == [hit for _, hit in ASKED]
 
 
+@slow
 def test_hits_beside_a_compiled_mtp_head():
     own = head("qwen3_5")
     answers, hits = isolated(DEVICES[-1], ask_in_turn, own.folder, speculative_config=own.asked, **own.flags)
