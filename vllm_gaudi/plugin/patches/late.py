@@ -2,7 +2,7 @@
 
 from vllm_gaudi.plugin.patches.patch import Original, Patch, patch
 
-TRANSFORMERS_PROCESSOR = "vllm.model_executor.models.transformers.multimodal:MultiModalProcessor"
+TRANSFORMERS_CODE = "vllm.model_executor.models.transformers.multimodal"
 
 
 def when_a_processor_is_made(*later: Patch) -> Patch:

@@ -71,9 +71,8 @@ class WholeTower:
 
 
 def as_batch(data: MultiModalKwargsItem, device: str) -> BatchedTensorInputs:
-    """An image has an empty input where only another of its prompt has crops. By itself it would have none."""
     ((_, _, inputs),) = group_and_batch_mm_kwargs([("image", data)], device=device)
-    return {name: value for name, value in inputs.items() if not isinstance(value, Tensor) or value.numel()}
+    return inputs
 
 
 def positions_of(place: PlaceholderRange) -> np.ndarray:

@@ -16,6 +16,10 @@ def test_crops_go_by_the_processors_own_count(crops):
     assert rows_of_each_image(NAME, two_images(sum(crops), num_local_patches=crops)).tolist() == crops
 
 
+def test_the_count_may_be_a_list():
+    assert rows_of_each_image(NAME, {**two_images(2), "num_local_patches": [0, 2]}).tolist() == [0, 2]
+
+
 def test_without_one_they_go_as_the_whole_views_do():
     assert rows_of_each_image(NAME, two_images(2)).tolist() == [1, 1]
 

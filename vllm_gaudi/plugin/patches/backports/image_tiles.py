@@ -7,7 +7,7 @@ the first. Either way the tower is left without pixels.
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from vllm_gaudi.plugin.patches.late import TRANSFORMERS_PROCESSOR, when_a_processor_is_made
+from vllm_gaudi.plugin.patches.late import TRANSFORMERS_CODE, when_a_processor_is_made
 from vllm_gaudi.plugin.patches.patch import Original, patch
 
 _OWN_CLASS = "vllm.model_executor.models.idefics3"
@@ -31,5 +31,5 @@ def _along_the_tiles(original: Original, processor: object, inputs: Mapping[str,
 
 tiles_of_each_image = when_a_processor_is_made(
     patch(f"{_OWN_CLASS}:Idefics3ProcessingInfo.get_num_patches", if_imported=True)(_at_least_one),
-    patch(f"{TRANSFORMERS_PROCESSOR}._get_mm_fields_config", if_imported=True)(_along_the_tiles),
+    patch(f"{TRANSFORMERS_CODE}:MultiModalProcessor._get_mm_fields_config", if_imported=True)(_along_the_tiles),
 )
