@@ -22,6 +22,7 @@ SHAPE = {
     "vocab_size": 256,
 }
 LIMITS = {"max_model_len": 8192, "max_num_batched_tokens": 2048}
+PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 NUMBERS_IN_A_BLOCK = LAYERS * 2 * BLOCK * 2 * 128
 
 
@@ -82,20 +83,30 @@ def latent(seed: int = 0) -> dict[str, float]:
 
 
 def adapters(seed: int = 0) -> dict[str, float]:
-    """The work that LoRA adds with one of 32 slots in use, in slots."""
+    """The work that LoRA adds with one of 32 slots in use, in that of a slot's layers.
+
+    The embeddings and the head use every slot, unless they are left out of the target modules.
+    """
     rank = 16
     rows = 16
 
     def flops(engine: Engine) -> float:
         return _settled_decode(engine, [engine.tokens(4) for _ in range(rows)])["flops"]
 
+    def adapted(targets: list[str] | None) -> float:
+        lora = {"max_loras": 32, "max_lora_rank": rank, "lora_target_modules": targets}
+        engine = Engine("llama", SHAPE, seed, enable_lora=True, **lora)
+        with tempfile.TemporaryDirectory() as folder:
+            engine.adapters = [save_adapter(Path(folder, "adapter"), rank, engine.config)]
+            return flops(engine)
+
     plain = flops(Engine("llama", SHAPE, seed))
-    engine = Engine("llama", SHAPE, seed, enable_lora=True, max_loras=32, max_lora_rank=rank)
-    with tempfile.TemporaryDirectory() as folder:
-        engine.adapters = [save_adapter(Path(folder, "adapter"), rank, engine.config)]
-        adapted = flops(engine)
     inputs_and_outputs = 2 * (WIDTH + 1024) + 2 * (WIDTH + 256) + 3 * 2 * WIDTH  # of the seven projections
-    return {"slots": round((adapted - plain) / (2 * rows * LAYERS * rank * inputs_and_outputs), 2)}
+    of_a_slot = 2 * rows * LAYERS * rank * inputs_and_outputs
+    return {
+        "layers": round((adapted(PROJECTIONS) - plain) / of_a_slot, 2),
+        "with_tables": round((adapted(None) - plain) / of_a_slot, 2),
+    }
 
 
 def experts(seed: int = 0) -> dict[str, float]:

@@ -77,7 +77,7 @@ def ratio(name, *arguments):
         (["decode", "fp8"], {"heavy_passes": 2.2, "all_passes": 2.5}),
         (["shared"], {"heavy_passes": 7}),
         (["latent"], {"work": 1.7}),
-        (["adapters"], {"slots": 4.5}),
+        (["adapters"], {"layers": 4.5, "with_tables": 6}),
     ],
     ids=["experts", "decode", "decode in FP8", "shared", "latent", "adapters"],
 )
