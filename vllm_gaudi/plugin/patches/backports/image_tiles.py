@@ -22,7 +22,9 @@ def _along_the_tiles(original: Original, processor: object, inputs: Mapping[str,
 
     fields = original(processor, inputs, *args)
     tiles = inputs.get("num_image_patches")
-    total = 0 if tiles is None else int(tiles.sum())
+    if tiles is None:
+        return fields
+    total = int(tiles.sum())
     for name, value in inputs.items():
         if total > 1 and name.startswith("pixel") and getattr(value, "shape", ())[:2] == (1, total):
             fields[name] = MultiModalFieldConfig.flat_from_sizes("image", tiles, dim=1)
