@@ -291,6 +291,12 @@ def test_in_transformers_code(name, options):
 @slow
 @needs_0_36
 def test_deepseek_ocr_in_transformers_code():
+    assert_served(DEVICES[0], "deepseek_ocr2", max_model_len=1536, **EAGER)
+
+
+@slow
+@needs_0_36
+def test_each_image_of_deepseek_ocr_gets_its_own_crops():
     """A page is cut into two crops. With a small image beside it, there are as many crops as images."""
     folder, judge = tiny_vision("deepseek_ocr2")
     prompts = [("a page", picture(800, 400)), (SQUARE, "beside", picture(400, 800)), ("alone", SQUARE), ("text",)]

@@ -19,6 +19,7 @@ from vllm_gaudi.cli.plan.accounts import Accounts
 from vllm_gaudi.cli.plan.card import CardModel, PlannedCard
 from vllm_gaudi.cli.plan.kernels import replace_the_bridges_kernels
 from vllm_gaudi.cli.plan.worker import PlanError, PlannedExecutor, PlannedWorker
+from vllm_gaudi.plugin.platform.media import allows
 from vllm_gaudi.plugin.platform.platform import GaudiPlatform
 from vllm_gaudi.plugin.platform.start_failure import lacks_room
 
@@ -108,7 +109,7 @@ def config_without_weights(engine_args: EngineArgs) -> VllmConfig:
     with _any_cards() if has_ray else contextlib.nullcontext():
         config = engine_args.create_engine_config(UsageContext.OPENAI_API_SERVER)
     media = config.model_config.multimodal_config
-    if media and not media.get_limit_per_prompt("image") and not config.model_config.is_encoder_decoder:
+    if media and not allows(config.model_config, "image") and not config.model_config.is_encoder_decoder:
         media.language_model_only = True  # so that no processor is opened
     if not config.model_config.is_moe:  # whose replicas share its experts
         config.parallel_config.data_parallel_size = 1
